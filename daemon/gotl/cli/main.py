@@ -1,0 +1,79 @@
+"""The entry point: loads the one command that was asked for and turns errors into single lines."""
+
+import signal
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from gotl.cli.commands import COMMANDS, GROUPS
+from gotl_protocol.errors import GotlError, UsageError
+
+_EXTRA_OF = dict.fromkeys(
+    ("cma", "gymnasium", "jax", "matplotlib", "numba", "onnx", "optax", "polars", "scipy"), "train"
+) | {"dask": "cluster", "distributed": "cluster", "zenoh": "peers"}
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    if not words or (len(words) == 1 and words[0] in GROUPS):
+        words.append("--help")
+    # A terminated command unwinds like an interrupted one, so it stops its children and drops partial files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        sys.exit(_app(words)(words, prog_name="gotl", standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See --help.", error.exit_code)
+    except GotlError as error:
+        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except ModuleNotFoundError as error:
+        extra = _EXTRA_OF.get((error.name or "").partition(".")[0])
+        if extra is None:
+            raise
+        _fail(f"this needs the '{extra}' extra; in a gotl checkout, run: pip install '.[{extra}]'", 1)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+
+
+def _app(words: list[str]) -> typer.Typer:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    groups = {"": app}
+    for group, summary in GROUPS.items():
+        groups[group] = typer.Typer(help=summary)
+        app.add_typer(groups[group], name=group)
+    for name, (target, summary) in COMMANDS.items():
+        path = name.split()
+        group, _, leaf = name.rpartition(" ")
+        function = _load(target) if words[: len(path)] == path else lambda: None
+        groups[group].command(leaf, short_help=summary)(function)
+    return app
+
+
+def _load(target: str) -> Callable[..., None]:
+    module, _, name = target.partition(":")
+    function: Callable[..., None] = getattr(import_module(module), name)
+    return function
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("gotl", import_module("importlib.metadata").version("gotl"))
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Goal-oriented transport for control loops on congested wireless links."""
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print("gotl:", " ".join(message.splitlines()), file=sys.stderr)
+    sys.exit(code)

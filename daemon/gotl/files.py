@@ -1,0 +1,43 @@
+"""Writing a file so that a crash, a full disk or Ctrl-C leaves the old one or the new one, never half."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gotl_protocol.errors import GotlError
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """Yield a scratch file to fill, which becomes `path` if the block ends normally.
+
+    Enter it before long work: a path that cannot be written is then refused at once.
+    """
+    if path.exists() and not path.is_file():
+        raise GotlError(f"cannot write {path}: it is not a regular file; choose another path")
+    scratch = path.with_name(f".{os.urandom(4).hex()}.{path.name}")
+    try:
+        scratch.touch(mode, exist_ok=False)
+    except OSError as error:
+        raise GotlError(f"cannot write {path}: {error.strerror}; choose another path") from error
+    try:
+        yield scratch
+        _sync(scratch)
+        scratch.replace(path)
+        _sync(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
+    with replacing(path, mode) as scratch:
+        scratch.write_bytes(data)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

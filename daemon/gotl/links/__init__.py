@@ -1,0 +1,1 @@
+"""Links carry frames between a sensor and its receiver."""

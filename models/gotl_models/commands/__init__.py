@@ -1,0 +1,1 @@
+"""Commands that `gotl.cli.commands` names. Each parses options, calls the library and prints."""

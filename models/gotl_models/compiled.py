@@ -1,0 +1,80 @@
+"""Compiles plain functions over flat state (see `gotl_protocol.flat`) with numba."""
+
+import dataclasses
+import hashlib
+import os
+import typing
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from numba.extending import register_jitable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OURS = ("gotl_protocol", "gotl_models")
+_registered: set[Callable[..., Any]] = set()
+
+
+def kernel(function: F) -> F:
+    """Compile `function` with every function of ours that it calls, which must be defined by now.
+
+    The result releases the GIL, and is cached on disk.
+    """
+    callees: set[Callable[..., Any]] = set()
+    sources: set[str] = set()
+    _explore(function, callees, sources)
+    for callee in callees - _registered:
+        register_jitable(error_model="numpy")(callee)
+    _registered.update(callees)
+    # numba checks only the kernel's own file for edits, so the folder is named after all that goes in.
+    digest = hashlib.sha256("\n".join(sorted(sources)).encode()).hexdigest()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gotl"
+    numba.config.CACHE_DIR = str(cache / digest[:16])
+    return typing.cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def _explore(function: Callable[..., Any], callees: set[Any], sources: set[str]) -> None:
+    """Collect the plain functions that `function` reaches, and the text of their code and constants."""
+    sources.add(Path(function.__code__.co_filename).read_text())
+    names = _names(function.__code__)
+    values = [(name, function.__globals__.get(name)) for name in names]
+    for _, module in list(values):
+        if isinstance(module, ModuleType) and module.__name__.startswith(_OURS):
+            values += [(name, getattr(module, name, None)) for name in names]
+    for name, value in values:
+        plain = getattr(value, "py_func", value)
+        if isinstance(plain, int | float | tuple):
+            sources.add(f"{name}={plain!r}")
+        elif isinstance(plain, FunctionType) and plain.__module__.startswith(_OURS) and plain not in callees:
+            callees.add(plain)
+            _explore(plain, callees, sources)
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(c) for c in code.co_consts if isinstance(c, CodeType)))
+
+
+def pack(states: Sequence[Any]) -> Any:
+    """Copy flat states of one class into a record array, whose items have the same attributes."""
+    return np.array([_row(state) for state in states], _dtype(states[0], type(states[0]))).view(np.recarray)
+
+
+def _dtype(value: Any, declared: Any) -> Any:
+    if isinstance(value, list):
+        return np.dtype((_dtype(value[0], typing.get_args(declared)[0]), (len(value),)))
+    if dataclasses.is_dataclass(value):
+        fields = [(f.name, _dtype(getattr(value, f.name), f.type)) for f in dataclasses.fields(value)]
+        return np.dtype(fields, align=True)
+    return np.dtype(declared)
+
+
+def _row(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_row(item) for item in value] if dataclasses.is_dataclass(value[0]) else value
+    if dataclasses.is_dataclass(value):
+        return tuple(_row(getattr(value, f.name)) for f in dataclasses.fields(value))
+    return value

@@ -1,0 +1,25 @@
+"""Fixed-size fields for state that both the daemon and the compiled simulator use.
+
+Flat state is a `@dataclass(slots=True)` whose fields are `int`, `float`, `bool`, other flat state, or the
+fixed-length lists made here. The daemon runs plain functions on such objects; the simulator compiles the
+same functions for a record of the same layout. Those functions may read and write fields and items, but
+may not resize, slice or rebind a list, and their integers must fit in 64 bits.
+"""
+
+from collections.abc import Callable
+from dataclasses import field
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def floats(length: int, fill: float = 0.0) -> list[float]:
+    return field(default_factory=lambda: [fill] * length)
+
+
+def ints(length: int, fill: int = 0) -> list[int]:
+    return field(default_factory=lambda: [fill] * length)
+
+
+def records(length: int, make: Callable[[], T]) -> list[T]:
+    return field(default_factory=lambda: [make() for _ in range(length)])
