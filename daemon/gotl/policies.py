@@ -1,0 +1,127 @@
+"""Turns the text of `--policy` into policies.
+
+default | paper-lqg | paper-pid     a shipped model
+FILE.onnx                           a model
+NAME[,key=value...]                 a built-in rule, such as threshold,level=3,gap=2
+module:Class[,key=value...]         a user's class
+"""
+
+import copy
+import dataclasses
+import difflib
+import secrets
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from gotl_protocol.card import ModelCard, model_id
+from gotl_protocol.errors import GotlError, UsageError
+from gotl_protocol.policies.base import Policy
+from gotl_protocol.policies.qnetwork import QPolicy
+from gotl_protocol.policies.rules import Deadband, FixedRate, Random, SendAll, Threshold
+from gotl_protocol.rng import reseed
+
+SHIPPED = Path(__file__).with_name("shipped")
+
+RULES: dict[str, Callable[[], Policy]] = {
+    "all": SendAll,
+    "random": Random,
+    "rate": FixedRate,
+    "deadband": Deadband,
+    "threshold": Threshold,
+}
+
+
+@dataclass(frozen=True)
+class LoadedPolicy:
+    name: str
+    """For status, logs and traces. A model's is its card's name and the start of its hash."""
+    make: Callable[[], Policy]
+    """Gives each loop an instance of its own."""
+    card: ModelCard | None = None
+    model: bytes | None = None
+
+
+def load_policy(spec: str) -> LoadedPolicy:
+    """Every fault that can be found before the first sample is found here."""
+    shipped = {path.stem: path for path in SHIPPED.glob("*.onnx")}
+    if spec.lower() in shipped or spec.lower().endswith(".onnx"):
+        from gotl.inference import read_model
+
+        return load_model(read_model(shipped.get(spec.lower(), Path(spec))), spec)
+    name, *pairs = (part.strip() for part in spec.split(","))
+    options = dict(_split_option(pair, spec) for pair in pairs)
+    if ":" in name:
+        return LoadedPolicy(spec, _load_class(name, options))
+    if name.lower() not in RULES:
+        known = [*sorted(shipped), *RULES]
+        raise UsageError(f"unknown policy {name!r}; use {', '.join(known)}, FILE.onnx or module:Class")
+    rule = RULES[name.lower()]()
+    for key, text in options.items():
+        _set_option(rule, key.lower().replace("-", "_"), text, spec)
+    return LoadedPolicy(spec, lambda: _instance(rule))
+
+
+def load_model(model: bytes, source: str) -> LoadedPolicy:
+    # A receiver, or a sensor with a plain rule, never pays for importing ONNX Runtime.
+    from gotl.inference import open_model
+
+    card, infer = open_model(model, source)
+    return LoadedPolicy(f"{card.name}@{model_id(model)}", lambda: QPolicy(card, infer), card, model)
+
+
+def _instance(rule: Policy) -> Policy:
+    policy = copy.deepcopy(rule)
+    if isinstance(policy, Random):
+        reseed(policy.rng, secrets.randbits(62), 0)
+    return policy
+
+
+def _split_option(pair: str, spec: str) -> tuple[str, str]:
+    key, equals, value = pair.partition("=")
+    if not equals:
+        raise UsageError(f"policy {spec}: write {pair!r} as key=value, and a list as 1/2/3")
+    return key.strip(), value.strip()
+
+
+def _set_option(rule: Any, key: str, text: str, spec: str) -> None:
+    types = {field.name: field.type for field in dataclasses.fields(rule) if field.init}
+    if key not in types:
+        nearest = difflib.get_close_matches(key, types, n=1, cutoff=0)[0]
+        raise UsageError(f"policy {spec}: unknown option {key!r}; did you mean {nearest!r}?")
+    current = getattr(rule, key)
+    room = len(current) if isinstance(current, list) else 1
+    try:
+        values = [int(part) if types[key] is int else float(part) for part in text.split("/")]
+    except ValueError:
+        values = []
+    if not 1 <= len(values) <= room or not all(0 <= value < 2**31 for value in values):
+        kind = "a whole number" if types[key] is int else "a number"
+        raise UsageError(f"policy {spec}: {key} must be {kind} of zero or more, not {text!r}")
+    # The last number stands for the remaining components.
+    setattr(rule, key, values + values[-1:] * (room - len(values)) if room > 1 else values[0])
+
+
+def _load_class(name: str, options: dict[str, str]) -> Callable[[], Policy]:
+    module, _, attribute = name.partition(":")
+    if "" not in sys.path:
+        sys.path.append("")  # last, so that a file in the working folder cannot shadow a library
+    arguments = {key: _number_or_text(text) for key, text in options.items()}
+    try:
+        make = getattr(import_module(module), attribute)
+        trial = make(**arguments)
+    except Exception as error:
+        raise GotlError(f"cannot load the policy {name}: {type(error).__name__}: {error}") from error
+    if not callable(getattr(trial, "decide", None)):
+        raise GotlError(f"cannot load the policy {name}: it needs a method decide(loop, now_ms)")
+    return lambda: make(**arguments)
+
+
+def _number_or_text(text: str) -> float | str:
+    try:
+        return int(text) if text.lstrip("-").isdigit() else float(text)
+    except ValueError:
+        return text

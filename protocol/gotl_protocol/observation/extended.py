@@ -1,0 +1,98 @@
+"""The paper's state, extended so that one network serves any plant, in any units, on any link.
+
+Values are divided by the signal's own scale and mirrored so that the level is positive. Times are counted
+in periods or round trips. Of a vector, the network sees the component that is most in need of a sample.
+"""
+
+import math
+
+from gotl_protocol.loop import ASK_EVERY_MS, Loop
+from gotl_protocol.signal import Signal
+
+INPUT_NAMES = (
+    # x
+    "level",
+    "previous_level",
+    "level_before_previous",
+    "sent_level",
+    "change_since_sent",
+    "move",
+    # tags
+    "sent_1_step_ago",
+    "sent_2_steps_ago",
+    "sent_3_steps_ago",
+    "steps_since_sent",
+    "steps_since_earlier_sent",
+    "round_trips_since_sent",
+    "radio_busy",
+    "time_since_asked",
+    # T
+    "periods_per_round_trip",
+    "queueing",
+    "loss",
+    "recent_loss",
+    "admitted_share",
+    # the kind of signal
+    "spread",
+    "jumpiness",
+    "monitor",
+    "vector",
+)
+EXTENDED_INPUTS = len(INPUT_NAMES)
+
+_UNKNOWN_RTT_MS = 15.0
+_LARGEST_RATIO = 1e4
+
+
+def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
+    """Fill `inputs`, and return how many scales the signal has moved since the last sample sent."""
+    signal, window = loop.signal, loop.window
+    part = signal.components[_most_urgent(signal) if signal.count > 1 else 0]
+    per_scale = 1 / part.scale if part.scale > 0.0 else 0.0
+    change = abs(part.x - part.sent) * per_scale
+    # A monitor has no set point: what counts is the distance from the receiver's last value.
+    origin = part.sent if loop.monitor else part.x - part.level
+    mirror = per_scale if part.x >= origin else -per_scale
+    inputs[0] = _squash((part.x - origin) * mirror) - 1.5
+    inputs[1] = _squash((part.previous - origin) * mirror) * 0.5
+    inputs[2] = _squash((part.before_previous - origin) * mirror) * 0.5
+    inputs[3] = _squash((part.sent - origin) * mirror) * 0.5
+    inputs[4] = _squash(change) - 1.5
+    inputs[5] = _squash((part.x - part.previous) * mirror) * 0.5
+
+    rtt_ms = window.least_rtt_ms if window.least_rtt_ms > 0.0 else _UNKNOWN_RTT_MS
+    inputs[6] = float(loop.sent_history >> 1 & 1)
+    inputs[7] = float(loop.sent_history >> 2 & 1)
+    inputs[8] = float(loop.sent_history >> 3 & 1)
+    inputs[9] = min(signal.tick - loop.sent_tick, 20) * 0.15 - 0.75
+    inputs[10] = min(signal.tick - loop.earlier_sent_tick, 20) * 0.15 - 1.5
+    inputs[11] = min((now_ms - loop.sent_ms) / rtt_ms, 3.0) - 2.0
+    inputs[12] = float(loop.radio_busy)
+    inputs[13] = min((now_ms - window.last_ask_ms) / ASK_EVERY_MS, 1.0) * 2 - 1
+
+    inputs[14] = math.log(0.2 + min(rtt_ms / max(signal.period_ms, 1e-3), 20.0))
+    inputs[15] = min(max(window.srtt_ms / rtt_ms - 1, 0.0), 3.0) - 0.5
+    inputs[16] = window.loss * 5 - 1
+    inputs[17] = (window.recent_loss - window.loss) * 5
+    inputs[18] = math.sqrt(loop.admitted_share) * 4 - 2
+
+    inputs[19] = min(_squash(part.spread * per_scale), 4.0) - 1.5
+    inputs[20] = min(_squash(part.mean_move * per_scale), 4.0) - 1.2
+    inputs[21] = float(loop.monitor)
+    inputs[22] = float(signal.count > 1)
+    return change
+
+
+def _most_urgent(signal: Signal) -> int:
+    chosen, most = 0, 0.0
+    for i in range(signal.count):
+        part = signal.components[i]
+        if part.scale > 0.0:
+            urgency = (abs(part.level) + abs(part.x - part.sent)) / (part.spread + part.scale)
+            if urgency > most:
+                chosen, most = i, urgency
+    return chosen
+
+
+def _squash(ratio: float) -> float:
+    return math.copysign(math.log(1 + min(abs(ratio), _LARGEST_RATIO)), ratio)

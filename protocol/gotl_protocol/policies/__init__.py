@@ -1,0 +1,1 @@
+"""Admission policies. All have the interface of `base.Policy`."""

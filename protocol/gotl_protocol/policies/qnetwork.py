@@ -1,0 +1,59 @@
+"""The policy that asks a Q-network. Inference is handed in: ONNX Runtime live, compiled in the simulator."""
+
+import math
+from collections.abc import Callable
+
+from gotl_protocol.card import ModelCard
+from gotl_protocol.decision import OUT_OF_RANGE, POLICY, Decision
+from gotl_protocol.guard import fallback
+from gotl_protocol.loop import Loop
+from gotl_protocol.observation.extended import EXTENDED_INPUTS, observe_extended
+from gotl_protocol.observation.paper import (
+    PAPER_INPUTS,
+    PUBLISHED_INPUTS,
+    encode_paper,
+    encode_published,
+    paper_state,
+)
+
+Infer = Callable[[list[float]], list[float]]
+
+EXTENDED, PAPER, PUBLISHED = range(3)
+# A card's observation: its code, and how many inputs and outputs the network has.
+OBSERVATIONS = {
+    "extended": (EXTENDED, EXTENDED_INPUTS, 3),
+    "paper": (PAPER, PAPER_INPUTS, 2),
+    "published": (PUBLISHED, PUBLISHED_INPUTS, 2),
+}
+
+
+class QPolicy:
+    def __init__(self, card: ModelCard, infer: Infer) -> None:
+        self._observation, inputs, _ = OBSERVATIONS[card.observation]
+        self._trained_range = card.trained_range
+        self._infer = infer
+        self.inputs = [0.0] * inputs
+
+    def decide(self, loop: Loop, now_ms: float) -> Decision:
+        size = observe(self._observation, loop, now_ms, self.inputs)
+        return choose(self._observation, self._infer(self.inputs), size > self._trained_range, loop)
+
+
+def observe(observation: int, loop: Loop, now_ms: float, inputs: list[float]) -> float:
+    """Fill `inputs`, and return the size to compare with the card's `trained_range`."""
+    if observation == EXTENDED:
+        return observe_extended(loop, now_ms, inputs)
+    tags, throughput, x = paper_state(loop)
+    if observation == PAPER:
+        encode_paper(tags, throughput, x, inputs)
+    else:
+        encode_published(tags, throughput, x, inputs)
+    return abs(x)
+
+
+def choose(observation: int, q: list[float], out_of_range: bool, loop: Loop) -> Decision:
+    # The paper's networks have no say in ACKs: every frame asks.
+    asking = q[2] if observation == EXTENDED else q[1]
+    if not math.isfinite(q[0] + q[1] + asking):
+        return fallback(loop.signal)
+    return Decision(max(q[1], asking) > q[0], asking >= q[1], 0.0, OUT_OF_RANGE if out_of_range else POLICY)

@@ -1,0 +1,128 @@
+"""What the sender knows of its signal: recent values, and running statistics that make units irrelevant."""
+
+import math
+from dataclasses import dataclass
+
+from gotl_protocol.flat import records
+
+MAX_COMPONENTS = 24
+
+_SEEDING_MOVES = 8
+# The scale settles on the 0.3 quantile of the moves. A low quantile follows the noise and not the excursions.
+_SCALE_UP = 1.006
+_SCALE_DOWN = 0.986
+# This many values in a row on one side of a statistic mean that the signal has changed its ways.
+_SHIFT_STEPS = 32
+_HUGE = 1e150  # statistics see values cut to this, so that no sum or ratio overflows
+
+
+@dataclass(slots=True)
+class Component:
+    x: float = 0.0
+    previous: float = 0.0
+    before_previous: float = 0.0
+    sent: float = 0.0
+    reference: float = 0.0
+    level: float = 0.0  # x less the set point: the reference if the app gives one, else an estimate
+    mean: float = 0.0
+    spread: float = 0.0  # mean size of `level`
+    scale: float = 0.0  # size of a small move between samples; zero until the signal first moves
+    mean_move: float = 0.0  # over a long time, with rests and jumps
+    moves: int = 0
+    scale_run: int = 0  # moves in a row above (+) or below (-) the scale
+    side_run: int = 0  # values in a row above (+) or below (-) the mean
+
+
+@dataclass(slots=True)
+class Signal:
+    count: int = 0  # components in use
+    tick: int = -1  # index of the newest sample; unlike the app's step, it never skips
+    sample_ms: float = 0.0
+    period_ms: float = 0.0
+    has_reference: bool = False
+    components: list[Component] = records(MAX_COMPONENTS, Component)
+
+
+def take(signal: Signal, x: list[float], count: int, now_ms: float) -> None:
+    """Take a sample: the first `count` items of `x`."""
+    signal.tick += 1
+    if signal.tick > 0:
+        gap_ms = now_ms - signal.sample_ms
+        if signal.tick > _SEEDING_MOVES:
+            gap_ms = min(gap_ms, 4 * signal.period_ms + 1.0)  # a pause is not a new period
+        signal.period_ms += (gap_ms - signal.period_ms) / min(signal.tick, 16)
+    signal.sample_ms = now_ms
+    for i in range(count):
+        part = signal.components[i]
+        value = max(-_HUGE, min(x[i], _HUGE))
+        if count != signal.count:
+            _restart(part, value)
+        part.before_previous = part.previous
+        part.previous = part.x
+        part.x = value
+        _track_scale(part, signal.tick)
+        _track_level(part, signal.tick, signal.has_reference)
+    signal.count = count
+
+
+def set_reference(signal: Signal, reference: list[float], count: int) -> None:
+    """Give the set point, before the sample that it applies to. It holds until the next call."""
+    signal.has_reference = True
+    for i in range(count):
+        signal.components[i].reference = max(-_HUGE, min(reference[i], _HUGE))
+
+
+def squared_deviation(signal: Signal) -> float:
+    """Squared distance from the reference, which is zero unless the app gave one."""
+    total = 0.0
+    for i in range(signal.count):
+        total += (signal.components[i].x - signal.components[i].reference) ** 2
+    return total
+
+
+def _restart(part: Component, value: float) -> None:
+    part.x = part.previous = part.sent = part.mean = value
+    part.spread = part.scale = part.mean_move = 0.0
+    part.moves = part.scale_run = part.side_run = 0
+
+
+def _track_scale(part: Component, tick: int) -> None:
+    move = abs(part.x - part.previous)
+    part.mean_move += (move - part.mean_move) / min(tick + 1, 512)
+    if move < 1 / _HUGE:
+        return  # a resting or quantised signal says nothing about its noise
+    part.moves += 1
+    if part.moves == 1:
+        part.scale = 0.5 * move
+    elif part.moves <= _SEEDING_MOVES:
+        part.scale *= math.exp(math.log(0.7 * move / part.scale) / part.moves)
+    else:
+        part.scale_run = _extend(part.scale_run, move > part.scale)
+        factor = _SCALE_UP if part.scale_run > 0 else _SCALE_DOWN
+        if part.scale_run > _SHIFT_STEPS or part.scale_run < -_SHIFT_STEPS // 4:
+            factor = 1.15 if part.scale_run > 0 else 0.85
+        elif part.moves < 8 * _SEEDING_MOVES:
+            factor = factor**4
+        part.scale *= factor
+
+
+def _track_level(part: Component, tick: int, has_reference: bool) -> None:
+    # Excursions are cut short, so that one of them does not drag the statistics along.
+    reach = 3 * part.spread + 3 * part.scale
+    offset = part.x - part.mean
+    part.side_run = _extend(part.side_run, offset > 0)
+    if abs(part.side_run) > _SHIFT_STEPS:
+        part.mean += offset / 16
+    else:
+        part.mean += max(-reach, min(offset, reach)) / min(tick + 1, 256)
+    if has_reference:
+        part.level = part.x - part.reference
+    elif abs(part.mean) < part.spread + part.scale:
+        part.level = part.x  # most set points are zero, and the mean of a noisy signal only wanders about it
+    else:
+        part.level = part.x - part.mean
+    part.spread += (min(abs(part.level), reach) - part.spread) / min(tick + 1, 128)
+
+
+def _extend(run: int, above: bool) -> int:
+    return max(run, 0) + 1 if above else min(run, 0) - 1
