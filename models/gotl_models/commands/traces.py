@@ -1,0 +1,29 @@
+"""`gotl traces import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def import_(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="CSV files, trace tables, or folders of CSV or the GO RL TL authors' files.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.parquet", help="The trace table to write.")],
+) -> None:
+    """Read recordings into the trace table that `gotl train` and `gotl network fit` take."""
+    from gotl_models.traces.sources import read_sources
+    from gotl_models.traces.table import write_table
+
+    table = read_sources(sources)
+    write_table(table, out)
+    print(
+        f"{out}: {table['run'].n_unique():,} runs, {table.n_unique(['run', 'loop']):,} loop runs, "
+        f"{len(table):,} samples, {table['admitted'].sum():,} sent, {table['delivered'].sum():,} delivered, "
+        f"{table['rtt_ms'].count():,} ACKed"
+    )

@@ -1,0 +1,1 @@
+"""Demonstrations that run real daemon processes on an emulated radio."""

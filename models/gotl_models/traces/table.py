@@ -1,0 +1,116 @@
+"""The trace table: its columns, and reading and writing it as Parquet.
+
+Every table that leaves this module has exactly the columns of `SCHEMA`, is sorted by run, loop and step, and
+holds each of those once. Steps may have gaps.
+"""
+
+from pathlib import Path
+
+import polars as pl
+
+from gotl.files import replacing
+from gotl_protocol.errors import GotlError
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "gotl.traces.version"
+
+SCHEMA = pl.Schema(
+    {
+        "run": pl.String(),
+        "loop": pl.Int64(),
+        "step": pl.Int64(),
+        "time_ms": pl.Float64(),
+        "x": pl.List(pl.Float64),
+        "admitted": pl.Boolean(),
+        "reference": pl.List(pl.Float64),
+        "u": pl.List(pl.Float64),  # the input that produced this row's x
+        "reason": pl.String(),
+        "model": pl.String(),
+        "frame_bytes": pl.Int64(),
+        "ack_requested": pl.Boolean(),
+        "delivered": pl.Boolean(),
+        "delay_steps": pl.Int64(),  # 1: in time for the next step's u
+        "rtt_ms": pl.Float64(),
+    }
+)
+KEY = ("run", "loop", "step")
+REQUIRED = (*KEY, "time_ms", "x", "admitted")
+
+
+def read_table(path: Path) -> pl.DataFrame:
+    """Read any Parquet file that keeps the contract, whichever program wrote it."""
+    with path.open("rb") as file:
+        try:
+            version = pl.read_parquet_metadata(file).get(_VERSION_KEY, str(FORMAT_VERSION))
+            if version != str(FORMAT_VERSION):
+                raise GotlError(
+                    f"{path} has trace format {version}, and this gotl reads {FORMAT_VERSION}; upgrade gotl"
+                )
+            file.seek(0)
+            table = pl.read_parquet(file)
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+            raise GotlError(
+                f"{path} is not a readable Parquet file; make a trace table with 'gotl traces import'"
+            ) from error
+    if table.is_empty():
+        raise GotlError(f"{path} holds no samples; record or import some first")
+    return conform(table, str(path))
+
+
+def write_table(table: pl.DataFrame, path: Path) -> None:
+    """Replace `path` in one step. Optional columns may be missing from `table`."""
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        conform(table, str(path)).write_parquet(file, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+
+
+def conform(table: pl.DataFrame, source: str) -> pl.DataFrame:
+    """Check `table` and bring it to `SCHEMA`. Errors name `source`."""
+    if missing := [name for name in REQUIRED if name not in table.columns]:
+        raise GotlError(f"{source} has no column {', '.join(missing)}; traces need {', '.join(REQUIRED)}")
+    table = table.with_columns(
+        _typed(table[name], source) if name in table.columns else pl.lit(None, dtype).alias(name)
+        for name, dtype in SCHEMA.items()
+    ).select(SCHEMA.names())
+    for name in REQUIRED:
+        if table[name].has_nulls():
+            row = table[name].is_null().arg_true()[0] + 1
+            raise GotlError(f"{source}: {name} is empty in row {row}; fill it in or remove the row")
+    table = table.sort(KEY)
+    same_loop = (pl.col("run") == pl.col("run").shift()) & (pl.col("loop") == pl.col("loop").shift())
+    width = pl.col("x").list.len()
+    faults = {
+        "appears twice; give each experiment its own run": same_loop & (pl.col("step").diff() == 0),
+        "has an x of another length than the step before": same_loop & (width != width.shift()),
+        "has an x that is empty or not finite; remove the row": (width == 0)
+        | pl.col("x").list.eval(~pl.element().is_finite().fill_null(False)).list.any(),
+        "has a time_ms that is not finite": pl.col("time_ms").is_infinite(),
+        "has a negative delay_steps; leave it empty where unknown": pl.col("delay_steps") < 0,
+        "has a negative or infinite rtt_ms; leave it empty where unknown": (pl.col("rtt_ms") < 0)
+        | pl.col("rtt_ms").is_infinite(),
+    }
+    for fault, found in faults.items():
+        for run, loop, step in table.filter(found).select(KEY).head(1).rows():
+            raise GotlError(f"{source}: run {run!r}, loop {loop}, step {step} {fault}")
+    return table
+
+
+def _typed(column: pl.Series, source: str) -> pl.Series:
+    wanted = SCHEMA[column.name]
+    if column.dtype.is_float():
+        column = column.fill_nan(None)  # how pandas writes a gap in a column of numbers
+    if column.null_count() == len(column):
+        return pl.Series(column.name, dtype=wanted).clear(len(column))
+    try:
+        if wanted == pl.List and column.dtype.is_numeric():
+            listed = pl.when(column.is_not_null()).then(
+                column.cast(pl.Float64).reshape((-1, 1)).arr.to_list()
+            )
+            return pl.select(listed.alias(column.name)).to_series()
+        typed = column.cast(wanted)
+        # A cast would quietly turn 1.5 into 1, 2 into true and a date into a count.
+        exact = wanted in (pl.Int64, pl.Boolean) and column.dtype.is_numeric()
+        if not column.dtype.is_temporal() and not (exact and (typed.cast(column.dtype) != column).any()):
+            return typed
+    except pl.exceptions.PolarsError:
+        pass
+    raise GotlError(f"{source}: column {column.name} holds {column.dtype} values that are not {wanted}")

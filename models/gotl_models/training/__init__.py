@@ -1,0 +1,1 @@
+"""Turning traces into Q-networks."""
