@@ -1,0 +1,1 @@
+"""The radio model: its parameters, the shared channel, fitting to traces and emulation in real time."""

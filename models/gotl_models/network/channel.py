@@ -1,0 +1,355 @@
+"""One shared radio channel as a discrete-event model, in plain functions over flat state.
+
+A frame goes host -> its radio's queue -> carrier sense -> air -> far host. At any time it has at most one
+pending event on that way and one for its DONE report. `gotl radio` runs these functions as they are; the
+simulator and the fit compile them. No step's cost depends on MAX_LOOPS.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+
+from gotl_models.network.spec import Network
+from gotl_protocol.flat import floats, ints, records
+from gotl_protocol.rng import Rng, reseed, uniform
+
+MAX_LOOPS = 64
+MAX_FRAMES = 768
+# Queues refuse frames before the pool runs out, so that `submit` has room for three frames from every loop.
+_MAX_HELD = MAX_FRAMES - 3 * MAX_LOOPS
+
+NOTHING = 0
+ARRIVED = 1
+DONE = 2
+
+# An event's code is its frame's index shifted left, plus one of these.
+_ENQUEUE = 0
+_ATTEMPT = 1
+_END = 2
+_ARRIVE = 3
+_SENT = 4
+_UNSENT = 5
+_KIND_BITS = 3
+
+_NONE = -1
+_RNG_STREAM = 0x7AD10
+_ORDER_MS = 1e-5
+
+
+@dataclass(slots=True)
+class Parameters:
+    """The numbers of a `Network`, under the same names."""
+
+    shared_receiver: bool
+    always_rests: bool
+    queue_frames: int
+    attempts: int
+    data_in_ms: float
+    ack_in_ms: float
+    in_jitter_ms: float
+    data_out_ms: float
+    ack_out_ms: float
+    rest_ms: float
+    rest_jitter_ms: float
+    first_wait_ms: float
+    first_window_ms: float
+    backoff_ms: float
+    window_ms: float
+    window_growth: float
+    max_window_ms: float
+    slot_ms: float
+    blind_ms: float
+    capture: float
+    data_air_ms: float
+    ack_air_ms: float
+    byte_ms: float
+    loss: float
+    burst_share: float
+    burst_ms: float
+    burst_loss: float
+    delay_ms: float
+    jitter_ms: float
+
+
+@dataclass(slots=True)
+class Frame:
+    token: int = 0
+    loop: int = 0
+    size_bytes: int = 0
+    node: int = 0
+    next: int = _NONE  # in its radio's queue, or among the free frames
+    uplink: bool = False
+    lost: bool = False
+    shared: bool = False  # both its arrival and its DONE are pending
+
+
+@dataclass(slots=True)
+class Node:
+    """A radio. The frame at the head of its queue is the one in service."""
+
+    queued: int = 0
+    tail: int = _NONE
+    busy_attempts: int = 0
+    window_ms: float = 0.0
+    rested_ms: float = -math.inf
+    last_in_ms: float = -math.inf
+
+
+@dataclass(slots=True)
+class Report:
+    """What `advance` has to say about a frame."""
+
+    time_ms: float = 0.0
+    loop: int = 0
+    token: int = 0
+    uplink: bool = False
+    on_air: bool = False
+
+
+@dataclass(slots=True)
+class Channel:
+    parameters: Parameters
+    rng: Rng = field(default_factory=Rng)
+    out: Report = field(default_factory=Report)
+    # The transmissions on air: they overlap only if they began within `blind_ms` of the first.
+    first_on_air: int = _NONE
+    busy_from_ms: float = -math.inf
+    busy_until_ms: float = -math.inf
+    in_burst: bool = False
+    burst_seen_ms: float = -math.inf
+    free: int = 0
+    held: int = 0  # frames in use that a queue has taken
+    events: int = 0
+    event_ms: list[float] = floats(2 * MAX_FRAMES, math.inf)  # a binary heap, with `event_code`
+    event_code: list[int] = ints(2 * MAX_FRAMES)
+    nodes: list[Node] = records(2 * MAX_LOOPS, Node)
+    frames: list[Frame] = records(MAX_FRAMES, Frame)
+
+
+def parameters_of(network: Network) -> Parameters:
+    """Assign the result to `channel.parameters` to change the network under a running channel."""
+    values = network.model_dump()
+    values |= {
+        "shared_receiver": network.receivers == "shared",
+        "always_rests": network.rest_after == "every",
+    }
+    return Parameters(**{item.name: values[item.name] for item in dataclasses.fields(Parameters)})
+
+
+def new_channel(network: Network, seed: int) -> Channel:
+    channel = Channel(parameters_of(network))
+    for index in range(MAX_FRAMES - 1):
+        channel.frames[index].next = index + 1
+    seed_channel(channel, seed)
+    return channel
+
+
+def seed_channel(channel: Channel, seed: int) -> None:
+    reseed(channel.rng, seed, _RNG_STREAM)
+
+
+def submit(channel: Channel, now_ms: float, loop: int, uplink: bool, size_bytes: int, token: int) -> bool:
+    """A host hands a frame to its radio, and will get exactly one DONE for it.
+
+    False, and no DONE, only if hundreds of frames are submitted faster than the radios take them.
+    """
+    index = channel.free
+    if index == _NONE:
+        return False
+    given = channel.parameters
+    frame = channel.frames[index]
+    channel.free = frame.next
+    frame.token = token
+    frame.loop = loop
+    frame.size_bytes = size_bytes
+    frame.uplink = uplink
+    frame.node = loop if uplink else MAX_LOOPS + (0 if given.shared_receiver else loop)
+    at_ms = now_ms + (given.data_in_ms if uplink else given.ack_in_ms)
+    at_ms += given.in_jitter_ms * uniform(channel.rng)
+    # A serial line keeps its order, whatever the jitter.
+    node = channel.nodes[frame.node]
+    node.last_in_ms = max(at_ms, node.last_in_ms + _ORDER_MS)
+    _schedule(channel, node.last_in_ms, index, _ENQUEUE)
+    return True
+
+
+def next_event_ms(channel: Channel) -> float:
+    return channel.event_ms[0]
+
+
+def advance(channel: Channel) -> int:
+    """Handle the earliest event. After ARRIVED or DONE, `channel.out` describes the frame."""
+    if channel.events == 0:
+        return NOTHING
+    now_ms = channel.event_ms[0]
+    index = channel.event_code[0] >> _KIND_BITS
+    kind = channel.event_code[0] & ((1 << _KIND_BITS) - 1)
+    _drop_earliest(channel)
+    if kind == _ENQUEUE:
+        _enqueue(channel, now_ms, index)
+    elif kind == _ATTEMPT:
+        _attempt(channel, now_ms, index)
+    elif kind == _END:
+        _end(channel, now_ms, index)
+    else:
+        _report(channel, now_ms, index, kind != _UNSENT)
+        return ARRIVED if kind == _ARRIVE else DONE
+    return NOTHING
+
+
+def _enqueue(channel: Channel, now_ms: float, index: int) -> None:
+    frame = channel.frames[index]
+    node = channel.nodes[frame.node]
+    channel.held += 1
+    if node.queued >= channel.parameters.queue_frames or channel.held > _MAX_HELD:
+        _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _UNSENT)
+        return
+    node.queued += 1
+    behind = node.tail
+    node.tail = index
+    if node.queued > 1:
+        channel.frames[behind].next = index
+        return
+    at_ms = max(now_ms, node.rested_ms) + _first_wait_ms(channel)
+    if at_ms > now_ms:
+        _schedule(channel, at_ms, index, _ATTEMPT)
+    else:
+        _attempt(channel, now_ms, index)
+
+
+def _attempt(channel: Channel, now_ms: float, index: int) -> None:
+    given = channel.parameters
+    frame = channel.frames[index]
+    node = channel.nodes[frame.node]
+    frame.lost = now_ms < channel.busy_until_ms
+    if frame.lost and now_ms - channel.busy_from_ms > given.blind_ms:
+        node.busy_attempts += 1
+        if node.busy_attempts >= given.attempts:
+            _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _UNSENT)
+            _serve_next(channel, now_ms, index)
+            return
+        window_ms = given.window_ms if node.busy_attempts == 1 else node.window_ms * given.window_growth
+        node.window_ms = min(window_ms, given.max_window_ms)
+        _schedule(channel, now_ms + given.backoff_ms + _draw_ms(channel, node.window_ms), index, _ATTEMPT)
+        return
+    if not frame.lost:
+        channel.first_on_air = index
+        channel.busy_from_ms = now_ms
+    elif channel.first_on_air != _NONE and uniform(channel.rng) >= given.capture:
+        channel.frames[channel.first_on_air].lost = True
+    end_ms = now_ms + (given.data_air_ms if frame.uplink else given.ack_air_ms)
+    end_ms += given.byte_ms * frame.size_bytes
+    channel.busy_until_ms = max(channel.busy_until_ms, end_ms)
+    _schedule(channel, end_ms, index, _END)
+
+
+def _end(channel: Channel, now_ms: float, index: int) -> None:
+    given = channel.parameters
+    frame = channel.frames[index]
+    if channel.first_on_air == index:
+        channel.first_on_air = _NONE
+    _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _SENT)
+    if not frame.lost and not _impaired(channel, now_ms):
+        frame.shared = True
+        at_ms = now_ms + (given.data_out_ms if frame.uplink else given.ack_out_ms) + given.delay_ms
+        if given.jitter_ms > 0.0:
+            at_ms += given.jitter_ms * uniform(channel.rng)
+        _schedule(channel, at_ms, index, _ARRIVE)
+    _serve_next(channel, now_ms, index)
+
+
+def _serve_next(channel: Channel, now_ms: float, finished: int) -> None:
+    given = channel.parameters
+    frame = channel.frames[finished]
+    node = channel.nodes[frame.node]
+    node.queued -= 1
+    node.busy_attempts = 0
+    if node.queued > 0 or given.always_rests:
+        node.rested_ms = now_ms + given.rest_ms + given.rest_jitter_ms * uniform(channel.rng)
+    if node.queued > 0:
+        _schedule(channel, node.rested_ms + _first_wait_ms(channel), frame.next, _ATTEMPT)
+
+
+def _report(channel: Channel, now_ms: float, index: int, on_air: bool) -> None:
+    frame = channel.frames[index]
+    out = channel.out
+    out.time_ms = now_ms
+    out.loop = frame.loop
+    out.token = frame.token
+    out.uplink = frame.uplink
+    out.on_air = on_air
+    if frame.shared:
+        frame.shared = False
+    else:
+        frame.next = channel.free
+        channel.free = index
+        channel.held -= 1
+
+
+def _impaired(channel: Channel, now_ms: float) -> bool:
+    given = channel.parameters
+    if given.burst_share > 0.0:
+        # Bursts and gaps last exponential times, so the state now follows from the last look in one draw.
+        memory = math.exp((channel.burst_seen_ms - now_ms) / (given.burst_ms * (1.0 - given.burst_share)))
+        chance = given.burst_share * (1.0 - memory) + (memory if channel.in_burst else 0.0)
+        channel.in_burst = uniform(channel.rng) < chance
+        channel.burst_seen_ms = now_ms
+        if channel.in_burst and uniform(channel.rng) < given.burst_loss:
+            return True
+    return given.loss > 0.0 and uniform(channel.rng) < given.loss
+
+
+def _done_leg_ms(channel: Channel, index: int) -> float:
+    """A report takes the way into the sending host that frames of the other direction take."""
+    return channel.parameters.ack_out_ms if channel.frames[index].uplink else channel.parameters.data_out_ms
+
+
+def _first_wait_ms(channel: Channel) -> float:
+    return channel.parameters.first_wait_ms + _draw_ms(channel, channel.parameters.first_window_ms)
+
+
+def _draw_ms(channel: Channel, window_ms: float) -> float:
+    """A wait within the window, in whole slots if the network has them."""
+    if window_ms == 0.0:
+        return 0.0
+    wait_ms = window_ms * uniform(channel.rng)
+    slot_ms = channel.parameters.slot_ms
+    return slot_ms * math.floor(wait_ms / slot_ms) if slot_ms > 0.0 else wait_ms
+
+
+def _schedule(channel: Channel, at_ms: float, index: int, kind: int) -> None:
+    times = channel.event_ms
+    codes = channel.event_code
+    hole = channel.events
+    channel.events += 1
+    while hole > 0:
+        parent = (hole - 1) >> 1
+        if times[parent] <= at_ms:
+            break
+        times[hole] = times[parent]
+        codes[hole] = codes[parent]
+        hole = parent
+    times[hole] = at_ms
+    codes[hole] = (index << _KIND_BITS) | kind
+
+
+def _drop_earliest(channel: Channel) -> None:
+    times = channel.event_ms
+    codes = channel.event_code
+    channel.events -= 1
+    last = channel.events
+    at_ms = times[last]
+    hole = 0
+    child = 1
+    while child < last:
+        # At worst this reads the last item, which is still in place and is the one being moved.
+        child += times[child + 1] < times[child]
+        if at_ms <= times[child]:
+            break
+        times[hole] = times[child]
+        codes[hole] = codes[child]
+        hole = child
+        child = 2 * hole + 1
+    times[hole] = at_ms
+    codes[hole] = codes[last]
+    times[last] = math.inf

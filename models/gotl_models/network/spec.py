@@ -1,0 +1,119 @@
+"""What a network file holds, and the networks that ship with gotl."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from gotl.tomlfile import Table, _fold, read_toml, validate
+from gotl_protocol.errors import GotlError
+
+FORMAT = 1
+MAX_QUEUE_FRAMES = 16
+
+_SHIPPED = Path(__file__).with_name("shipped")
+
+Ms = Annotated[float, Field(ge=0, le=500)]
+AirMs = Annotated[float, Field(ge=0.01, le=500)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Network(Table):
+    """One shared channel. Data goes from a sensor to the receiver, and ACKs come back."""
+
+    format: int = FORMAT
+    description: str = ""
+
+    receivers: Literal["per-loop", "shared"] = "per-loop"
+    tick_jitter_ms: Ms = 0.1
+
+    # From a host to its radio, and from the far radio to its host.
+    data_in_ms: Ms
+    ack_in_ms: Ms
+    in_jitter_ms: Ms = 0.0
+    data_out_ms: Ms
+    ack_out_ms: Ms
+
+    # A radio's queue, which includes the frame in service, and its pause between frames.
+    queue_frames: int = Field(ge=1, le=MAX_QUEUE_FRAMES)
+    rest_after: Literal["queued", "every"] = "every"
+    rest_ms: Ms
+    rest_jitter_ms: Ms = 0.0
+
+    # Carrier sense. The window of the random wait grows with each attempt that finds the channel busy.
+    attempts: int = Field(ge=1, le=32)
+    first_wait_ms: Ms = 0.0
+    first_window_ms: Ms = 0.0
+    backoff_ms: Ms
+    window_ms: Ms
+    window_growth: float = Field(1.0, ge=1, le=4)
+    max_window_ms: Ms = 500.0
+    slot_ms: Ms = 0.0
+    blind_ms: Ms
+    capture: Share
+
+    # A frame holds the channel for its direction's time plus `byte_ms` for each byte.
+    data_air_ms: AirMs
+    ack_air_ms: AirMs
+    byte_ms: float = Field(0.032, ge=0, le=10)
+
+    # Impairments on top, in both directions.
+    loss: Share = 0.0
+    burst_share: float = Field(0.0, ge=0, lt=1)
+    burst_ms: float = Field(100.0, gt=0, le=3_600_000)
+    burst_loss: Share = 1.0
+    delay_ms: Ms = 0.0
+    jitter_ms: Ms = 0.0
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, version: int) -> int:
+        if version != FORMAT:
+            raise ValueError(_wrong_format(version))
+        return version
+
+    def changed(self, **values: Any) -> "Network":
+        """A checked copy with other values for some keys."""
+        return validate(self.model_dump() | values, Network, "network")
+
+    def to_toml(self) -> str:
+        """A complete file, which needs no base."""
+        values = self.model_dump().items()
+        return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values)
+
+
+def shipped_networks() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+
+
+def load_network(name_or_path: str) -> Network:
+    """A shipped network by name, or a file, which may start from another with `base = NAME or FILE`."""
+    return validate(_values(name_or_path, Path(), ()), Network, name_or_path)
+
+
+def _values(name: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
+    path = _SHIPPED / f"{name.lower()}.toml" if name.lower() in shipped_networks() else folder / name
+    if not path.exists():
+        where = f"{seen[-1]}: base: " if seen else ""
+        names = ", ".join(shipped_networks())
+        raise GotlError(f"{where}no network {name!r}; give a TOML file or one of {names}")
+    if path.resolve() in seen:
+        raise GotlError(f"{path} is its own base; start from a shipped network")
+    given = read_toml(path)
+    values = {_fold(key): value for key, value in given.items()}
+    if len(values) < len(given):
+        raise GotlError(f"{path} gives a key twice in different spellings; keep one")
+    # Checked first, because a newer file would otherwise be blamed for its unknown keys.
+    if values.get("format", FORMAT) != FORMAT:
+        raise GotlError(f"{path}: {_wrong_format(values['format'])}")
+    base = values.pop("base", None)
+    if base is None:
+        return values
+    if not isinstance(base, str):
+        raise GotlError(f"{path}: base must be a network's name or file, in quotes")
+    return _values(base, path.parent, (*seen, path.resolve())) | {"description": ""} | values
+
+
+def _wrong_format(version: object) -> str:
+    return f"this gotl reads network format {FORMAT}, not {version!r}; upgrade gotl"
