@@ -1,0 +1,22 @@
+"""`gotl model import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gotl.files import write_atomic
+
+
+def import_(
+    weights: Annotated[
+        Path, typer.Argument(metavar="FILE.pth", help="Weights from the authors' repository.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The model to write, for --policy.")],
+) -> None:
+    """Convert weights published by the GO RL TL authors. This needs no torch and runs no code from the file."""
+    from gotl_models.training.paper_weights import import_weights
+
+    model = import_weights(weights)
+    write_atomic(out, model)
+    print(f"{out}: {len(model):,} bytes; use it with --policy {out}")
