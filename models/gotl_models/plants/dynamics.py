@@ -1,0 +1,132 @@
+"""A plant with its controller and sensor, as flat state: the demo runs it as it is, the simulator compiled."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gotl_models.plants.spec import MAX_SET_POINTS, PlantSpec, lqr_gain
+from gotl_protocol.control import MAX_STATES, Controller, act, propagate
+from gotl_protocol.flat import floats
+from gotl_protocol.rng import Rng, exponential, normal
+
+
+@dataclass(slots=True)
+class Plant:
+    monitor: bool = False
+    clip: float = math.inf
+    set_point_count: int = 0
+    set_point_steps: int = 1
+    disturbance_steps: float = 0.0  # mean time between two; zero for none
+    disturbance_lasts: int = 1
+    disturb_at: int = 0
+    calm_at: int = 0
+    rng: Rng = field(default_factory=Rng)
+    x: list[float] = floats(MAX_STATES)
+    measured: list[float] = floats(MAX_STATES)
+    noise: list[float] = floats(MAX_STATES)
+    push: list[float] = floats(MAX_STATES)
+    push_size: list[float] = floats(MAX_STATES)
+    sensor_noise: list[float] = floats(MAX_STATES)
+    quantum: list[float] = floats(MAX_STATES)
+    weights: list[float] = floats(MAX_STATES)
+    set_points: list[float] = floats(MAX_SET_POINTS * MAX_STATES)
+    controller: Controller = field(default_factory=Controller)
+
+
+def step_plant(plant: Plant) -> None:
+    """One tick: the controller acts on what it has received, the plant moves, and the sensor reads it.
+
+    The reading is `plant.measured`, and its step is `plant.controller.step`.
+    """
+    controller = plant.controller
+    n = controller.states
+    if plant.set_point_count > 1:
+        current = controller.step // plant.set_point_steps % plant.set_point_count
+        for i in range(n):
+            controller.reference[i] = plant.set_points[current * n + i]
+    act(controller)
+    propagate(controller, plant.x, controller.step)
+    if plant.disturbance_steps > 0.0:
+        _disturb(plant, controller.step)
+    for i in range(n):
+        x = plant.x[i] + plant.push[i]
+        if plant.noise[i] > 0.0:
+            x += plant.noise[i] * normal(plant.rng)
+        plant.x[i] = x = max(-plant.clip, min(x, plant.clip))
+        if plant.sensor_noise[i] > 0.0:
+            x += plant.sensor_noise[i] * normal(plant.rng)
+        if plant.quantum[i] > 0.0:
+            x = plant.quantum[i] * math.floor(x / plant.quantum[i] + 0.5)
+        plant.measured[i] = x
+
+
+def squared_error(plant: Plant) -> float:
+    """Weighted squared distance from the set point or, for a monitor, from the last value received."""
+    controller = plant.controller
+    total = 0.0
+    for i in range(controller.states):
+        error = plant.x[i] - (controller.estimate[i] if plant.monitor else controller.reference[i])
+        total += plant.weights[i] * error * error
+    return total
+
+
+def _disturb(plant: Plant, step: int) -> None:
+    if step == plant.calm_at:
+        for i in range(plant.controller.states):
+            plant.push[i] = 0.0
+    if step >= plant.disturb_at:
+        if plant.disturb_at > 0:
+            plant.calm_at = step + plant.disturbance_lasts
+            for i in range(plant.controller.states):
+                plant.push[i] = plant.push_size[i] * normal(plant.rng)
+        plant.disturb_at = step + 1 + int(plant.disturbance_steps * exponential(plant.rng))
+
+
+def new_plant(spec: PlantSpec) -> Plant:
+    """A plant at its initial state. Seed `plant.rng` before stepping it."""
+    n = spec.states
+    plant = Plant(monitor=spec.monitor, clip=spec.clip, controller=new_controller(spec))
+    _fill(plant.x, spec.initial, n)
+    _fill(plant.noise, spec.noise, n)
+    _fill(plant.weights, spec.weights, n)
+    _fill(plant.sensor_noise, spec.sensor.noise, n)
+    _fill(plant.quantum, spec.sensor.quantum, n)
+    if spec.set_point:
+        plant.set_point_count = len(spec.set_point.values)
+        plant.set_point_steps = max(1, round(1000 * spec.set_point.every_s / spec.period_ms))
+        _fill(plant.set_points, spec.set_point.values, (plant.set_point_count, n))
+    if spec.disturbance:
+        plant.disturbance_steps = 1000 * spec.disturbance.every_s / spec.period_ms
+        plant.disturbance_lasts = max(1, round(1000 * spec.disturbance.lasts_s / spec.period_ms))
+        _fill(plant.push_size, spec.disturbance.size, n)
+    return plant
+
+
+def new_controller(spec: PlantSpec) -> Controller:
+    n, m, law = spec.states, spec.inputs, spec.controller
+    controller = Controller(states=n, inputs=m, predict=law is not None and law.estimator == "predict")
+    _fill(controller.a, spec.A, (n, n))
+    _fill(controller.estimate, spec.initial, n)
+    if spec.set_point:
+        _fill(controller.reference, spec.set_point.values[0], n)
+    _fill(controller.error, np.subtract(controller.estimate[:n], controller.reference[:n]), n)
+    if law is None or spec.B is None:
+        return controller
+    _fill(controller.b, spec.B, (n, m))
+    _fill(controller.u_min, law.u_min or -math.inf, m)
+    _fill(controller.u_max, law.u_max or math.inf, m)
+    if law.kind == "lqg":
+        _fill(controller.kp, lqr_gain(spec.A, spec.B, law.Q, law.R), (m, n))
+        # The input that holds the plant at a set point r solves r = A r + B u.
+        _fill(controller.feedforward, np.linalg.pinv(spec.B) @ (np.eye(n) - spec.A), (m, n))
+    else:
+        for gains, given in ((controller.kp, law.Kp), (controller.ki, law.Ki), (controller.kd, law.Kd)):
+            _fill(gains, given or 0.0, (m, n))
+    return controller
+
+
+def _fill(target: list[float], values: ArrayLike, shape: int | tuple[int, int]) -> None:
+    flat = np.broadcast_to(np.asarray(values, float), shape).ravel().tolist()
+    target[: len(flat)] = flat
