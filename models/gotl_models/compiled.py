@@ -11,12 +11,17 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
-from numba.extending import register_jitable
+from numba.extending import overload, register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OURS = ("gotl_protocol", "gotl_models")
 _registered: set[Callable[..., Any]] = set()
+
+
+@overload(float)  # type: ignore[untyped-decorator]
+def _float_of_bool(value):  # type: ignore[no-untyped-def]  # numba wants the signature of the lambda
+    return (lambda value: 1.0 if value else 0.0) if isinstance(value, numba.types.Boolean) else None
 
 
 def kernel(function: F) -> F:
@@ -28,7 +33,8 @@ def kernel(function: F) -> F:
     sources: set[str] = set()
     _explore(function, callees, sources)
     for callee in callees - _registered:
-        register_jitable(error_model="numpy")(callee)
+        fastmath = {"reassoc", "contract"} if hasattr(callee, "any_order") else False
+        register_jitable(error_model="numpy", fastmath=fastmath)(callee)
     _registered.update(callees)
     # numba checks only the kernel's own file for edits, so the folder is named after all that goes in.
     digest = hashlib.sha256("\n".join(sorted(sources)).encode()).hexdigest()

@@ -25,6 +25,8 @@ class ModelCard(BaseModel):
     """Which inputs the network takes. Its outputs are Q(drop), Q(admit) and, if `extended`, Q(admit and ask)."""
     trained_range: PositiveFloat
     """The guard admits beyond this: a deviation in the signal's units, or for `extended` a change in scales."""
+    unit: PositiveFloat = 1.0
+    """The paper's grid for x is absolute, so its observations count x, and the range, in this unit."""
     method: str
     training: dict[str, JsonValue] = {}
     """Data, settings, seed and scores."""

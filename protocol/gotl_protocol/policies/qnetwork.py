@@ -31,19 +31,20 @@ class QPolicy:
     def __init__(self, card: ModelCard, infer: Infer) -> None:
         self._observation, inputs, _ = OBSERVATIONS[card.observation]
         self._trained_range = card.trained_range
+        self._unit = card.unit
         self._infer = infer
         self.inputs = [0.0] * inputs
 
     def decide(self, loop: Loop, now_ms: float) -> Decision:
-        size = observe(self._observation, loop, now_ms, self.inputs)
+        size = observe(self._observation, self._unit, loop, now_ms, self.inputs)
         return choose(self._observation, self._infer(self.inputs), size > self._trained_range, loop)
 
 
-def observe(observation: int, loop: Loop, now_ms: float, inputs: list[float]) -> float:
+def observe(observation: int, unit: float, loop: Loop, now_ms: float, inputs: list[float]) -> float:
     """Fill `inputs`, and return the size to compare with the card's `trained_range`."""
     if observation == EXTENDED:
         return observe_extended(loop, now_ms, inputs)
-    tags, throughput, x = paper_state(loop)
+    tags, throughput, x = paper_state(loop, unit)
     if observation == PAPER:
         encode_paper(tags, throughput, x, inputs)
     else:

@@ -1,0 +1,109 @@
+"""Every built-in policy in one record, so that one compiled simulator runs them all."""
+
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gotl_models.mlp import Floats
+from gotl_models.sim.forward import SCRATCH_FLOATS, Shape, forward
+from gotl_protocol.decision import Decision
+from gotl_protocol.flat import floats
+from gotl_protocol.loop import Loop
+from gotl_protocol.policies.base import Policy
+from gotl_protocol.policies.qnetwork import OBSERVATIONS, choose, observe
+from gotl_protocol.policies.rules import Deadband, FixedRate, Random, SendAll, Threshold
+
+# A rule's kind is the position of its field in `Rules`.
+PYTHON, NETWORK = -2, -1
+_SEND_ALL, _RANDOM, _FIXED_RATE, _DEADBAND, _THRESHOLD = range(5)
+
+_MAX_INPUTS = max(inputs for _, inputs, _ in OBSERVATIONS.values())
+_MEMO_FROM_WEIGHTS = 1000
+_MEMO_ROWS = 1 << 19
+
+
+@dataclass(slots=True)
+class Rules:
+    send_all: SendAll = field(default_factory=SendAll)
+    random: Random = field(default_factory=Random)
+    fixed_rate: FixedRate = field(default_factory=FixedRate)
+    deadband: Deadband = field(default_factory=Deadband)
+    threshold: Threshold = field(default_factory=Threshold)
+
+
+@dataclass(slots=True)
+class Brain:
+    kind: int = PYTHON
+    observation: int = 0
+    unit: float = 1.0
+    trained_range: float = 0.0
+    shape: Shape = field(default_factory=Shape)
+    q: list[float] = floats(3)
+    inputs: list[float] = floats(_MAX_INPUTS)
+    rules: Rules = field(default_factory=Rules)
+
+
+class Workspace(NamedTuple):
+    """What the networks of one run share."""
+
+    weights: Floats
+    scratch: Floats
+    memo: NDArray[np.float64]  # rows of a key and two outputs
+
+
+def new_workspace(weights: Floats) -> Workspace:
+    rows = _MEMO_ROWS if len(weights) >= _MEMO_FROM_WEIGHTS else 1
+    return Workspace(weights, np.zeros(SCRATCH_FLOATS, np.float32), np.zeros((rows, 3)))
+
+
+def rule_brain(policy: Policy) -> Brain:
+    """The compiled form of a built-in rule; for any other policy, a brain that hands back to Python."""
+    for kind, slot in enumerate(fields(Rules)):
+        if type(policy) is slot.type:
+            brain = Brain(kind)
+            setattr(brain.rules, slot.name, policy)
+            return brain
+    return Brain(PYTHON)
+
+
+# numba compiles functions, not methods.
+_send_all = SendAll.decide
+_random = Random.decide
+_fixed_rate = FixedRate.decide
+_deadband = Deadband.decide
+_threshold = Threshold.decide
+
+
+def decide(brain: Brain, loop: Loop, now_ms: float, work: Workspace) -> Decision:
+    rules = brain.rules
+    if brain.kind == NETWORK:
+        size = observe(brain.observation, brain.unit, loop, now_ms, brain.inputs)
+        _infer(brain, work)
+        return choose(brain.observation, brain.q, size > brain.trained_range, loop)
+    if brain.kind == _SEND_ALL:
+        return _send_all(rules.send_all, loop, now_ms)
+    if brain.kind == _RANDOM:
+        return _random(rules.random, loop, now_ms)
+    if brain.kind == _FIXED_RATE:
+        return _fixed_rate(rules.fixed_rate, loop, now_ms)
+    if brain.kind == _DEADBAND:
+        return _deadband(rules.deadband, loop, now_ms)
+    return _threshold(rules.threshold, loop, now_ms)
+
+
+def _infer(brain: Brain, work: Workspace) -> None:
+    shape = brain.shape
+    if shape.size < _MEMO_FROM_WEIGHTS or shape.widths[shape.layers] != 2:
+        forward(shape, work.weights, brain.inputs, brain.q, work.scratch)
+        return
+    # The paper's states are discrete and recur, and its networks are wide, so answers are remembered.
+    key = 1.0 + shape.offset
+    for i in range(shape.widths[0]):
+        key = key * 0.9183 + brain.inputs[i] * (1.0 + 0.3719 * i)
+    row = work.memo[int(abs(key) * 1e9) % len(work.memo)]
+    if row[0] != key:
+        forward(shape, work.weights, brain.inputs, brain.q, work.scratch)
+        row[0], row[1], row[2] = key, brain.q[0], brain.q[1]
+    brain.q[0], brain.q[1] = row[1], row[2]
