@@ -7,6 +7,7 @@ import polars as pl
 
 from gotl_models.progress import progress
 from gotl_models.traces import authors
+from gotl_models.traces.csv_file import read_csv
 from gotl_models.traces.table import conform, read_table
 from gotl_protocol.errors import GotlError
 
@@ -17,13 +18,15 @@ def read_sources(sources: Sequence[Path]) -> pl.DataFrame:
     loops = [file for file in files if authors.FILE_NAME.fullmatch(file.name)]
     others = sorted(set(files) - set(loops))
     folder_names = _short_names({file.parent for file in loops}, least_parts=2)
+    file_names = _short_names(others, least_parts=1)
     tables, loop_tables = [], []
     with progress("Reading traces", len(files)) as advance:
         for file in loops:
             loop_tables.append(authors.read_loop(file, folder_names))
             advance(1)
         for file in others:
-            tables.append(read_table(file))
+            is_table = file.suffix.lower() == ".parquet"
+            tables.append(read_table(file) if is_table else read_csv(file, default_run=file_names[file]))
             advance(1)
     source = ", ".join(map(str, sources))
     if loop_tables:
@@ -37,6 +40,7 @@ def _recordings(source: Path) -> set[Path]:
     source = source.resolve()
     files = [file for file in source.rglob("*") if file.is_file()] if source.is_dir() else [source]
     found = {authors.states_file(file) for file in files if authors.FILE_NAME.fullmatch(file.name)}
+    found |= {file for file in files if file.suffix.lower() in (".csv", ".tsv") and file.name[0] != "."}
     if not found and source.is_dir():
         raise GotlError(f"{source} holds no CSV file and no file named like states1_0.txt")
     return found or {source}
