@@ -1,1 +1,1 @@
-"""Plants and their controllers: the file format, the shipped files, and one step of the dynamics."""
+"""One step of a plant with its controller. The plant file itself is read by `gotl.plants`."""

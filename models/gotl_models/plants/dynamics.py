@@ -3,10 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from gotl_models.plants.spec import MAX_SET_POINTS, PlantSpec, lqr_gain
+from gotl.plants.controller import fill, new_controller
+from gotl.plants.spec import MAX_SET_POINTS, PlantSpec
 from gotl_protocol.control import MAX_STATES, Controller, act, propagate
 from gotl_protocol.flat import floats
 from gotl_protocol.rng import Rng, exponential, normal
@@ -88,45 +86,17 @@ def new_plant(spec: PlantSpec) -> Plant:
     """A plant at its initial state. Seed `plant.rng` before stepping it."""
     n = spec.states
     plant = Plant(monitor=spec.monitor, clip=spec.clip, controller=new_controller(spec))
-    _fill(plant.x, spec.initial, n)
-    _fill(plant.noise, spec.noise, n)
-    _fill(plant.weights, spec.weights, n)
-    _fill(plant.sensor_noise, spec.sensor.noise, n)
-    _fill(plant.quantum, spec.sensor.quantum, n)
+    fill(plant.x, spec.initial, n)
+    fill(plant.noise, spec.noise, n)
+    fill(plant.weights, spec.weights, n)
+    fill(plant.sensor_noise, spec.sensor.noise, n)
+    fill(plant.quantum, spec.sensor.quantum, n)
     if spec.set_point:
         plant.set_point_count = len(spec.set_point.values)
         plant.set_point_steps = max(1, round(1000 * spec.set_point.every_s / spec.period_ms))
-        _fill(plant.set_points, spec.set_point.values, (plant.set_point_count, n))
+        fill(plant.set_points, spec.set_point.values, (plant.set_point_count, n))
     if spec.disturbance:
         plant.disturbance_steps = 1000 * spec.disturbance.every_s / spec.period_ms
         plant.disturbance_lasts = max(1, round(1000 * spec.disturbance.lasts_s / spec.period_ms))
-        _fill(plant.push_size, spec.disturbance.size, n)
+        fill(plant.push_size, spec.disturbance.size, n)
     return plant
-
-
-def new_controller(spec: PlantSpec) -> Controller:
-    n, m, law = spec.states, spec.inputs, spec.controller
-    controller = Controller(states=n, inputs=m, predict=law is not None and law.estimator == "predict")
-    _fill(controller.a, spec.A, (n, n))
-    _fill(controller.estimate, spec.initial, n)
-    if spec.set_point:
-        _fill(controller.reference, spec.set_point.values[0], n)
-    _fill(controller.error, np.subtract(controller.estimate[:n], controller.reference[:n]), n)
-    if law is None or spec.B is None:
-        return controller
-    _fill(controller.b, spec.B, (n, m))
-    _fill(controller.u_min, law.u_min or -math.inf, m)
-    _fill(controller.u_max, law.u_max or math.inf, m)
-    if law.kind == "lqg":
-        _fill(controller.kp, lqr_gain(spec.A, spec.B, law.Q, law.R), (m, n))
-        # The input that holds the plant at a set point r solves r = A r + B u.
-        _fill(controller.feedforward, np.linalg.pinv(spec.B) @ (np.eye(n) - spec.A), (m, n))
-    else:
-        for gains, given in ((controller.kp, law.Kp), (controller.ki, law.Ki), (controller.kd, law.Kd)):
-            _fill(gains, given or 0.0, (m, n))
-    return controller
-
-
-def _fill(target: list[float], values: ArrayLike, shape: int | tuple[int, int]) -> None:
-    flat = np.broadcast_to(np.asarray(values, float), shape).ravel().tolist()
-    target[: len(flat)] = flat

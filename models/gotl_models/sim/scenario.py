@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gotl.plants.spec import PlantSpec
 from gotl.policies import LoadedPolicy
 from gotl_models.compiled import pack
 from gotl_models.mlp import Floats, from_onnx
 from gotl_models.network.channel import MAX_LOOPS, new_channel
 from gotl_models.network.spec import Network
 from gotl_models.plants.dynamics import new_plant
-from gotl_models.plants.spec import PlantSpec
 from gotl_models.sim import engine
 from gotl_models.sim.brains import NETWORK, PYTHON, Brain, Workspace, new_workspace, rule_brain
 from gotl_models.sim.forward import Shape, flatten

@@ -1,0 +1,1 @@
+"""The plant file, the plants that ship with gotl, and their controllers."""
