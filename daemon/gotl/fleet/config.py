@@ -1,0 +1,83 @@
+"""The settings for reaching a broker, and the `[fleet]` table of a daemon's configuration."""
+
+import re
+import socket
+from pathlib import Path
+from typing import Annotated, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from gotl.tomlfile import Table
+from gotl_protocol.fleet.topics import NAME
+
+
+class BrokerAddress(NamedTuple):
+    host: str
+    port: int
+    tls: bool
+
+
+def parse_broker(url: str) -> BrokerAddress:
+    parts = urlsplit(url)
+    if parts.scheme not in ("mqtt", "mqtts") or not parts.hostname or parts.path.strip("/") or parts.query:
+        raise ValueError("write the broker as mqtts://HOST[:PORT], or as mqtt://HOST[:PORT] without TLS")
+    if parts.username is not None:
+        raise ValueError("take the login out of the broker's URL, and use password_file")
+    tls = parts.scheme == "mqtts"
+    return BrokerAddress(parts.hostname, parts.port or (8883 if tls else 1883), tls)
+
+
+def _broker(url: str) -> str:
+    parse_broker(url)
+    return url
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(NAME, text):
+        raise ValueError(
+            f"{text!r:.70} must be 1 to 64 letters, digits, '.', '_' or '-', from a letter or digit"
+        )
+    return text
+
+
+Name = Annotated[str, AfterValidator(_name)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+class BrokerConfig(Table):
+    broker: Annotated[str, AfterValidator(_broker)] | None = None
+    password_file: UserPath | None = None
+    ca_file: UserPath | None = None
+    """The authority behind the broker's certificate; without it, the system's are trusted."""
+    keepalive_s: int = Field(5, ge=1, le=600)
+
+    @model_validator(mode="after")
+    def _tls_is_on(self) -> Self:
+        if self.ca_file and self.broker and not parse_broker(self.broker).tls:
+            raise ValueError("ca_file is set, but mqtt:// does not use TLS; write the broker as mqtts://")
+        return self
+
+
+class FleetConfig(BrokerConfig):
+    trainer_key: UserPath | None = None
+    site: Name = "default"
+    """The loops of a site share one radio channel, and so one fit and one model."""
+    gateway: Name = Field(default_factory=socket.gethostname, validate_default=True)
+    """This host's user name at the broker."""
+    state_dir: UserPath | None = None
+    take_models: bool = True
+    spool_mb: float = Field(64, ge=0.5, le=4096)
+    record: UserPath | None = None
+    record_mb: float = Field(1024, ge=0.5)
+    batch_s: float = Field(2.0, ge=0.05, le=5)
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.broker or self.record)
+
+    @model_validator(mode="after")
+    def _trainer_is_known(self) -> Self:
+        if self.broker and not self.trainer_key:
+            raise ValueError("a broker needs trainer_key: a copy of trainer.pub from the trainer's state_dir")
+        return self

@@ -1,0 +1,1 @@
+"""The trainer service: it stores the fleet's traces, notices changed networks and rolls out models."""
