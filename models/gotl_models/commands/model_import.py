@@ -14,7 +14,7 @@ def import_(
     ],
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The model to write, for --policy.")],
 ) -> None:
-    """Convert weights published by the GO RL TL authors. This needs no torch and runs no code from the file."""
+    """Convert weights published by the GO RL TL authors. No code from the file is run."""
     from gotl_models.training.paper_weights import import_weights
 
     model = import_weights(weights)

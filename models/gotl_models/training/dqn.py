@@ -1,4 +1,4 @@
-"""Deep Q-learning with replay, a target network and n-step returns, for any environment with discrete actions."""
+"""Deep Q-learning with replay, a target network and n-step returns, for discrete actions."""
 
 from collections import deque
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Reads the weights that the GO RL TL authors published, with no torch and without running code from the file.
+"""Reads the weights that the GO RL TL authors published, with no torch and without running their code.
 
 A `.pth` file is a zip of raw arrays and a pickle that says what they are.
 """

@@ -23,10 +23,11 @@ _GRID = (
 _LARGEST_X = 1e9
 
 
-def paper_state(loop: Loop) -> tuple[int, int, float]:
+def paper_state(loop: Loop, unit: float = 1.0) -> tuple[int, int, float]:
     """Return the tags, round(100 T) and the quantised deviation, as known when the newest sample is decided.
 
-    The tags take two bits each, the previous step's lowest. T is in packets per millisecond.
+    The tags take two bits each, the previous step's lowest. T is in packets per millisecond. The
+    deviation is in multiples of `unit`, since the paper's grid suits a plant whose noise is 1.
     """
     window, tick = loop.window, loop.signal.tick
     tags = SENT_UNACKED if loop.waiting else DROPPED
@@ -44,7 +45,7 @@ def paper_state(loop: Loop) -> tuple[int, int, float]:
         if 1 <= age <= TAG_STEPS and tag_at(tags, age) == DROPPED:
             tags |= (SENT_ACKED if window.fate[slot] == ACKED else SENT_UNACKED) << (2 * age - 2)
     throughput = min(int(100 * acked / total_rtt_ms + 0.5), TOP_THROUGHPUT) if acked else 0
-    return tags, throughput, quantise(deviation(loop))
+    return tags, throughput, quantise(deviation(loop) / unit)
 
 
 def tag_at(tags: int, age: int) -> int:
@@ -70,8 +71,8 @@ def quantise(x: float) -> float:
 def encode_paper(tags: int, throughput: int, x: float, inputs: list[float]) -> None:
     """Inputs of the networks that we train by the paper's method."""
     for age in range(1, TAG_STEPS + 1):
-        inputs[2 * age - 2] = float(tag_at(tags, age) == SENT_ACKED)
-        inputs[2 * age - 1] = float(tag_at(tags, age) == SENT_UNACKED)
+        inputs[2 * age - 2] = 1.0 * (tag_at(tags, age) == SENT_ACKED)
+        inputs[2 * age - 1] = 1.0 * (tag_at(tags, age) == SENT_UNACKED)
     inputs[2 * TAG_STEPS] = throughput / TOP_THROUGHPUT
     inputs[2 * TAG_STEPS + 1] = math.log1p(abs(x))
 
