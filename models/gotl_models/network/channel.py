@@ -51,6 +51,8 @@ class Parameters:
     ack_out_ms: float
     rest_ms: float
     rest_jitter_ms: float
+    rest_share: float
+    rest_credit_ms: float
     first_wait_ms: float
     first_window_ms: float
     backoff_ms: float
@@ -91,7 +93,8 @@ class Node:
     tail: int = _NONE
     busy_attempts: int = 0
     window_ms: float = 0.0
-    rested_ms: float = -math.inf
+    rested_ms: float = -math.inf  # when it will have had all the rest it is owed
+    owed_ms: float = 0.0  # the rest that it put off to serve the present frame
     last_in_ms: float = -math.inf
 
 
@@ -210,7 +213,7 @@ def _enqueue(channel: Channel, now_ms: float, index: int) -> None:
     if node.queued > 1:
         channel.frames[behind].next = index
         return
-    at_ms = max(now_ms, node.rested_ms) + _first_wait_ms(channel)
+    at_ms = _begin_service(channel, now_ms, node)
     if at_ms > now_ms:
         _schedule(channel, at_ms, index, _ATTEMPT)
     else:
@@ -264,10 +267,19 @@ def _serve_next(channel: Channel, now_ms: float, finished: int) -> None:
     node = channel.nodes[frame.node]
     node.queued -= 1
     node.busy_attempts = 0
-    if node.queued > 0 or given.always_rests:
-        node.rested_ms = now_ms + given.rest_ms + given.rest_jitter_ms * uniform(channel.rng)
+    node.rested_ms = now_ms + node.owed_ms
+    if (node.queued > 0 or given.always_rests) and uniform(channel.rng) < given.rest_share:
+        node.rested_ms += given.rest_ms + given.rest_jitter_ms * uniform(channel.rng)
     if node.queued > 0:
-        _schedule(channel, node.rested_ms + _first_wait_ms(channel), frame.next, _ATTEMPT)
+        _schedule(channel, _begin_service(channel, now_ms, node), frame.next, _ATTEMPT)
+
+
+def _begin_service(channel: Channel, now_ms: float, node: Node) -> float:
+    """When the radio first listens for the frame now at the head of its queue."""
+    given = channel.parameters
+    start_ms = max(now_ms, node.rested_ms - given.rest_credit_ms)
+    node.owed_ms = max(0.0, node.rested_ms - start_ms)
+    return start_ms + given.first_wait_ms + _draw_ms(channel, given.first_window_ms)
 
 
 def _report(channel: Channel, now_ms: float, index: int, on_air: bool) -> None:
@@ -302,10 +314,6 @@ def _impaired(channel: Channel, now_ms: float) -> bool:
 def _done_leg_ms(channel: Channel, index: int) -> float:
     """A report takes the way into the sending host that frames of the other direction take."""
     return channel.parameters.ack_out_ms if channel.frames[index].uplink else channel.parameters.data_out_ms
-
-
-def _first_wait_ms(channel: Channel) -> float:
-    return channel.parameters.first_wait_ms + _draw_ms(channel, channel.parameters.first_window_ms)
 
 
 def _draw_ms(channel: Channel, window_ms: float) -> float:

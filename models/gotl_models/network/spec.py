@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from gotl.tomlfile import Table, _fold, read_toml, validate
+from gotl.tomlfile import Table, fold_key, read_toml, validate
 from gotl_protocol.errors import GotlError
 
 FORMAT = 1
@@ -40,6 +40,8 @@ class Network(Table):
     rest_after: Literal["queued", "every"] = "every"
     rest_ms: Ms
     rest_jitter_ms: Ms = 0.0
+    rest_share: Share = 1.0
+    rest_credit_ms: Ms = 0.0
 
     # Carrier sense. The window of the random wait grows with each attempt that finds the channel busy.
     attempts: int = Field(ge=1, le=32)
@@ -101,7 +103,7 @@ def _values(name: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in seen:
         raise GotlError(f"{path} is its own base; start from a shipped network")
     given = read_toml(path)
-    values = {_fold(key): value for key, value in given.items()}
+    values = {fold_key(key): value for key, value in given.items()}
     if len(values) < len(given):
         raise GotlError(f"{path} gives a key twice in different spellings; keep one")
     # Checked first, because a newer file would otherwise be blamed for its unknown keys.
