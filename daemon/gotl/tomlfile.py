@@ -24,12 +24,14 @@ class Table(BaseModel):
     def _match_keys(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        known = {_fold(field.alias or name): field.alias or name for name, field in cls.model_fields.items()}
+        known = {
+            fold_key(field.alias or name): field.alias or name for name, field in cls.model_fields.items()
+        }
         matched = {}
         for key, value in given.items():
-            name = known.get(_fold(key))
+            name = known.get(fold_key(key))
             if name is None:
-                nearest = difflib.get_close_matches(_fold(key), known, n=1, cutoff=0)
+                nearest = difflib.get_close_matches(fold_key(key), known, n=1, cutoff=0)
                 raise ValueError(f"unknown key {key!r}; did you mean {known[nearest[0]]!r}?")
             if name in matched:
                 raise ValueError(f"{name!r} is given twice; keep one")
@@ -74,5 +76,5 @@ def validate(values: Mapping[str, Any], table: type[T], source: str) -> T:
         raise GotlError(": ".join(filter(None, (source, where, message)))) from error
 
 
-def _fold(key: str) -> str:
+def fold_key(key: str) -> str:
     return re.sub(r"[- ]", "_", key.strip().lower())

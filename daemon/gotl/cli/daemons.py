@@ -1,0 +1,108 @@
+"""`gotl sensor` and `gotl receiver`. An option that is not given is None, so that the config file applies."""
+
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+ConfigFile = Annotated[Path | None, Option(help="TOML file with any of these options as keys; flags win.")]
+Loops = Annotated[
+    list[str] | None, Option(metavar="ID", help="Loop id, 0 to 65535. Repeat for several loops.")
+]
+Socket = Annotated[Path | None, Option(help="The UNIX socket that apps connect to.")]
+Link = Annotated[str | None, Option(metavar="URL", help="udp://HOST:PORT or serial:///dev/...?baud=115200")]
+KeyFile = Annotated[Path | None, Option(help="The key that both ends share, from `gotl keygen`.")]
+Codec = Annotated[str | None, Option(help="How values are packed: float64 (default), float32, or a file.")]
+SocketGroup = Annotated[str | None, Option(help="Let this group use the socket. Default: this user only.")]
+MaxApps = Annotated[int | None, Option(help="Most connections on the socket. Default: 256.")]
+Metrics = Annotated[
+    str | None, Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics; on loopback if no HOST.")
+]
+IncidentDir = Annotated[Path | None, Option(help="Save the samples around outages and guard trips here.")]
+LogLevel = Annotated[str | None, Option(help="info (default), warning or error.")]
+Summary = Annotated[float | None, Option(help="Seconds between summaries in the log. Default: 60.")]
+
+
+def sensor(
+    loop: Loops = None,
+    socket: Socket = None,
+    link: Link = None,
+    key_file: KeyFile = None,
+    config: ConfigFile = None,
+    policy: Annotated[
+        str | None, Option(help="NAME, FILE.onnx or module:Class. Default: the shipped model, `default`.")
+    ] = None,
+    shadow: Annotated[
+        str | None, Option(help="A second policy that decides and records, but never acts.")
+    ] = None,
+    goal: Annotated[str | None, Option(help="control (default), or monitor for a faithful copy.")] = None,
+    guard: Annotated[bool | None, Option(help="The safety guard around the policy. Default: on.")] = None,
+    hold: Annotated[
+        bool | None, Option(help="Keep only the newest sample while the radio is busy. Default: on.")
+    ] = None,
+    max_rate_hz: Annotated[float | None, Option(help="Never send more often than this.")] = None,
+    limits: Annotated[
+        str | None,
+        Option(metavar="LOW:HIGH,...", help="Admit every sample outside these; a pair a component."),
+    ] = None,
+    max_silence: Annotated[
+        int | None, Option(help="Admit at least one sample in this many. Default: 20.")
+    ] = None,
+    heartbeat_ms: Annotated[float | None, Option(help="Longest time without a frame. Default: 200.")] = None,
+    codec: Codec = None,
+    socket_group: SocketGroup = None,
+    max_apps: MaxApps = None,
+    metrics: Metrics = None,
+    incident_dir: IncidentDir = None,
+    log_level: LogLevel = None,
+    summary_s: Summary = None,
+) -> None:
+    """Take samples from apps on a UNIX socket, and send those that are worth the channel.
+
+    SIGHUP reloads the config file, the key and the policy.
+    """
+    _run("sensor", locals())
+
+
+def receiver(
+    socket: Socket = None,
+    link: Link = None,
+    key_file: KeyFile = None,
+    config: ConfigFile = None,
+    stale_after: Annotated[
+        float | None, Option(help="Missed heartbeats before a loop is `stale`. Default: 5.")
+    ] = None,
+    max_delay_ms: Annotated[
+        float | None, Option(help="Drop a frame that took this much longer than usual. Default: 1000.")
+    ] = None,
+    codec: Codec = None,
+    socket_group: SocketGroup = None,
+    max_apps: MaxApps = None,
+    metrics: Metrics = None,
+    incident_dir: IncidentDir = None,
+    log_level: LogLevel = None,
+    summary_s: Summary = None,
+) -> None:
+    """Take frames from sensors, and hand their samples to controllers on a UNIX socket.
+
+    SIGHUP reloads the config file and the keys.
+    """
+    _run("receiver", locals())
+
+
+def _run(role: str, flags: dict[str, Any]) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload during start-up must not end the process
+    from gotl.config import ReceiverConfig, SensorConfig, load_config
+    from gotl.services.extensions import extensions_for
+    from gotl.services.receiver import ReceiverService
+    from gotl.services.sensor import SensorService
+
+    path = flags.pop("config")
+    service: SensorService | ReceiverService
+    if role == "sensor":
+        service = SensorService(lambda: load_config(SensorConfig, path, flags))
+    else:
+        service = ReceiverService(lambda: load_config(ReceiverConfig, path, flags))
+    service.extensions = extensions_for(service)
+    service.run()

@@ -1,0 +1,189 @@
+"""The daemons' settings: a TOML file, with flags on top. `docs/configuration.md` is the reference."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, AllowInfNan, BeforeValidator, Field, model_validator
+
+from gotl.links.dispatch import check_link_url, split_address
+from gotl.tomlfile import Table, fold_key, read_toml, validate
+from gotl_protocol.errors import GotlError, UsageError
+from gotl_protocol.guard import DEFAULT_MAX_SILENCE
+from gotl_protocol.loop import DEFAULT_HEARTBEAT_MS
+from gotl_protocol.signal import MAX_COMPONENTS
+from gotl_protocol.wire.frames import MAX_LOOP
+from gotl_protocol.wire.receiver import DEFAULT_MAX_DELAY_MS, DEFAULT_STALE_AFTER
+
+MAX_SOCKET_PATH_BYTES = 107
+MAX_SENSOR_LOOPS = 1024
+MAX_KEYS_PER_LOOP = 4
+_PATH_KEYS = ("socket", "file")
+_PATH_ENDINGS = ("_file", "_dir")
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("this must be a number")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    values = value if isinstance(value, list) else [value]
+    return [part for each in values for part in (each.split(",") if isinstance(each, str) else [each])]
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_pairs(value: Any) -> Any:
+    if isinstance(value, str):
+        sides = (pair.partition(":") for pair in value.split(","))
+        return [
+            (low.strip() or "-inf", (high.strip() or "inf") if colon else "") for low, colon, high in sides
+        ]
+    return [value] if isinstance(value, list) and value and not isinstance(value[0], list | tuple) else value
+
+
+def _ordered(pairs: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    if not all(low < high for low, high in pairs):
+        raise ValueError("each pair must be a low limit and then a higher one")
+    return pairs
+
+
+def _fits_socket(path: Path) -> Path:
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES:
+        raise ValueError(f"a socket's path is at most {MAX_SOCKET_PATH_BYTES} bytes; choose a shorter one")
+    return path
+
+
+def _as_address(value: Any) -> str:
+    address = f"127.0.0.1:{value}" if str(value).isdigit() else str(value)
+    split_address(address)
+    return address
+
+
+LoopId = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, le=MAX_LOOP)]
+LoopIds = Annotated[list[LoopId], BeforeValidator(_as_list)]
+_Bound = Annotated[float, AllowInfNan(True)]
+Limits = Annotated[
+    list[tuple[_Bound, _Bound]],
+    Field(max_length=MAX_COMPONENTS),
+    BeforeValidator(_as_pairs),
+    AfterValidator(_ordered),
+]
+_Number = BeforeValidator(_not_bool)
+
+
+class DaemonConfig(Table):
+    socket: Annotated[Path, AfterValidator(_fits_socket)]
+    link: Annotated[str, AfterValidator(check_link_url)]
+    codec: str = "float64"
+    socket_group: str | None = None
+    max_apps: Annotated[int, _Number, Field(ge=1, le=16384)] = 256
+    metrics: Annotated[str, BeforeValidator(_as_address)] | None = None
+    incident_dir: Path | None = None
+    log_level: Annotated[Literal["info", "warning", "error"], BeforeValidator(_lower)] = "info"
+    summary_s: Annotated[float, _Number, Field(ge=0.1)] = 60.0
+
+
+class LoopConfig(Table):
+    policy: str = "default"
+    shadow: str | None = None
+    goal: Annotated[Literal["control", "monitor"], BeforeValidator(_lower)] = "control"
+    guard: bool = True
+    hold: bool = True
+    max_rate_hz: Annotated[float, _Number, Field(ge=0.02)] | None = None
+    limits: Limits = Field(default_factory=list)
+    max_silence: Annotated[int, _Number, Field(ge=1, le=10**9)] = DEFAULT_MAX_SILENCE
+    heartbeat_ms: Annotated[float, _Number, Field(ge=10, le=60_000)] = DEFAULT_HEARTBEAT_MS
+
+
+class SensorConfig(LoopConfig, DaemonConfig):
+    key_file: Path
+    loop: LoopIds = Field(default_factory=list)
+    loops: dict[LoopId, LoopConfig] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_loops(self) -> Self:
+        if not 1 <= len(self.loop_ids) <= MAX_SENSOR_LOOPS:
+            raise ValueError(f"a sensor serves 1 to {MAX_SENSOR_LOOPS} loops; give --loop ID, or `loop = ID`")
+        for loop in map(self.for_loop, self.loop_ids):
+            if not loop.guard and (loop.limits or loop.max_rate_hz):
+                raise ValueError("limits and max_rate_hz do nothing with the guard off; turn it on")
+        return self
+
+    @property
+    def loop_ids(self) -> list[int]:
+        return list(dict.fromkeys([*self.loop, *self.loops]))
+
+    def for_loop(self, loop: int) -> LoopConfig:
+        """The top-level settings, with those of the loop's own table on top."""
+        own = self.loops.get(loop)
+        return self.model_copy(update=own.model_dump(exclude_unset=True)) if own else self
+
+
+class KeyEntry(Table):
+    file: Path
+    loops: LoopIds = Field(default_factory=list)
+
+
+class ReceiverConfig(DaemonConfig):
+    key_file: Path | None = None
+    keys: list[KeyEntry] = Field(default_factory=list)
+    stale_after: Annotated[float, _Number, Field(ge=2, le=1000)] = DEFAULT_STALE_AFTER
+    # A timestamp wraps after 16 s, so a longer delay could not be measured.
+    max_delay_ms: Annotated[float, _Number, Field(ge=10, le=10_000)] = DEFAULT_MAX_DELAY_MS
+
+    @model_validator(mode="after")
+    def _needs_a_key(self) -> Self:
+        if self.key_file is None and not self.keys:
+            raise ValueError("a receiver needs a key; give --key-file FILE, made by: gotl keygen FILE")
+        return self
+
+
+Config = TypeVar("Config", SensorConfig, ReceiverConfig)
+
+
+def load_config(table: type[Config], path: Path | None, flags: Mapping[str, Any]) -> Config:
+    """Flags that are None were not given. The others win, over a loop's own table too."""
+    given = {name: value for name, value in flags.items() if value not in (None, [], ())}
+    in_file = _anchor(read_toml(path), path.parent) if path else {}
+    values = {key: value for key, value in in_file.items() if fold_key(key) not in given} | given
+    for key, tables in values.items():
+        if fold_key(key) == "loops" and isinstance(tables, dict):
+            for own in filter(lambda own: isinstance(own, dict), tables.values()):
+                for name in [name for name in own if fold_key(name) in given]:
+                    del own[name]
+    try:
+        return validate(values, table, "")
+    except GotlError as error:
+        key, _, rest = str(error).partition(": ")
+        name = key.partition(".")[0]
+        flag = "--" + name.replace("_", "-")
+        if name in given:
+            raise UsageError(f"{flag}: {rest}") from error
+        if path:
+            raise GotlError(f"{path}: {error}") from error
+        missing = name in table.model_fields
+        raise UsageError(
+            f"{flag} is missing; give it, or --config FILE" if missing else str(error)
+        ) from error
+
+
+def _anchor(value: Any, folder: Path, key: str = "") -> Any:
+    """Make the paths in a file relative to that file, wherever the daemon is started."""
+    if isinstance(value, dict):
+        return {name: _anchor(each, folder, fold_key(name)) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_anchor(each, folder, key) for each in value]
+    if isinstance(value, str) and (
+        key in _PATH_KEYS
+        or key.endswith(_PATH_ENDINGS)
+        or (key in ("policy", "shadow") and value.lower().endswith(".onnx"))
+        or (key == "codec" and (folder / value).is_file())
+    ):
+        return str(folder / os.path.expanduser(value))  # noqa: PTH111 (Path's raises for an unknown user)
+    return value

@@ -1,0 +1,36 @@
+"""Reading key files."""
+
+from pathlib import Path
+
+from gotl.config import MAX_KEYS_PER_LOOP, ReceiverConfig
+from gotl_protocol.errors import GotlError
+from gotl_protocol.wire.keys import Key, Keyring, parse_key
+
+_MAX_BYTES = 4096
+
+
+def load_key(path: Path) -> Key:
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return parse_key(file.read(_MAX_BYTES), str(path))
+    except FileNotFoundError as error:
+        raise GotlError(
+            f"there is no key file {path}; copy the other end's, or run: gotl keygen FILE"
+        ) from error
+    except OSError as error:
+        raise GotlError(f"cannot read the key file {path}: {error.strerror}") from error
+
+
+def load_keyring(config: ReceiverConfig) -> Keyring:
+    shared = [load_key(config.key_file)] if config.key_file else []
+    by_loop: dict[int, list[Key]] = {}
+    for entry in config.keys:
+        key = load_key(entry.file)
+        for keys in [by_loop.setdefault(loop, []) for loop in entry.loops] or [shared]:
+            keys.append(key)
+            if len(keys) > MAX_KEYS_PER_LOOP:
+                raise GotlError(
+                    f"{entry.file} is one too many: a loop accepts at most {MAX_KEYS_PER_LOOP} keys; "
+                    "give each [[keys]] entry its `loops`"
+                )
+    return Keyring(shared, by_loop)

@@ -1,0 +1,33 @@
+"""Every log event of the daemons, with its level. Operators rely on these names: see docs/monitoring.md."""
+
+EVENTS = {
+    "started": "info",
+    "stopped": "info",
+    "reloaded": "info",
+    "reload_failed": "error",
+    "stalled": "warning",
+    "link_up": "info",
+    "link_down": "warning",
+    "summary": "info",
+    "totals": "info",
+    "refused": "error",
+    "incident_saved": "info",
+    "incident_failed": "warning",
+    "internal_error": "error",
+    # The sensor's.
+    "peer_up": "info",
+    "peer_silent": "warning",
+    "peer_missing": "warning",
+    "session_renewed": "info",
+    "run_started": "info",
+    "guard_tripped": "warning",
+    "policy_changed": "info",
+    # The receiver's.
+    "session_started": "info",
+    "loop_live": "info",
+    "loop_stale": "warning",
+    "loop_stopped": "info",
+    "unknown_key": "warning",
+}
+
+INCIDENTS = frozenset(("peer_silent", "guard_tripped", "loop_stale"))

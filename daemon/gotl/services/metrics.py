@@ -1,0 +1,119 @@
+"""Prometheus metrics, made from the status when they are scraped, so that they cost a sample nothing."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gotl.links.dispatch import split_address
+from gotl_protocol.errors import GotlError
+
+_SCRAPE_TIMEOUT_S = 5.0
+
+# Key in the status: name after "gotl_", and help. A name ending in _total is a counter; one ending in
+# _seconds comes from milliseconds; a value that is a table gets the label `reason`.
+DAEMON_METRICS = {
+    "healthy": ("healthy", "1 if gotl status would exit with 0."),
+    "link.up": ("link_up", "1 if the link can send."),
+    "link.drops": ("link_drops_total", "Frames that the link dropped."),
+    "link.radio.counters": ("radio_events_total", "The radio's own counters."),
+    "bad_frames": ("bad_frames_total", "Frames that were ignored."),
+    "stalls": ("stalls_total", "Times that the process stood still."),
+    "log_lines_dropped": ("log_lines_dropped_total", "Log lines that were not written."),
+    "apps.connected": ("apps_connected", "Open connections on the app socket."),
+    "apps.bad_lines": ("app_bad_lines_total", "Lines that were answered with an error."),
+    "apps.replies_dropped": ("app_replies_dropped_total", "Replies to apps that did not read."),
+    "apps.samples_skipped": ("app_samples_skipped_total", "Samples that a slow controller missed."),
+    "apps.turned_away": ("apps_turned_away_total", "Connections closed for being too many."),
+}
+LOOP_METRICS = {
+    "healthy": ("loop_healthy", "1 if the loop has no problem."),
+    "samples": ("samples_total", "Samples from the app."),
+    "admitted": ("admitted_total", "Samples taken for sending."),
+    "dropped": ("dropped_total", "Samples dropped by choice."),
+    "guard_trips": ("guard_trips_total", "Samples on which the guard tripped."),
+    "frames": ("frames_total", "Frames sent by a sensor, or accepted by a receiver."),
+    "delivered": ("delivered_total", "Frames confirmed to a sensor, or samples delivered by a receiver."),
+    "lost": ("lost_total", "Frames lost on the way."),
+    "ack_timeouts": ("ack_timeouts_total", "Requests for an ACK that were not answered in time."),
+    "handshakes": ("handshakes_total", "Sessions begun."),
+    "outages": ("outages_total", "Times that the loop went stale."),
+    "loss": ("loss_ratio", "Share of frames lost: lately at a sensor, since start at a receiver."),
+    "rtt_ms": ("rtt_seconds", "Round trip: smoothed at a sensor, the least at a receiver."),
+    "last_ack_ms": ("last_ack_age_seconds", "Time since the last ACK."),
+    "last_sample_ms": ("last_sample_age_seconds", "Time since the app's last sample."),
+    "last_heard_ms": ("last_heard_age_seconds", "Time since the sensor's last frame."),
+    "age_ms": ("sample_age_seconds", "Age of the newest delivered sample."),
+    "shadow.admitted": ("shadow_admitted_total", "Samples that the shadow policy would have admitted."),
+    "shadow.disagreed": ("shadow_disagreed_total", "Samples on which the shadow policy differed."),
+}
+
+
+class Metrics(Collector):
+    name = "metrics"
+
+    def __init__(self, address: str, status: Callable[[], dict[str, Any]]) -> None:
+        self._address = address
+        self._status = status
+        self._highest: dict[tuple[str, ...], float] = {}
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        host, port = split_address(self._address)
+        try:
+            self._server, _ = start_http_server(port, host, registry)
+        except OSError as error:
+            raise GotlError(
+                f"cannot serve metrics on {self._address}: {error.strerror}; choose another --metrics"
+            ) from error
+
+    def status(self) -> dict[str, Any]:
+        return {"address": self._address}
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._server.shutdown)
+        self._server.server_close()
+
+    def collect(self) -> Iterator[Metric]:
+        """Runs in the server's thread."""
+        status = asyncio.run_coroutine_threadsafe(self._snapshot(), self._loop).result(_SCRAPE_TIMEOUT_S)
+        role = {"role": status["role"]}
+        loops = [(role | {"loop": str(loop["loop"])}, loop) for loop in status["loops"]]
+        for metrics, sources in ((DAEMON_METRICS, [(role, status)]), (LOOP_METRICS, loops)):
+            for key, (name, summary) in metrics.items():
+                family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                metric = family(f"gotl_{name}", summary)
+                for labels, source in sources:
+                    self._add(metric, f"gotl_{name}", labels, _look_up(source, key))
+                if metric.samples:
+                    yield metric
+        info = GaugeMetricFamily("gotl_loop_info", "The loop's state and, at a sensor, its model.")
+        for labels, loop in loops:
+            info.add_sample(info.name, labels | {"state": loop["state"], "model": loop.get("model", "")}, 1)
+        yield info
+
+    def _add(self, metric: Metric, name: str, labels: dict[str, str], value: Any) -> None:
+        if isinstance(value, Mapping):
+            for reason, count in value.items():
+                metric.add_sample(name, labels | {"reason": reason}, count)
+        elif value is not None:
+            if name == "gotl_lost_total":
+                # A frame that was only overtaken is taken off the count, which Prometheus would read as a reset.
+                series = (name, *labels.values())
+                value = self._highest[series] = max(value, self._highest.get(series, 0))
+            metric.add_sample(name, labels, value / 1000 if name.endswith("_seconds") else value)
+
+    async def _snapshot(self) -> dict[str, Any]:
+        return self._status()
+
+
+def _look_up(source: Any, key: str) -> Any:
+    for part in key.split("."):
+        source = source.get(part) if source else None
+    return source

@@ -1,0 +1,42 @@
+"""What a sensor has seen of one loop: the figures behind status, summaries and rollback."""
+
+from dataclasses import dataclass
+
+from gotl_protocol.decision import FALLBACK, LIMITS, MAX_RATE, OUT_OF_RANGE, REASONS
+from gotl_protocol.flat import ints
+from gotl_protocol.signal import Signal
+
+TRIPS = frozenset((MAX_RATE, LIMITS, OUT_OF_RANGE, FALLBACK))
+"""Reasons that mean trouble. `max_silence` is routine for a quiet signal."""
+
+
+@dataclass(slots=True)
+class Tally:
+    """Totals since start. Subtract two readings for the figures of a period."""
+
+    samples: int = 0
+    squared_deviation: float = 0.0
+    """Summed over samples and components; from the reference, or else from the estimated set point."""
+    guard_trips: int = 0
+    admitted: list[int] = ints(len(REASONS))
+    dropped: list[int] = ints(len(REASONS))
+    frames: int = 0
+    repeats: int = 0
+    handshakes: int = 0
+    # These two are reset by each summary.
+    peak_deviation: float = 0.0
+    longest_gap_ms: float = 0.0
+
+
+def count_sample(tally: Tally, signal: Signal, admitted: bool, reason: int) -> None:
+    tally.samples += 1
+    (tally.admitted if admitted else tally.dropped)[reason] += 1
+    tally.guard_trips += reason in TRIPS
+    for part in signal.components[: signal.count]:
+        tally.squared_deviation += part.level * part.level
+        if abs(part.level) > tally.peak_deviation:
+            tally.peak_deviation = abs(part.level)
+
+
+def by_reason(counts: list[int]) -> dict[str, int]:
+    return {name: count for name, count in zip(REASONS, counts, strict=True) if count}

@@ -1,0 +1,199 @@
+"""Real daemon processes, and plain apps for their sockets.
+
+with Rig() as rig:
+    receiver, sensor = rig.pair("--policy", "all")
+    controller = receiver.app()
+    sensor.app().ask({"x": 1.5})
+    assert controller.sample()["x"] == [1.5]
+"""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from gotl.status import fetch_status
+from gotl_protocol.wire.keys import SECRET_BYTES, format_key
+
+PATIENCE_S = 30.0
+GOTL = [sys.executable, "-m", "gotl"]
+
+
+def wait_for(condition, timeout_s=PATIENCE_S):
+    """Return the first true result of `condition()`."""
+    deadline_s = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s, f"not true after {timeout_s} s: {condition}"
+        time.sleep(0.01)
+    return result
+
+
+def free_port(kind=socket.SOCK_DGRAM):
+    with socket.socket(socket.AF_INET, kind) as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_gotl(*words, **options):
+    command = [*GOTL, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE_S, **options)
+
+
+class App:
+    """A connection that speaks JSON lines, as a program in any language would."""
+
+    def __init__(self, path):
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.settimeout(PATIENCE_S)
+        self.socket.connect(str(path))
+        self._lines = self.socket.makefile("rb")
+
+    def write(self, line):
+        self.socket.sendall((line if isinstance(line, bytes) else json.dumps(line).encode()) + b"\n")
+
+    def read(self):
+        return json.loads(self._lines.readline())
+
+    def ask(self, line):
+        self.write(line)
+        return self.read()
+
+    def until(self, **fields):
+        """Every line up to and including the first that has these fields."""
+        lines = [self.read()]
+        while any(lines[-1].get(name) != value for name, value in fields.items()):
+            lines.append(self.read())
+        return lines
+
+    def sample(self):
+        while "x" not in (line := self.read()):
+            pass
+        return line
+
+    def close(self):
+        self._lines.close()
+        self.socket.close()
+
+
+class Daemon:
+    def __init__(self, words, path, **popen):
+        self.socket = path
+        self.log_file = path.with_suffix(".log")
+        self._command = [*GOTL, *map(str, words)]
+        self._popen = popen
+        self._apps = []
+        self.start(wait=False)
+
+    def start(self, wait=True):
+        """Also starts it again, with the same options, after `stop` or `kill`."""
+        with self.log_file.open("ab") as log:
+            self.process = subprocess.Popen(self._command, **{"stderr": log, **self._popen})
+        return self.ready() if wait else self
+
+    def ready(self):
+        def listening():
+            assert self.process.poll() is None, self.log_file.read_text()
+            with socket.socket(socket.AF_UNIX) as probe:
+                return probe.connect_ex(str(self.socket)) == 0
+
+        wait_for(listening)
+        return self
+
+    def app(self):
+        self._apps.append(App(self.socket))
+        return self._apps[-1]
+
+    def status(self):
+        return fetch_status(self.socket, PATIENCE_S)
+
+    def loop(self, loop=1):
+        """The loop's part of the status; empty if the daemon does not know it."""
+        return next((each for each in self.status()["loops"] if each["loop"] == loop), {})
+
+    def wait_state(self, state, loop=1):
+        wait_for(lambda: self.loop(loop).get("state") == state)
+        return self
+
+    def events(self, name=None):
+        lines = self.log_file.read_text().split("\n")[:-1]
+        events = [json.loads(line) for line in lines if line.startswith("{")]
+        return [event for event in events if name in (None, event["event"])]
+
+    def wait_event(self, name, count=1):
+        return wait_for(lambda: self.events(name)[count - 1 :])[0]
+
+    def reload(self):
+        """Send SIGHUP and return the event that tells how it went."""
+
+        def outcomes():
+            return [event for event in self.events() if event["event"] in ("reloaded", "reload_failed")]
+
+        before = len(outcomes())
+        self.process.send_signal(signal.SIGHUP)
+        return wait_for(lambda: outcomes()[before:])[0]
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(PATIENCE_S)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        self.kill()
+        for app in self._apps:
+            app.close()
+
+
+class Rig:
+    """A folder with a short path, a key and a UDP port. On exit it ends its daemons, and fails if one hit a bug.
+
+    An option that is given again among `words` overrides the rig's own.
+    """
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="gotl-"))
+        self.key_file = self.new_key("key")
+        self.link = f"udp://127.0.0.1:{free_port()}"
+        self.daemons = []
+
+    def new_key(self, name):
+        path = self.folder / name
+        path.touch(0o600)
+        path.write_text(format_key(os.urandom(SECRET_BYTES)))
+        return path
+
+    def start(self, role, *words, wait=True, **popen):
+        """A daemon with a socket and no other option of the rig's."""
+        path = self.folder / f"{role}{len(self.daemons)}.sock"
+        self.daemons.append(Daemon([role, "--socket", path, *words], path, **popen))
+        return self.daemons[-1].ready() if wait else self.daemons[-1]
+
+    def receiver(self, *words, **options):
+        return self.start("receiver", "--link", self.link, "--key-file", self.key_file, *words, **options)
+
+    def sensor(self, *words, loop=1, **options):
+        own = ("--loop", loop, "--link", self.link, "--key-file", self.key_file)
+        return self.start("sensor", *own, *words, **options)
+
+    def pair(self, *sensor_words):
+        """A receiver and the sensor of loop 1, with their session up."""
+        receiver, sensor = self.receiver(wait=False), self.sensor(*sensor_words, wait=False)
+        return receiver.ready(), sensor.ready().wait_state("up")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for daemon in self.daemons:
+            daemon.close()
+        faults = [event for daemon in self.daemons for event in daemon.events("internal_error")]
+        shutil.rmtree(self.folder)
+        assert not faults
