@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, AllowInfNan, BeforeValidator, Field, model_validator
 
+from gotl.fleet.config import FleetConfig
 from gotl.links.dispatch import check_link_url, split_address
 from gotl.tomlfile import Table, fold_key, read_toml, validate
 from gotl_protocol.errors import GotlError, UsageError
@@ -87,6 +88,9 @@ class DaemonConfig(Table):
     incident_dir: Path | None = None
     log_level: Annotated[Literal["info", "warning", "error"], BeforeValidator(_lower)] = "info"
     summary_s: Annotated[float, _Number, Field(ge=0.1)] = 60.0
+    record_dir: Path | None = None
+    record_mb: Annotated[float, _Number, Field(ge=0.5, le=2**30)] = 1024.0
+    fleet: FleetConfig | None = None
 
 
 class LoopConfig(Table):
@@ -150,7 +154,7 @@ Config = TypeVar("Config", SensorConfig, ReceiverConfig)
 def load_config(table: type[Config], path: Path | None, flags: Mapping[str, Any]) -> Config:
     """Flags that are None were not given. The others win, over a loop's own table too."""
     given = {name: value for name, value in flags.items() if value not in (None, [], ())}
-    in_file = _anchor(read_toml(path), path.parent) if path else {}
+    in_file = anchor_paths(read_toml(path), path.parent) if path else {}
     values = {key: value for key, value in in_file.items() if fold_key(key) not in given} | given
     for key, tables in values.items():
         if fold_key(key) == "loops" and isinstance(tables, dict):
@@ -173,12 +177,12 @@ def load_config(table: type[Config], path: Path | None, flags: Mapping[str, Any]
         ) from error
 
 
-def _anchor(value: Any, folder: Path, key: str = "") -> Any:
+def anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
     """Make the paths in a file relative to that file, wherever the daemon is started."""
     if isinstance(value, dict):
-        return {name: _anchor(each, folder, fold_key(name)) for name, each in value.items()}
+        return {name: anchor_paths(each, folder, fold_key(name)) for name, each in value.items()}
     if isinstance(value, list):
-        return [_anchor(each, folder, key) for each in value]
+        return [anchor_paths(each, folder, key) for each in value]
     if isinstance(value, str) and (
         key in _PATH_KEYS
         or key.endswith(_PATH_ENDINGS)

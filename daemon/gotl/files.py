@@ -23,9 +23,9 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
         raise GotlError(f"cannot write {path}: {error.strerror}; choose another path") from error
     try:
         yield scratch
-        _sync(scratch)
+        sync_path(scratch)
         scratch.replace(path)
-        _sync(path.parent)
+        sync_path(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -35,7 +35,7 @@ def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
         scratch.write_bytes(data)
 
 
-def _sync(path: Path) -> None:
+def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

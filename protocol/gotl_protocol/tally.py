@@ -26,6 +26,8 @@ class Tally:
     # These two are reset by each summary.
     peak_deviation: float = 0.0
     longest_gap_ms: float = 0.0
+    unjudged_deviation: float = 0.0
+    """Squared, and reset by whoever judges models: after one runaway, small errors vanish in the total."""
 
 
 def count_sample(tally: Tally, signal: Signal, admitted: bool, reason: int) -> None:
@@ -33,7 +35,9 @@ def count_sample(tally: Tally, signal: Signal, admitted: bool, reason: int) -> N
     (tally.admitted if admitted else tally.dropped)[reason] += 1
     tally.guard_trips += reason in TRIPS
     for part in signal.components[: signal.count]:
-        tally.squared_deviation += part.level * part.level
+        squared = part.level * part.level
+        tally.squared_deviation += squared
+        tally.unjudged_deviation += squared
         if abs(part.level) > tally.peak_deviation:
             tally.peak_deviation = abs(part.level)
 

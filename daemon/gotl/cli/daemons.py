@@ -20,6 +20,7 @@ Metrics = Annotated[
     str | None, Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics; on loopback if no HOST.")
 ]
 IncidentDir = Annotated[Path | None, Option(help="Save the samples around outages and guard trips here.")]
+RecordDir = Annotated[Path | None, Option(help="Record traces for `gotl train` to this folder.")]
 LogLevel = Annotated[str | None, Option(help="info (default), warning or error.")]
 Summary = Annotated[float | None, Option(help="Seconds between summaries in the log. Default: 60.")]
 
@@ -55,6 +56,7 @@ def sensor(
     max_apps: MaxApps = None,
     metrics: Metrics = None,
     incident_dir: IncidentDir = None,
+    record_dir: RecordDir = None,
     log_level: LogLevel = None,
     summary_s: Summary = None,
 ) -> None:
@@ -81,6 +83,7 @@ def receiver(
     max_apps: MaxApps = None,
     metrics: Metrics = None,
     incident_dir: IncidentDir = None,
+    record_dir: RecordDir = None,
     log_level: LogLevel = None,
     summary_s: Summary = None,
 ) -> None:

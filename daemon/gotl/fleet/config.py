@@ -42,42 +42,29 @@ def _name(text: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_name)]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 class BrokerConfig(Table):
-    broker: Annotated[str, AfterValidator(_broker)] | None = None
-    password_file: UserPath | None = None
-    ca_file: UserPath | None = None
+    broker: Annotated[str, AfterValidator(_broker)]
+    password_file: Path | None = None
+    ca_file: Path | None = None
     """The authority behind the broker's certificate; without it, the system's are trusted."""
     keepalive_s: int = Field(5, ge=1, le=600)
 
     @model_validator(mode="after")
     def _tls_is_on(self) -> Self:
-        if self.ca_file and self.broker and not parse_broker(self.broker).tls:
+        if self.ca_file and not parse_broker(self.broker).tls:
             raise ValueError("ca_file is set, but mqtt:// does not use TLS; write the broker as mqtts://")
         return self
 
 
 class FleetConfig(BrokerConfig):
-    trainer_key: UserPath | None = None
+    trainer_key_file: Path
     site: Name = "default"
     """The loops of a site share one radio channel, and so one fit and one model."""
     gateway: Name = Field(default_factory=socket.gethostname, validate_default=True)
     """This host's user name at the broker."""
-    state_dir: UserPath | None = None
+    state_dir: Path | None = None
     take_models: bool = True
     spool_mb: float = Field(64, ge=0.5, le=4096)
-    record: UserPath | None = None
-    record_mb: float = Field(1024, ge=0.5)
     batch_s: float = Field(2.0, ge=0.05, le=5)
-
-    @property
-    def enabled(self) -> bool:
-        return bool(self.broker or self.record)
-
-    @model_validator(mode="after")
-    def _trainer_is_known(self) -> Self:
-        if self.broker and not self.trainer_key:
-            raise ValueError("a broker needs trainer_key: a copy of trainer.pub from the trainer's state_dir")
-        return self

@@ -28,6 +28,15 @@ EVENTS = {
     "loop_stale": "warning",
     "loop_stopped": "info",
     "unknown_key": "warning",
+    # With a broker or a recording.
+    "broker_up": "info",
+    "broker_down": "warning",
+    "traces_dropped": "warning",
+    "message_refused": "warning",
+    "model_on_probation": "info",
+    "model_kept": "info",
+    "model_rolled_back": "warning",
+    "model_store_failed": "error",
 }
 
 INCIDENTS = frozenset(("peer_silent", "guard_tripped", "loop_stale"))

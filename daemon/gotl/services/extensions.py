@@ -11,4 +11,12 @@ def extensions_for(service: SensorService | ReceiverService) -> list[Extension]:
         from gotl.services.metrics import Metrics
 
         extensions.append(Metrics(service.config.metrics, service.status))
+    if service.config.record_dir:
+        from gotl.fleet.recorder import Recorder
+
+        extensions.append(Recorder(service, service.config.record_dir))
+    if service.config.fleet:
+        from gotl.fleet.uplink import Uplink
+
+        extensions.append(Uplink(service, service.config.fleet))
     return extensions

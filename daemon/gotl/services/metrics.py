@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -12,6 +12,11 @@ from gotl.links.dispatch import split_address
 from gotl_protocol.errors import GotlError
 
 _SCRAPE_TIMEOUT_S = 5.0
+_MAX_SCRAPERS = 8
+_HEAD = (
+    b"HTTP/1.1 200 OK\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+    b"Content-Length: %d\r\nConnection: close\r\n\r\n"
+)
 
 # Key in the status: name after "gotl_", and help. A name ending in _total is a counter; one ending in
 # _seconds comes from milliseconds; a value that is a table gets the label `reason`.
@@ -28,6 +33,10 @@ DAEMON_METRICS = {
     "apps.replies_dropped": ("app_replies_dropped_total", "Replies to apps that did not read."),
     "apps.samples_skipped": ("app_samples_skipped_total", "Samples that a slow controller missed."),
     "apps.turned_away": ("apps_turned_away_total", "Connections closed for being too many."),
+    "fleet.connected": ("broker_up", "1 if the daemon is connected to its broker."),
+    "fleet.spooled_batches": ("spooled_batches", "Batches of traces that the trainer has not signed for."),
+    "fleet.counters": ("traces_total", "Trace rows and batches, by what became of them."),
+    "fleet.refused": ("messages_refused_total", "Messages from the broker that were ignored."),
 }
 LOOP_METRICS = {
     "healthy": ("loop_healthy", "1 if the loop has no problem."),
@@ -52,22 +61,30 @@ LOOP_METRICS = {
 }
 
 
-class Metrics(Collector):
+class _Families(list[Metric], Collector):
+    def collect(self) -> Iterator[Metric]:
+        return iter(self)
+
+
+class Metrics:
+    """Served on the event loop, a family at a time.
+
+    The library's own server renders in a thread, and the fight for the interpreter lock would cost a
+    receiver with many loops its frames.
+    """
+
     name = "metrics"
 
     def __init__(self, address: str, status: Callable[[], dict[str, Any]]) -> None:
         self._address = address
         self._status = status
+        self._process = ProcessCollector(registry=None)
+        self._scrapers = 0
         self._highest: dict[tuple[str, ...], float] = {}
 
     async def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        host, port = split_address(self._address)
         try:
-            self._server, _ = start_http_server(port, host, registry)
+            self._server = await asyncio.start_server(self._answer, *split_address(self._address))
         except OSError as error:
             raise GotlError(
                 f"cannot serve metrics on {self._address}: {error.strerror}; choose another --metrics"
@@ -77,12 +94,29 @@ class Metrics(Collector):
         return {"address": self._address}
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._server.shutdown)
-        self._server.server_close()
+        self._server.close()
 
-    def collect(self) -> Iterator[Metric]:
-        """Runs in the server's thread."""
-        status = asyncio.run_coroutine_threadsafe(self._snapshot(), self._loop).result(_SCRAPE_TIMEOUT_S)
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._scrapers += 1
+        try:
+            if self._scrapers <= _MAX_SCRAPERS:
+                async with asyncio.timeout(_SCRAPE_TIMEOUT_S):
+                    await reader.readuntil(b"\r\n\r\n")
+                    parts = []
+                    for family in self._families():
+                        parts.append(generate_latest(_Families([family])))
+                        await asyncio.sleep(0.001)
+                    writer.writelines([_HEAD % sum(map(len, parts)), *parts])
+                    writer.close()
+                    await writer.wait_closed()
+        except (OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError):
+            pass  # the scraper left, was too slow or sent no HTTP; or the daemon is stopping
+        finally:
+            self._scrapers -= 1
+            writer.transport.abort()
+
+    def _families(self) -> Iterator[Metric]:
+        status = self._status()
         role = {"role": status["role"]}
         loops = [(role | {"loop": str(loop["loop"])}, loop) for loop in status["loops"]]
         for metrics, sources in ((DAEMON_METRICS, [(role, status)]), (LOOP_METRICS, loops)):
@@ -97,6 +131,7 @@ class Metrics(Collector):
         for labels, loop in loops:
             info.add_sample(info.name, labels | {"state": loop["state"], "model": loop.get("model", "")}, 1)
         yield info
+        yield from self._process.collect()
 
     def _add(self, metric: Metric, name: str, labels: dict[str, str], value: Any) -> None:
         if isinstance(value, Mapping):
@@ -108,9 +143,6 @@ class Metrics(Collector):
                 series = (name, *labels.values())
                 value = self._highest[series] = max(value, self._highest.get(series, 0))
             metric.add_sample(name, labels, value / 1000 if name.endswith("_seconds") else value)
-
-    async def _snapshot(self) -> dict[str, Any]:
-        return self._status()
 
 
 def _look_up(source: Any, key: str) -> Any:

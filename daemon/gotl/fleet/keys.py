@@ -1,0 +1,18 @@
+"""The trainer's public key, from its file."""
+
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from gotl_protocol.errors import GotlError
+from gotl_protocol.fleet.messages import parse_trainer_key
+
+
+def read_public_key(path: Path) -> Ed25519PublicKey:
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(1024)
+    except OSError as error:
+        message = f"cannot read trainer_key_file {path}: {error.strerror}; copy trainer.pub from the trainer"
+        raise GotlError(message) from error
+    return Ed25519PublicKey.from_public_bytes(parse_trainer_key("public", text, str(path)))

@@ -1,0 +1,278 @@
+"""Brings a sensor to the model that its order names, and back again if the loops do worse on it.
+
+    steady -> fetching -> baseline -> probation -> steady
+                                                -> rolled_back
+
+Only fetching needs the broker. A return to an earlier rollout skips baseline and probation.
+"""
+
+import asyncio
+import hashlib
+import math
+import time
+from typing import Any, Literal
+
+from gotl.fleet.store import ModelStore, Record, Refusal
+from gotl.policies import LoadedPolicy, load_model
+from gotl.services.sensor import SensorService
+from gotl_protocol.card import MAX_MODEL_BYTES
+from gotl_protocol.errors import GotlError
+from gotl_protocol.fleet.messages import Order, Refused, Release, Stage
+from gotl_protocol.fleet.probation import Watch
+from gotl_protocol.wire.sender import SenderEndpoint
+
+_TICK_S = 0.05
+_IDLE_S = 10.0
+_REFUSALS_KEPT = 16
+
+
+class Updater:
+    def __init__(self, service: SensorService, store: ModelStore, daemon: str) -> None:
+        """Puts the last good model in place at once."""
+        self.wanted: str | None = None
+        """The hash of a model that has to come from the broker."""
+        self._service, self._store, self._daemon = service, store, daemon
+        self._watches = {loop: Watch() for loop in service.loops}
+        self._sampled = dict.fromkeys(service.loops, (0, -math.inf))
+        self._configured = {loop: _running(endpoint) for loop, endpoint in service.loops.items()}
+        self._order: Order | None = None
+        self._arrived: bytes | None = None
+        self._good: LoadedPolicy | None = None
+        self._next: tuple[Release, LoadedPolicy] | None = None
+        self._on_trial: list[int] = []
+        self._damage = self._disk_problem = ""
+        record = store.read_record()
+        if record is None:
+            self._note_damage("the record of stored models is damaged")
+        self._record = self._saved = record or Record()
+        self._restore()
+
+    def on_order(self, order: Order) -> None:
+        if order.serial < self._record.serial:
+            raise Refused("replayed", f"order {order.serial} is older than order {self._record.serial}")
+        self._order = order
+        self._change(serial=order.serial)
+
+    def on_model(self, sha256: str, model: bytes) -> None:
+        if sha256 != self.wanted:
+            return
+        if len(model) > MAX_MODEL_BYTES:
+            raise Refused("oversized", f"a model is over the limit of {MAX_MODEL_BYTES // 2**20} MiB")
+        if hashlib.sha256(model).hexdigest() != sha256:
+            raise Refused("unsigned", "the model is not the one that the trainer's order names")
+        self._arrived = model
+
+    def describe(self) -> dict[str, Any]:
+        ordered = self._ordered()
+        refusal = self._refusal(ordered)
+        running = self._next[0] if self._next and self._on_trial else self._record.good
+        stage: Stage = "steady"
+        if refusal:
+            stage = refusal.stage
+        elif self._on_trial:
+            stage = "probation"
+        elif ordered != self._record.good:
+            stage = "baseline" if self._next else "fetching"
+        return {
+            "takes_models": True,
+            "sampling": bool(self._active()),
+            "version": running.version if running else None,
+            "rollout": ordered.rollout if ordered else None,
+            "stage": stage,
+            "reason": refusal.reason if refusal else "",
+        }
+
+    def notes(self) -> list[str]:
+        ordered = self._ordered()
+        refusal = self._refusal(ordered)
+        refused = f"version {ordered.version} is not in use: {refusal.reason}" if ordered and refusal else ""
+        return [self._damage, self._disk_problem, refused]
+
+    async def run(self) -> None:
+        while True:
+            self._observe()
+            if any(self._service.configured[loop] != own.name for loop, own in self._configured.items()):
+                self._on_reload()
+            if self._next and self._next[0] != self._goal():
+                self._drop_next()
+            if self._next is None:
+                await self._prepare()
+            elif self._on_trial:
+                self._judge(*self._next)
+            else:
+                await self._begin(*self._next)
+            await self._save()
+            await asyncio.sleep(_TICK_S)
+
+    async def close(self) -> None:
+        self._change(trying=None)  # a stop that was asked for is not the model's doing
+        await self._save()
+
+    def _restore(self) -> None:
+        record = self._record
+        if record.trying is not None:
+            self._refuse(record.trying, "rolled_back", "the daemon died during its probation")
+        if record.good and record.configured != self._specs():
+            self._override()
+        self._change(trying=None, configured=self._specs())
+        while good := self._record.good:
+            try:
+                self._good = self._store.load(good)
+            except GotlError as error:
+                self._note_damage(str(error))
+                self._change(good=self._record.previous, previous=None)
+            else:
+                self._use(self._good)
+                return
+
+    def _ordered(self) -> Release | None:
+        return self._order.release_for(self._daemon) if self._order else self._record.good
+
+    def _refusal(self, release: Release | None) -> Refusal | None:
+        return next(
+            (each for each in self._record.refusals if release and each.rollout == release.rollout), None
+        )
+
+    def _goal(self) -> Release | None:
+        """What the order names; or if that has failed here, the last good model from before it."""
+        ordered = self._ordered()
+        if ordered is None or not self._refusal(ordered):
+            return ordered
+        known = filter(None, (self._record.good, self._record.previous))
+        return next((release for release in known if release.rollout < ordered.rollout), None)
+
+    async def _prepare(self) -> None:
+        goal = self._goal()
+        if goal == self._record.good:
+            self.wanted = None
+        elif goal is None:
+            self._keep(None, None)
+        elif goal.sha256 != self.wanted or self._arrived:
+            model = self._arrived if goal.sha256 == self.wanted else None
+            self.wanted = self._arrived = None
+            try:
+                policy = await asyncio.to_thread(self._load, goal, model)
+            except (GotlError, OSError) as error:
+                self._service.report("model_rolled_back", version=goal.version, reason=str(error))
+                self._refuse(goal.rollout, "rolled_back", str(error))
+                return
+            self._next, self.wanted = ((goal, policy), None) if policy else (None, goal.sha256)
+
+    def _load(self, release: Release, arrived: bytes | None) -> LoadedPolicy | None:
+        model = arrived or self._store.read(release)
+        policy = load_model(model, f"of version {release.version}") if model else None
+        if arrived:
+            self._store.add(release, arrived)
+        return policy
+
+    async def _begin(self, release: Release, policy: LoadedPolicy) -> None:
+        good, active = self._record.good, self._active()
+        if good and release.rollout < good.rollout:
+            self._keep(release, policy)
+        elif active and all(self._watches[loop].has_baseline for loop in active):
+            # On disk first: a model that brings the daemon down must not be tried at every start.
+            self._change(trying=release.rollout)
+            await self._save()
+            self._on_trial = active
+            for loop in active:
+                self._watches[loop].begin_trial(judge_error=not self._service.loops[loop].loop.monitor)
+            self._use(policy)
+            self._service.report("model_on_probation", version=release.version, model=policy.name)
+
+    def _judge(self, release: Release, policy: LoadedPolicy) -> None:
+        for loop in self._on_trial:
+            failure = self._service.loops[loop].policy_error
+            if fault := self._watches[loop].fault or (failure and f"inference failed: {failure}"):
+                reason = f"loop {loop}: {fault}"
+                self._service.report("model_rolled_back", version=release.version, reason=reason)
+                self._refuse(release.rollout, "rolled_back", reason)
+                self._drop_next()
+                return
+        watches = [self._watches[loop] for loop in set(self._on_trial) & set(self._active())]
+        if watches and all(watch.has_passed(release.probation_samples) for watch in watches):
+            self._keep(release, policy)
+
+    def _keep(self, release: Release | None, policy: LoadedPolicy | None) -> None:
+        good = self._record.good
+        advancing = release and good and good.rollout < release.rollout
+        self._change(good=release, previous=good if advancing else None)
+        self._good, self._damage, self.wanted = policy, "", None
+        self._service.report("model_kept", version=release.version if release else None)
+        for loop, watch in self._watches.items():
+            if loop not in self._on_trial:
+                watch.forget()
+        self._drop_next(kept=True)
+
+    def _drop_next(self, kept: bool = False) -> None:
+        for loop in self._on_trial:
+            self._watches[loop].end_trial(kept)
+        self._next, self._on_trial = None, []
+        self._change(trying=None)
+        self._use(self._good)
+
+    def _use(self, policy: LoadedPolicy | None) -> None:
+        for loop, endpoint in self._service.loops.items():
+            chosen = policy or self._configured[loop]
+            if endpoint.policy_name != chosen.name:
+                self._service.set_policy(loop, chosen)
+
+    def _on_reload(self) -> None:
+        for loop, endpoint in self._service.loops.items():
+            if self._service.configured[loop] != self._configured[loop].name:
+                self._configured[loop] = _running(endpoint)
+        self._override()
+        self._drop_next()
+        for watch in self._watches.values():
+            watch.forget()
+
+    def _override(self) -> None:
+        """Someone who changes the policy on the gateway itself means it, until the next rollout."""
+        if ordered := self._ordered():
+            self._refuse(ordered.rollout, "overridden", "the policy was changed in the daemon's settings")
+        self._change(good=None, previous=None, configured=self._specs())
+        self._good = None
+
+    def _refuse(self, rollout: int, stage: Literal["rolled_back", "overridden"], reason: str) -> None:
+        refusal = Refusal(rollout=rollout, stage=stage, reason=reason[:400])
+        self._change(refusals=[refusal, *self._record.refusals][:_REFUSALS_KEPT])
+
+    def _observe(self) -> None:
+        now_s = time.monotonic()
+        for loop, endpoint in self._service.loops.items():
+            tally = endpoint.tally
+            if fresh := tally.samples - self._sampled[loop][0]:
+                self._sampled[loop] = tally.samples, now_s
+                self._watches[loop].observe(fresh, tally.unjudged_deviation, endpoint.loop.window.loss)
+                tally.unjudged_deviation = 0.0
+
+    def _active(self) -> list[int]:
+        now_s = time.monotonic()
+        return [loop for loop, (_, sampled_s) in self._sampled.items() if now_s - sampled_s < _IDLE_S]
+
+    def _specs(self) -> list[str]:
+        return sorted({self._service.config.for_loop(loop).policy for loop in self._service.loops})
+
+    def _change(self, **values: Any) -> None:
+        self._record = self._record.model_copy(update=values)
+
+    async def _save(self) -> None:
+        if self._record == self._saved:
+            return
+        self._saved = self._record
+        try:
+            await asyncio.to_thread(
+                self._store.write_record, self._saved, self._next[0] if self._next else None
+            )
+            self._disk_problem = ""
+        except (GotlError, OSError) as error:
+            self._disk_problem = f"a restart would forget the model's state: {error}"
+            self._service.report("model_store_failed", error=str(error))
+
+    def _note_damage(self, text: str) -> None:
+        self._damage = f"{text}, so an earlier policy runs until the broker gives it again"
+        self._service.report("model_store_failed", error=text)
+
+
+def _running(endpoint: SenderEndpoint) -> LoadedPolicy:
+    policy = endpoint.policy
+    return LoadedPolicy(endpoint.policy_name, lambda: policy)
