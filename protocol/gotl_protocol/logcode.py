@@ -9,6 +9,8 @@ frame costs only itself.
 import math
 from collections.abc import MutableSequence, Sequence
 
+from gotl_protocol.codecs import CODEC_ID_BYTES, MAX_PAYLOAD_BYTES, CodecError
+
 MIN_BITS = 8
 MAX_BITS = 16
 _OCTAVES = 60.0
@@ -44,3 +46,33 @@ def round_trip(values: Sequence[float], count: int, bits: int, out: MutableSeque
     """What the receiver gets for the first `count` values. `out` may be `values`."""
     for i in range(count):
         out[i] = value_of(level_of(values[i], bits), bits)
+
+
+class LogCodec:
+    """The levels in two's complement, packed with no gaps. Spare bits are fewer than a component takes."""
+
+    def __init__(self, bits: int) -> None:
+        self.name = f"log{bits}"
+        self.id = self.name.encode().ljust(CODEC_ID_BYTES, b"\0")
+        self.max_length = 8 * MAX_PAYLOAD_BYTES // bits
+        self._bits = bits
+
+    def encode(self, values: Sequence[float]) -> bytes:
+        if not 1 <= len(values) <= self.max_length:
+            raise CodecError(
+                f"x has {len(values)} components, but a {self.name} frame holds 1 to {self.max_length}"
+            )
+        if max(map(abs, values)) > LARGEST:
+            raise CodecError(f"x is over {LARGEST:.1e}, too large for {self.name}; scale it or use float64")
+        bits, number = self._bits, 0
+        for value in reversed(values):
+            number = number << bits | level_of(value, bits) % (1 << bits)
+        return number.to_bytes(payload_bytes(len(values), bits), "little")
+
+    def decode(self, payload: bytes) -> Sequence[float]:
+        bits, half, number = self._bits, 1 << self._bits - 1, int.from_bytes(payload, "little")
+        count = 8 * len(payload) // bits
+        levels = [((number >> i * bits) + half) % (2 * half) - half for i in range(count)]
+        if not count or -half in levels or payload_bytes(count, bits) != len(payload):
+            raise CodecError(f"the payload is not a list of {self.name} values")
+        return [value_of(level, bits) for level in levels]
