@@ -1,0 +1,34 @@
+# Each target sets up what it needs. Only Python 3.11 or newer, with venv, has to be there.
+PYTHON ?= python3
+BIN := .venv/bin
+SYNC := $(BIN)/uv sync --quiet --frozen --inexact --no-python-downloads --compile-bytecode
+
+.PHONY: demo test lint firmware
+
+demo: .venv/.gateway
+	$(BIN)/gotl demo
+
+test: .venv/.development
+	$(BIN)/pytest
+
+lint: .venv/.development
+	$(BIN)/uv lock --quiet --check --offline
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+firmware:
+	$(MAKE) -C firmware
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.gateway: pyproject.toml uv.lock | $(BIN)/uv
+	$(SYNC) --no-dev
+	touch $@
+
+.venv/.development: pyproject.toml uv.lock | $(BIN)/uv
+	$(SYNC) --all-extras
+	touch $@
