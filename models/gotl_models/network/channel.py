@@ -29,6 +29,7 @@ _END = 2
 _ARRIVE = 3
 _SENT = 4
 _UNSENT = 5
+_REFUSED = 6
 _KIND_BITS = 3
 
 _NONE = -1
@@ -53,6 +54,7 @@ class Parameters:
     rest_jitter_ms: float
     rest_share: float
     rest_credit_ms: float
+    backlog_loss: float
     first_wait_ms: float
     first_window_ms: float
     backoff_ms: float
@@ -107,6 +109,7 @@ class Report:
     token: int = 0
     uplink: bool = False
     on_air: bool = False
+    queue_full: bool = False
 
 
 @dataclass(slots=True)
@@ -195,7 +198,7 @@ def advance(channel: Channel) -> int:
     elif kind == _END:
         _end(channel, now_ms, index)
     else:
-        _report(channel, now_ms, index, kind != _UNSENT)
+        _report(channel, now_ms, index, kind)
         return ARRIVED if kind == _ARRIVE else DONE
     return NOTHING
 
@@ -205,7 +208,7 @@ def _enqueue(channel: Channel, now_ms: float, index: int) -> None:
     node = channel.nodes[frame.node]
     channel.held += 1
     if node.queued >= channel.parameters.queue_frames or channel.held > _MAX_HELD:
-        _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _UNSENT)
+        _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _REFUSED)
         return
     node.queued += 1
     behind = node.tail
@@ -251,6 +254,8 @@ def _end(channel: Channel, now_ms: float, index: int) -> None:
     frame = channel.frames[index]
     if channel.first_on_air == index:
         channel.first_on_air = _NONE
+    if channel.nodes[frame.node].queued > 1 and uniform(channel.rng) < given.backlog_loss:
+        frame.lost = True
     _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _SENT)
     if not frame.lost and not _impaired(channel, now_ms):
         frame.shared = True
@@ -282,14 +287,15 @@ def _begin_service(channel: Channel, now_ms: float, node: Node) -> float:
     return start_ms + given.first_wait_ms + _draw_ms(channel, given.first_window_ms)
 
 
-def _report(channel: Channel, now_ms: float, index: int, on_air: bool) -> None:
+def _report(channel: Channel, now_ms: float, index: int, kind: int) -> None:
     frame = channel.frames[index]
     out = channel.out
     out.time_ms = now_ms
     out.loop = frame.loop
     out.token = frame.token
     out.uplink = frame.uplink
-    out.on_air = on_air
+    out.on_air = kind < _UNSENT
+    out.queue_full = kind == _REFUSED
     if frame.shared:
         frame.shared = False
     else:

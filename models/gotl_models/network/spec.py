@@ -42,6 +42,7 @@ class Network(Table):
     rest_jitter_ms: Ms = 0.0
     rest_share: Share = 1.0
     rest_credit_ms: Ms = 0.0
+    backlog_loss: Share = 0.0
 
     # Carrier sense. The window of the random wait grows with each attempt that finds the channel busy.
     attempts: int = Field(ge=1, le=32)

@@ -1,0 +1,119 @@
+"""The ptys and UDP ports of `gotl radio`, and the loop that runs the channel on the wall clock."""
+
+import math
+import os
+import select
+import socket
+import time
+import tty
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import NoReturn
+
+from gotl_models.network.emulator import Air, Bridge
+from gotl_protocol.bridge import MAX_FRAME_BYTES
+
+_HOST = "127.0.0.1"
+_LATENESS_SAMPLES = 100_000
+
+Address = tuple[str, int]
+
+
+class Ports(ExitStack):
+    """A link for each sensor, and one for the receiver or for each loop's receiver. Closes them on exit."""
+
+    def __init__(self, air: Air) -> None:
+        super().__init__()
+        self._air = air
+        self._readers: dict[int, Callable[[], None]] = {}
+        self._began_s = time.monotonic()
+        self.sensor_urls: list[str] = []
+        self.receiver_urls: list[str] = []
+        self.late_ms: deque[float] = deque(maxlen=_LATENESS_SAMPLES)
+        """How long after its time each of the latest events was handled."""
+
+    def open_ptys(self, loops: int, receivers: int) -> None:
+        ends = [self._open_pty(index, False, self.receiver_urls) for index in range(receivers)]
+        for loop in range(loops):
+            sensor, receiver = self._open_pty(loop, True, self.sensor_urls), ends[loop % receivers]
+            sensor.peers.append(receiver)
+            receiver.peers.append(sensor)
+
+    def open_udp(self, loops: int, receivers: int) -> None:
+        # The receivers bind their own ports. These are held until all are chosen, so that none is given twice.
+        with ExitStack() as reserved:
+            ends = [reserved.enter_context(_bound_socket()).getsockname() for _ in range(receivers)]
+            for loop in range(loops):
+                port = self.enter_context(_bound_socket())
+                relay = _Relay(self._air, loop, port, ends[loop % receivers])
+                self._readers[port.fileno()] = partial(relay.read, self._now_ms)
+                self.sensor_urls.append(f"udp://{_HOST}:{port.getsockname()[1]}")
+        self.receiver_urls += [f"udp://{_HOST}:{port}" for _, port in ends]
+
+    def serve(self) -> NoReturn:
+        """Run until a signal raises an exception."""
+        descriptors = list(self._readers)
+        while True:
+            due_ms = self._air.next_event_ms
+            wait_s = None if due_ms == math.inf else max(0.0, due_ms - self._now_ms()) / 1000
+            # select takes microseconds, where poll, epoll and asyncio's timers round up to a millisecond.
+            ready, _, _ = select.select(descriptors, (), (), wait_s)
+            now_ms = self._now_ms()
+            if now_ms >= due_ms:
+                self.late_ms.append(now_ms - due_ms)
+                self._air.run_until(now_ms)
+            for descriptor in ready:
+                self._readers[descriptor]()
+
+    def _now_ms(self) -> float:
+        return 1000 * (time.monotonic() - self._began_s)
+
+    def _open_pty(self, loop: int, uplink: bool, urls: list[str]) -> Bridge:
+        ours, theirs = os.openpty()
+        self.callback(os.close, ours)
+        # Kept open, or reading our end would fail whenever no daemon has the other.
+        self.callback(os.close, theirs)
+        tty.setraw(theirs)
+        os.set_blocking(ours, False)
+
+        def write(data: bytes) -> None:
+            with suppress(BlockingIOError):  # like a UART, it does not wait for a host that is not reading
+                os.write(ours, data)
+
+        def read() -> None:
+            with suppress(BlockingIOError):  # the daemon discarded its output in the meantime
+                radio.feed(self._now_ms(), os.read(ours, 4096))
+
+        radio = Bridge(self._air, loop, uplink, write)
+        self._readers[ours] = read
+        urls.append(f"serial://{os.ttyname(theirs)}")
+        return radio
+
+
+class _Relay:
+    """One sensor's port. The receiver sees it as that sensor; anyone else who writes to it is the sensor."""
+
+    def __init__(self, air: Air, loop: int, port: socket.socket, receiver: Address) -> None:
+        self._air, self._loop, self._port, self._receiver = air, loop, port, receiver
+        self._sensor: Address | None = None
+
+    def read(self, now_ms: Callable[[], float]) -> None:
+        frame, source = self._port.recvfrom(MAX_FRAME_BYTES + 1)
+        uplink = source != self._receiver
+        if uplink:
+            self._sensor = source
+        target = self._receiver if uplink else self._sensor
+        if target and 0 < len(frame) <= MAX_FRAME_BYTES:
+            self._air.send(now_ms(), self._loop, uplink, len(frame), partial(self._deliver, frame, target))
+
+    def _deliver(self, frame: bytes, target: Address) -> None:
+        with suppress(BlockingIOError):
+            self._port.sendto(frame, target)
+
+
+def _bound_socket() -> socket.socket:
+    port = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    port.bind((_HOST, 0))
+    return port

@@ -1,0 +1,112 @@
+"""`gotl radio` as a process, with the daemons' own links on its ports."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
+from time import monotonic
+from urllib.parse import urlsplit
+
+import pytest
+
+from gotl.links.serial import SerialLink
+from gotl.links.udp import UdpLink
+
+# Shows that the command runs on a gateway install.
+WITHOUT_TRAIN = """
+import sys
+sys.modules.update(dict.fromkeys(["numba", "scipy", "polars", "onnx", "jax", "matplotlib", "cma"]))
+from gotl.cli.main import main
+main()
+"""
+
+
+class Host:
+    def __init__(self):
+        self.frames, self.done, self.up = asyncio.Queue(), asyncio.Queue(), asyncio.Event()
+
+    def on_frame(self, frame, peer):
+        self.frames.put_nowait((frame, peer))
+
+    def on_done(self, loop, on_air):
+        self.done.put_nowait((loop, on_air))
+
+    def on_link(self, up, detail):
+        if up:
+            self.up.set()
+
+
+@pytest.fixture
+def start_radio():
+    started = []
+
+    def start(*words):
+        command = [sys.executable, "-c", WITHOUT_TRAIN, "radio", "--json", *map(str, words)]
+        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        return started[-1], json.loads(started[-1].stdout.readline())
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+async def connect():
+    async with AsyncExitStack() as stack:
+
+        async def open_link(url, loop=None):
+            host, parts = Host(), urlsplit(url)
+            udp = parts.scheme == "udp"
+            host.link = UdpLink(parts.hostname, parts.port, listen=not loop) if udp else SerialLink(url, loop)
+            await host.link.start(host)
+            stack.push_async_callback(host.link.close)
+            await soon(host.up.wait())
+            return host
+
+        yield open_link
+
+
+def soon(awaitable):
+    return asyncio.wait_for(awaitable, 30)
+
+
+@pytest.mark.parametrize("options", ["", "--receiver-per-loop", "--udp", "--udp --receiver-per-loop"])
+async def test_each_sensor_reaches_its_receiver_and_is_answered(start_radio, connect, options):
+    process, links = start_radio("--network", "ieee802154", "--loops", 2, *options.split())
+    receivers = [await connect(url) for url in links.get("receivers", {1: links.get("receiver")}).values()]
+    assert len(receivers) == (2 if "per-loop" in options else 1)
+    for loop in (1, 2):
+        sensor, receiver = (
+            await connect(links["sensors"][str(loop)], loop),
+            receivers[loop % len(receivers) - 1],
+        )
+        sample = bytes([loop, 0x7E, 0x7D, 0x0A, 0x0D, 0x03, 0x11])
+        assert sensor.link.send(sample, loop)
+        frame, peer = await soon(receiver.frames.get())
+        assert frame == sample
+        assert receiver.link.send(b"ack %d" % loop, loop, peer)
+        assert (await soon(sensor.frames.get()))[0] == b"ack %d" % loop
+        if sensor.link.reports_done:
+            assert await soon(sensor.done.get()) == (loop, True)
+    process.send_signal(signal.SIGTERM if options else signal.SIGINT)
+    assert process.wait(30) == 0
+    assert "4 of 4 frames arrived" in process.stderr.read()
+
+
+async def test_sighup_changes_the_network_and_a_bad_file_does_not(start_radio, connect, tmp_path: Path):
+    file = tmp_path / "site.toml"
+    file.write_text('base = "ieee802154"')
+    process, links = start_radio("--network", file, "--loops", 1, "--udp")
+    receiver, sensor = await connect(links["receiver"]), await connect(links["sensors"]["1"], 1)
+    for text, said in (('base = "ieee802154"\ndelay_ms = 200', "again"), ("loss = ", "stays as it was")):
+        file.write_text(text)
+        process.send_signal(signal.SIGHUP)
+        assert said in process.stderr.readline()
+        sent_s = monotonic()
+        sensor.link.send(b"sample", 1)
+        await soon(receiver.frames.get())
+        assert monotonic() - sent_s >= 0.2
