@@ -6,7 +6,6 @@ NAME[,key=value...]                 a built-in rule, such as threshold,level=3,g
 module:Class[,key=value...]         a user's class
 """
 
-import copy
 import dataclasses
 import difflib
 import secrets
@@ -15,14 +14,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gotl_protocol.card import ModelCard, model_id
+from gotl_protocol.control import Controller
 from gotl_protocol.errors import GotlError, UsageError
+from gotl_protocol.policies.acp import Acp, acp_plus
 from gotl_protocol.policies.base import Policy
 from gotl_protocol.policies.qnetwork import QPolicy
 from gotl_protocol.policies.rules import Deadband, FixedRate, Random, SendAll, Threshold
+from gotl_protocol.policies.vou import vou, zero_wait
 from gotl_protocol.rng import reseed
+
+if TYPE_CHECKING:
+    from gotl.plants.spec import PlantSpec
 
 SHIPPED = Path(__file__).with_name("shipped")
 
@@ -32,7 +37,11 @@ RULES: dict[str, Callable[[], Policy]] = {
     "rate": FixedRate,
     "deadband": Deadband,
     "threshold": Threshold,
+    "acp": Acp,
+    "acp+": acp_plus,
 }
+# These run a copy of the controller, so they need a plant file.
+TWIN_RULES: dict[str, Callable[[Controller], Policy]] = {"zero-wait": zero_wait, "vou": vou}
 
 
 @dataclass(frozen=True)
@@ -45,24 +54,46 @@ class LoadedPolicy:
     model: bytes | None = None
 
 
-def load_policy(spec: str) -> LoadedPolicy:
-    """Every fault that can be found before the first sample is found here."""
+def load_policy(spec: str, plant: "PlantSpec | None" = None) -> LoadedPolicy:
+    """Every fault that can be found before the first sample is found here.
+
+    `plant` serves a rule that needs a plant file and names none.
+    """
     shipped = {path.stem: path for path in SHIPPED.glob("*.onnx")}
     if spec.lower() in shipped or spec.lower().endswith(".onnx"):
         from gotl.inference import read_model
 
         return load_model(read_model(shipped.get(spec.lower(), Path(spec))), spec)
+    name, options = parse_spec(spec)
+    if ":" in name:
+        return LoadedPolicy(spec, _load_class(name, options))
+    if name in RULES:
+        new_rule = RULES[name]
+    elif name in TWIN_RULES:
+        new_rule = _twin_rule(name, options.pop("plant", None), plant)
+    else:
+        known = [*sorted(shipped), *RULES, *TWIN_RULES]
+        raise UsageError(f"unknown policy {name!r}; use {', '.join(known)}, FILE.onnx or module:Class")
+
+    def make() -> Policy:
+        rule = new_rule()
+        for key, text in options.items():
+            _set_option(rule, key, text, spec)
+        if isinstance(rule, Random):
+            reseed(rule.rng, secrets.randbits(62), 0)
+        return rule
+
+    make()
+    return LoadedPolicy(spec, make)
+
+
+def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
+    """The name and options of a rule, in lower case; or of a user's class, as written."""
     name, *pairs = (part.strip() for part in spec.split(","))
     options = dict(_split_option(pair, spec) for pair in pairs)
     if ":" in name:
-        return LoadedPolicy(spec, _load_class(name, options))
-    if name.lower() not in RULES:
-        known = [*sorted(shipped), *RULES]
-        raise UsageError(f"unknown policy {name!r}; use {', '.join(known)}, FILE.onnx or module:Class")
-    rule = RULES[name.lower()]()
-    for key, text in options.items():
-        _set_option(rule, key.lower().replace("-", "_"), text, spec)
-    return LoadedPolicy(spec, lambda: _instance(rule))
+        return name, options
+    return name.lower(), {key.lower().replace("-", "_"): text for key, text in options.items()}
 
 
 def load_model(model: bytes, source: str) -> LoadedPolicy:
@@ -73,11 +104,14 @@ def load_model(model: bytes, source: str) -> LoadedPolicy:
     return LoadedPolicy(f"{card.name}@{model_id(model)}", lambda: QPolicy(card, infer), card, model)
 
 
-def _instance(rule: Policy) -> Policy:
-    policy = copy.deepcopy(rule)
-    if isinstance(policy, Random):
-        reseed(policy.rng, secrets.randbits(62), 0)
-    return policy
+def _twin_rule(name: str, path: str | None, plant: "PlantSpec | None") -> Callable[[], Policy]:
+    from gotl.plants.controller import new_controller
+    from gotl.plants.spec import load_plant
+
+    chosen = plant if path is None else load_plant(path)
+    if chosen is None:
+        raise UsageError(f"the policy {name} needs a plant file; write {name},plant=FILE.toml,level=...")
+    return lambda: TWIN_RULES[name](new_controller(chosen))
 
 
 def _split_option(pair: str, spec: str) -> tuple[str, str]:
@@ -89,6 +123,8 @@ def _split_option(pair: str, spec: str) -> tuple[str, str]:
 
 def _set_option(rule: Any, key: str, text: str, spec: str) -> None:
     types = {field.name: field.type for field in dataclasses.fields(rule) if field.init}
+    if not types:
+        raise UsageError(f"policy {spec}: it takes no options; remove {key!r}")
     if key not in types:
         nearest = difflib.get_close_matches(key, types, n=1, cutoff=0)[0]
         raise UsageError(f"policy {spec}: unknown option {key!r}; did you mean {nearest!r}?")

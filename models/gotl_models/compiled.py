@@ -24,7 +24,12 @@ def _float_of_bool(value):  # type: ignore[no-untyped-def]  # numba wants the si
     return (lambda value: 1.0 if value else 0.0) if isinstance(value, numba.types.Boolean) else None
 
 
-def kernel(function: F) -> F:
+def lean_kernel(function: F) -> F:
+    """A `kernel` that makes no arrays, and so is spared the counting of references to them."""
+    return kernel(function, allocates=False)
+
+
+def kernel(function: F, allocates: bool = True) -> F:
     """Compile `function` with every function of ours that it calls, which must be defined by now.
 
     The result releases the GIL, and is cached on disk.
@@ -40,7 +45,7 @@ def kernel(function: F) -> F:
     digest = hashlib.sha256("\n".join(sorted(sources)).encode()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gotl"
     numba.config.CACHE_DIR = str(cache / digest[:16])
-    return typing.cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    return typing.cast(F, numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=allocates)(function))
 
 
 def _explore(function: Callable[..., Any], callees: set[Any], sources: set[str]) -> None:

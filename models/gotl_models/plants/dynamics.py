@@ -60,12 +60,16 @@ def step_plant(plant: Plant) -> None:
         plant.measured[i] = x
 
 
+def state_error(plant: Plant, i: int) -> float:
+    """Distance of state `i` from the set point or, for a monitor, from the last value received."""
+    return plant.x[i] - (plant.controller.estimate[i] if plant.monitor else plant.controller.reference[i])
+
+
 def squared_error(plant: Plant) -> float:
-    """Weighted squared distance from the set point or, for a monitor, from the last value received."""
-    controller = plant.controller
+    """The weighted sum over the states."""
     total = 0.0
-    for i in range(controller.states):
-        error = plant.x[i] - (controller.estimate[i] if plant.monitor else controller.reference[i])
+    for i in range(plant.controller.states):
+        error = state_error(plant, i)
         total += plant.weights[i] * error * error
     return total
 

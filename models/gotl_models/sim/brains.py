@@ -11,13 +11,15 @@ from gotl_models.sim.forward import SCRATCH_FLOATS, Shape, forward
 from gotl_protocol.decision import Decision
 from gotl_protocol.flat import floats
 from gotl_protocol.loop import Loop
+from gotl_protocol.policies.acp import Acp
 from gotl_protocol.policies.base import Policy
 from gotl_protocol.policies.qnetwork import OBSERVATIONS, choose, observe
 from gotl_protocol.policies.rules import Deadband, FixedRate, Random, SendAll, Threshold
+from gotl_protocol.policies.vou import Vou
 
 # A rule's kind is the position of its field in `Rules`.
 PYTHON, NETWORK = -2, -1
-_SEND_ALL, _RANDOM, _FIXED_RATE, _DEADBAND, _THRESHOLD = range(5)
+_SEND_ALL, _RANDOM, _FIXED_RATE, _DEADBAND, _THRESHOLD, _ACP, _VOU = range(7)
 
 _MAX_INPUTS = max(inputs for _, inputs, _ in OBSERVATIONS.values())
 _MEMO_FROM_WEIGHTS = 1000
@@ -31,6 +33,8 @@ class Rules:
     fixed_rate: FixedRate = field(default_factory=FixedRate)
     deadband: Deadband = field(default_factory=Deadband)
     threshold: Threshold = field(default_factory=Threshold)
+    acp: Acp = field(default_factory=Acp)
+    vou: Vou = field(default_factory=Vou)
 
 
 @dataclass(slots=True)
@@ -74,6 +78,8 @@ _random = Random.decide
 _fixed_rate = FixedRate.decide
 _deadband = Deadband.decide
 _threshold = Threshold.decide
+_acp = Acp.decide
+_vou = Vou.decide
 
 
 def decide(brain: Brain, loop: Loop, now_ms: float, work: Workspace) -> Decision:
@@ -90,7 +96,11 @@ def decide(brain: Brain, loop: Loop, now_ms: float, work: Workspace) -> Decision
         return _fixed_rate(rules.fixed_rate, loop, now_ms)
     if brain.kind == _DEADBAND:
         return _deadband(rules.deadband, loop, now_ms)
-    return _threshold(rules.threshold, loop, now_ms)
+    if brain.kind == _THRESHOLD:
+        return _threshold(rules.threshold, loop, now_ms)
+    if brain.kind == _ACP:
+        return _acp(rules.acp, loop, now_ms)
+    return _vou(rules.vou, loop, now_ms)
 
 
 def _infer(brain: Brain, work: Workspace) -> None:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gotl_models.compiled import kernel
+from gotl_models.compiled import lean_kernel
 from gotl_models.network.channel import ARRIVED, DONE, Channel, advance, next_event_ms, seed_channel, submit
-from gotl_models.plants.dynamics import squared_error, step_plant
+from gotl_models.plants.dynamics import squared_error, state_error, step_plant
 from gotl_models.sim.brains import PYTHON, Workspace, decide
 from gotl_models.sim.state import Member, Row
 from gotl_protocol.control import receive
@@ -49,7 +49,7 @@ class Run(NamedTuple):
     end_ms: float
 
 
-@kernel
+@lean_kernel
 def start(run: Run, seed: int) -> None:
     seed_channel(run.channels[0], seed)
     for i in range(len(run.members)):
@@ -67,7 +67,7 @@ def start(run: Run, seed: int) -> None:
         run.wake_ms[i] = member.tick_ms = member.grid_ms if member.on else member.switch_ms
 
 
-def _switch(member: Member, fresh: Member, now_ms: float) -> None:
+def switch(member: Member, fresh: Member, now_ms: float) -> None:
     """Stop a loop, or start it afresh. Its policy carries on, and sees the tick count start again."""
     member.on = not member.on
     member.switch_ms = now_ms + exponential(member.churn) * (
@@ -84,7 +84,7 @@ def _switch(member: Member, fresh: Member, now_ms: float) -> None:
         member.tick_ms = member.switch_ms
 
 
-def _tick(member: Member, now_ms: float, scored: bool) -> bool:
+def tick(member: Member, now_ms: float, scored: bool) -> bool:
     """Step the plant. Return whether the sensor has a sample."""
     plant = member.plant
     step_plant(plant)
@@ -99,6 +99,9 @@ def _tick(member: Member, now_ms: float, scored: bool) -> bool:
         outside = False
         for i in range(states):
             outside = outside or not member.low[i] <= plant.x[i] <= member.high[i]
+            size = abs(state_error(plant, i))
+            tally.state_squared_error[i] += size * size
+            tally.state_peak[i] = max(tally.state_peak[i], size)
         tally.violations += outside
     member.grid_ms += member.period_ms + member.drift_ms * exponential(member.timing)
     member.tick_ms = member.grid_ms
@@ -115,6 +118,7 @@ def _tick(member: Member, now_ms: float, scored: bool) -> bool:
 
 def _settle(member: Member, log: list[Row], decision: Decision, now_ms: float, scored: bool) -> None:
     admitted, reason = settle(member.loop, decision, now_ms)
+    member.loop.waiting_ask |= member.always_ask
     if scored:
         member.tally.admitted += admitted
         member.tally.guard_trips += reason != POLICY and reason != REPLACE
@@ -208,7 +212,7 @@ def _on_report(member: Member, channel: Channel, event: int, log: list[Row], sco
             log[member.frame_row[seq % RING]].rtt_ms = window.rtt_ms[seq % RING]
 
 
-@kernel
+@lean_kernel
 def resume(run: Run, work: Workspace, asked: int, answer: Decision) -> int:
     """Run to the end and return FINISHED, or return the index of a member whose policy is Python code.
 
@@ -238,11 +242,11 @@ def resume(run: Run, work: Workspace, asked: int, answer: Decision) -> int:
             return FINISHED
         member, log, scored = run.members[index], run.log[index], now_ms >= run.warmup_ms
         if now_ms >= member.switch_ms:
-            _switch(member, run.fresh[index], now_ms)
+            switch(member, run.fresh[index], now_ms)
             if not member.on:
                 wake_ms[index] = member.tick_ms
                 continue
-        if now_ms >= member.tick_ms and _tick(member, now_ms, scored):
+        if now_ms >= member.tick_ms and tick(member, now_ms, scored):
             if member.brain.kind == PYTHON:
                 return index
             _settle(member, log, decide(member.brain, member.loop, now_ms, work), now_ms, scored)

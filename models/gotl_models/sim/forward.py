@@ -68,7 +68,9 @@ dot.any_order = True  # type: ignore[attr-defined]  # lets the compiler vectoris
 
 
 def _normalise(values: Floats, scale: Floats, bias: Floats) -> None:
-    mean = values.mean()
-    gain = 1 / math.sqrt(values.var() + NORM_EPSILON)
+    mean = 0.0
+    for value in values:
+        mean += value / len(values)
+    gain = 1 / math.sqrt(dot(values, values, len(values)) / len(values) - mean * mean + NORM_EPSILON)
     for i in range(len(values)):
         values[i] = (values[i] - mean) * gain * scale[i] + bias[i]

@@ -48,6 +48,8 @@ class Sender:
     """For each component on the wire: 64, 32, or the few of the lossy code."""
     overhead_bytes: int = SAMPLE_OVERHEAD_BYTES
     ack_bytes: int = ACK_BYTES
+    always_ask: bool = False
+    """Ask for an ACK on every sample, whatever the policy says: for the ablation."""
 
     def sample_bytes(self, components: int) -> int:
         return self.overhead_bytes + -(-self.bits * components // 8)
@@ -142,18 +144,23 @@ class Scenario:
         members = self._run(seed, None, log)
         return [rows[:count] for rows, count in zip(log, members["rows"], strict=True)]
 
-    def _run(self, seed: int, weights: Floats | None, log: Any) -> Any:
+    def _start(self, seed: int, log: Any) -> engine.Run:
         members, wake_ms = _joined([self._members]), np.zeros(len(self.loops))
         run = engine.Run(members, self._members, _joined([self._channel]), wake_ms, log, *self._times_ms)
-        work = self._workspace() if weights is None else new_workspace(weights)
         engine.start(run, seed)
+        return run
+
+    def _run(self, seed: int, weights: Floats | None, log: Any) -> Any:
+        run = self._start(seed, log)
+        members: Any = run.members
+        work = self._workspace() if weights is None else new_workspace(weights)
         asked = engine.resume(run, work, engine.FINISHED, Decision(False))
         python = np.flatnonzero(members["brain"]["kind"] == PYTHON)
         policies = {i: (self.loops[i].sender.policy.make(), members[i].loop) for i in python}
         while asked != engine.FINISHED:
             policy, loop = policies[asked]
             try:
-                admit, ask_ack, delay_ms, reason = policy.decide(loop, float(wake_ms[asked]))
+                admit, ask_ack, delay_ms, reason = policy.decide(loop, float(run.wake_ms[asked]))
                 answer = Decision(bool(admit), bool(ask_ack), float(delay_ms), int(reason))
             except Exception as error:
                 # A daemon would carry on with its plain rule, but then the scores would not be this policy's.
@@ -179,6 +186,7 @@ class Scenario:
             told_reference=plant.set_point is not None and plant.set_point.told,
             sample_bytes=sender.sample_bytes(plant.states),
             ack_bytes=sender.ack_bytes,
+            always_ask=sender.always_ask,
             bits=sender.bits,
             loop=Loop(monitor=plant.monitor, hold=sender.hold, heartbeat_ms=sender.heartbeat_ms, guard=guard),
             brain=self._brain(sender.policy),

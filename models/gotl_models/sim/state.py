@@ -27,6 +27,9 @@ class Tally:
     delivered: int = 0
     acks: int = 0
     rtt_ms: float = 0.0
+    # For each state, unweighted.
+    state_squared_error: list[float] = floats(MAX_STATES)
+    state_peak: list[float] = floats(MAX_STATES)
 
 
 @dataclass(slots=True)
@@ -40,6 +43,7 @@ class Member:
     mean_off_ms: float = 0.0
     sample_bytes: int = 0
     ack_bytes: int = 0
+    always_ask: bool = False
     bits: int = 0  # for each component on the wire
     on: bool = True
     spell: int = 0  # counts its stops, so that frames of an earlier life are ignored
