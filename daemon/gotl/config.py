@@ -149,12 +149,13 @@ class ReceiverConfig(DaemonConfig):
 
 
 Config = TypeVar("Config", SensorConfig, ReceiverConfig)
+_Settings = TypeVar("_Settings", bound=Table)
 
 
-def load_config(table: type[Config], path: Path | None, flags: Mapping[str, Any]) -> Config:
+def load_config(table: type[_Settings], path: Path | None, flags: Mapping[str, Any]) -> _Settings:
     """Flags that are None were not given. The others win, over a loop's own table too."""
     given = {name: value for name, value in flags.items() if value not in (None, [], ())}
-    in_file = anchor_paths(read_toml(path), path.parent) if path else {}
+    in_file = _anchor(read_toml(path), path.parent) if path else {}
     values = {key: value for key, value in in_file.items() if fold_key(key) not in given} | given
     for key, tables in values.items():
         if fold_key(key) == "loops" and isinstance(tables, dict):
@@ -177,16 +178,17 @@ def load_config(table: type[Config], path: Path | None, flags: Mapping[str, Any]
         ) from error
 
 
-def anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
+def _anchor(value: Any, folder: Path, key: str = "") -> Any:
     """Make the paths in a file relative to that file, wherever the daemon is started."""
     if isinstance(value, dict):
-        return {name: anchor_paths(each, folder, fold_key(name)) for name, each in value.items()}
+        return {name: _anchor(each, folder, fold_key(name)) for name, each in value.items()}
     if isinstance(value, list):
-        return [anchor_paths(each, folder, key) for each in value]
+        return [_anchor(each, folder, key) for each in value]
     if isinstance(value, str) and (
         key in _PATH_KEYS
         or key.endswith(_PATH_ENDINGS)
         or (key in ("policy", "shadow") and value.lower().endswith(".onnx"))
+        or (key == "network" and value.lower().endswith(".toml"))
         or (key == "codec" and (folder / value).is_file())
     ):
         return str(folder / os.path.expanduser(value))  # noqa: PTH111 (Path's raises for an unknown user)

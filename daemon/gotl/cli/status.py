@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +25,7 @@ def status(
     """Say whether a daemon's loops are healthy, and if not why. Exits with 1 if they are not."""
 
     def show(answer: dict[str, Any]) -> str:
-        return orjson.dumps(answer).decode() if as_json else "\n".join(map(_printable, _lines(answer)))
+        return orjson.dumps(answer).decode() if as_json else "\n".join(map(printable, _lines(answer)))
 
     if not watch:
         answer = fetch_status(socket)
@@ -87,17 +87,20 @@ def _lines(answer: dict[str, Any]) -> Iterator[str]:
             counts = {name: count for name, count in shadow.items() if name != "model"}
             yield f"shadow      loop {loop['loop']}, {shadow['model']}: {_counts(counts)}"
     if loops:
-        # Padded by hand: rich takes a second over a thousand rows, and cuts cells to the terminal's width.
         columns = [
             [heading, *("-" if loop[key] is None else show(loop[key]) for loop in loops)]
             for key, heading, show in _COLUMNS
             if key in loops[0]
         ]
-        widths = [max(map(len, column)) for column in columns]
         yield ""
-        for row in zip(*columns, strict=True):
-            yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        yield from aligned(list(zip(*columns, strict=True)))
 
 
-def _printable(line: str) -> str:
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    # Padded by hand: rich takes a second over a thousand rows, and cuts cells to the terminal's width.
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def printable(line: str) -> str:
     return line if line.isprintable() else line.encode("unicode_escape").decode()

@@ -5,6 +5,8 @@ import hashlib
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from gotl.files import write_atomic
 from gotl.inference import read_model
 from gotl.policies import LoadedPolicy, load_model
@@ -26,8 +28,8 @@ class Record(Versioned):
     good: Release | None = None
     previous: Release | None = None
     trying: int | None = None
-    refusals: list[Refusal] = []
-    configured: list[str] = []
+    refusals: list[Refusal] = Field(default_factory=list)
+    configured: list[str] = Field(default_factory=list)
 
 
 class ModelStore:

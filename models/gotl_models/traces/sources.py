@@ -8,6 +8,7 @@ import polars as pl
 from gotl_models.progress import progress
 from gotl_models.traces import authors
 from gotl_models.traces.csv_file import read_csv
+from gotl_models.traces.recordings import is_recording, read_recorded_files
 from gotl_models.traces.table import conform, read_table
 from gotl_protocol.errors import GotlError
 
@@ -16,11 +17,12 @@ def read_sources(sources: Sequence[Path]) -> pl.DataFrame:
     """Read files, and folders at any depth. A recording that is named twice is read once."""
     files = sorted({file for source in sources for file in _recordings(source)})
     loops = [file for file in files if authors.FILE_NAME.fullmatch(file.name)]
-    others = sorted(set(files) - set(loops))
+    recorded = list(filter(is_recording, files))
+    others = sorted(set(files) - set(loops) - set(recorded))
     folder_names = _short_names({file.parent for file in loops}, least_parts=2)
     file_names = _short_names(others, least_parts=1)
     tables, loop_tables = [], []
-    with progress("Reading traces", len(files)) as advance:
+    with progress("Reading traces", len(loops) + len(others)) as advance:
         for file in loops:
             loop_tables.append(authors.read_loop(file, folder_names))
             advance(1)
@@ -29,6 +31,8 @@ def read_sources(sources: Sequence[Path]) -> pl.DataFrame:
             tables.append(read_table(file) if is_table else read_csv(file, default_run=file_names[file]))
             advance(1)
     source = ", ".join(map(str, sources))
+    if recorded:
+        tables.append(read_recorded_files(recorded, source))
     if loop_tables:
         tables.append(conform(pl.concat(loop_tables), source))
     return tables[0] if len(tables) == 1 else conform(pl.concat(tables), source)
@@ -41,8 +45,11 @@ def _recordings(source: Path) -> set[Path]:
     files = [file for file in source.rglob("*") if file.is_file()] if source.is_dir() else [source]
     found = {authors.states_file(file) for file in files if authors.FILE_NAME.fullmatch(file.name)}
     found |= {file for file in files if file.suffix.lower() in (".csv", ".tsv") and file.name[0] != "."}
+    found |= set(filter(is_recording, files))
     if not found and source.is_dir():
-        raise GotlError(f"{source} holds no CSV file and no file named like states1_0.txt")
+        raise GotlError(
+            f"{source} holds no CSV file, no daemon's recording and no file named like states1_0.txt"
+        )
     return found or {source}
 
 

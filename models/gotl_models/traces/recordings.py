@@ -1,0 +1,187 @@
+"""From what daemons recorded, or a trainer stored, to the trace table: both sides joined, each sample once."""
+
+import heapq
+import struct
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from gotl.fleet.segments import SUFFIX, read_segment
+from gotl_models.traces.records import records_of
+from gotl_models.traces.table import conform
+from gotl_models.trainer.archive import FILE_NAME, read_archive
+from gotl_protocol.decision import REASONS
+from gotl_protocol.errors import GotlError
+from gotl_protocol.fleet.batch import UNKNOWN, Series, open_batch
+from gotl_protocol.fleet.messages import Refused
+
+MAX_BYTES = 128 * 2**20
+"""Of packed batches. Beyond it the newest are read, since a recording that is left on grows for days."""
+
+_SILENCE_MS = 10_000.0
+_LIFE = ("site", "loop", "life")  # one run of one sensor; the table's runs span the loops of a site
+_SAMPLE = (*_LIFE, "step")
+
+Stored = tuple[str | None, bytes]
+"""A batch, with the site that it came in under, if that is known apart from its own word."""
+
+
+def is_recording(file: Path) -> bool:
+    return file.suffix == SUFFIX or file.name == FILE_NAME
+
+
+def read_recordings(folder: Path) -> pl.DataFrame:
+    """Everything under `folder`: daemons' recordings and spools, or a trainer's state."""
+    return read_recorded_files(sorted(filter(is_recording, folder.rglob("*"))), str(folder))
+
+
+def read_recorded_files(files: Iterable[Path], source: str) -> pl.DataFrame:
+    try:
+        table = join_batches(_newest(_stored(files), source), source)
+    except Refused as error:
+        raise GotlError(f"cannot read {source}: {error}") from error
+    if table is None:
+        raise GotlError(f"{source} holds no samples from a sensor; run gotl sensor with --record-dir")
+    return table
+
+
+def join_batches(batches: Iterable[Stored], source: str) -> pl.DataFrame | None:
+    """None if they hold no samples."""
+    sides = _unpack(batches)
+    if "sample" not in sides:
+        return None
+    rows = sides["sample"].unique(_SAMPLE, keep="first").sort(_SAMPLE)
+    if "arrival" in sides:
+        rows = _with_arrivals(rows, sides["arrival"].unique(_SAMPLE, keep="first").sort(_SAMPLE))
+    if "control" in sides:
+        # A restarted controller's first inputs are filed under the old run; the earlier row is the true one.
+        inputs = sides["control"].sort("time_ms").unique(_SAMPLE, keep="first")
+        rows = rows.join(inputs.select(*_SAMPLE, "u"), _SAMPLE, "left")
+    return conform(pl.concat(_with_runs(site) for site in rows.partition_by("site")), source)
+
+
+def _stored(files: Iterable[Path]) -> Iterator[Stored]:
+    for file in files:
+        if file.name == FILE_NAME:
+            yield from ((site, batch) for _, site, batch in read_archive(file))
+        else:
+            yield from ((None, batch) for _, batch in read_segment(file))
+
+
+def _newest(batches: Iterable[Stored], source: str) -> Iterator[Stored]:
+    kept: list[tuple[float, int, Stored]] = []
+    size = left_out = 0
+    for number, stored in enumerate(batches):
+        _, header, parts = open_batch(stored[1])
+        if parts:
+            heapq.heappush(kept, (header.epoch_ms + struct.unpack_from("<qd", parts[0])[1], number, stored))
+            size += len(stored[1])
+        while size > MAX_BYTES:
+            size -= len(heapq.heappop(kept)[2][1])
+            left_out += 1
+    if left_out:
+        print(f"{source}: reading only the newest {MAX_BYTES // 2**20} MiB of traces", file=sys.stderr)
+    return (stored for _, _, stored in kept)
+
+
+@dataclass
+class _Pile:
+    series: Series
+    parts: list[bytes] = field(default_factory=list)
+    seqs: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+
+
+def _unpack(batches: Iterable[Stored]) -> dict[str, pl.DataFrame]:
+    piles: dict[tuple[str, bytes, tuple[object, ...]], _Pile] = {}
+    epochs_ms: dict[bytes, list[float]] = defaultdict(list)
+    for site, batch in batches:
+        (boot, seq), header, parts = open_batch(batch)
+        epochs_ms[boot].append(header.epoch_ms)
+        for series, part in zip(header.series, parts, strict=True):
+            shape = series.kind, series.loop, series.run, series.model, series.width, series.vectors
+            pile = piles.setdefault((site or header.site, boot, shape), _Pile(series))
+            pile.parts.append(part)
+            pile.seqs.append(seq)
+            pile.counts.append(series.rows)
+    # One offset for a whole boot, so that a step of the wall clock does not tear a loop's times apart.
+    clocks = {boot: (number, np.median(each)) for number, (boot, each) in enumerate(epochs_ms.items())}
+    frames = defaultdict(list)
+    for (site, boot, _), pile in piles.items():
+        number, epoch_ms = clocks[boot]
+        frame = _frame(pile.series, records_of(pile.series, b"".join(pile.parts)))
+        frames[pile.series.kind].append(
+            frame.with_columns(
+                pl.col("time_ms") + epoch_ms,
+                site=pl.lit(site),
+                loop=pl.lit(pile.series.loop, pl.Int64),
+                life=pl.lit(pile.series.run, pl.Int64),
+                batch=pl.Series(np.repeat(pile.seqs, pile.counts) + (number << 33)),
+            )
+        )
+    return {kind: pl.concat(each) for kind, each in frames.items()}
+
+
+def _frame(series: Series, records: np.ndarray) -> pl.DataFrame:
+    names = records.dtype.names or ()
+    frame = pl.DataFrame({name: records[name].copy() for name in names if name != "vectors"})
+    vectors = [pl.Series(records["vectors"][:, i].copy()).arr.to_list() for i in range(series.vectors)]
+    if series.kind != "sample":
+        return frame.with_columns(u=vectors[0]) if vectors else frame
+    return frame.with_columns(
+        *(pl.when(pl.col(name) > 0).then(name) for name in ("rtt_ms", "frame_bytes")),
+        *(
+            pl.when(pl.col(name) != UNKNOWN).then(pl.col(name) == 1)
+            for name in ("ack_requested", "delivered")
+        ),
+        pl.col("admitted") == 1,
+        reason=pl.Series(REASONS).gather(frame["reason"]),
+        model=pl.lit(series.model),
+        x=vectors[0],
+        reference=vectors[1] if series.vectors == 2 else pl.lit(None, pl.List(pl.Float64)),
+    )
+
+
+def _with_arrivals(rows: pl.DataFrame, arrivals: pl.DataFrame) -> pl.DataFrame:
+    arrivals = arrivals.select(
+        *_SAMPLE, "age_ms", heard="batch", sampled_ms=pl.col("time_ms") - pl.col("age_ms")
+    )
+    rows = rows.join(arrivals, _SAMPLE, "left", maintain_order="left")
+    time_ms, heard = pl.col("time_ms"), pl.col("heard")
+    step_ms = (time_ms.diff() / pl.col("step").diff()).median().over(_LIFE)
+    # The receiver's silence proves a loss only where its record has no gap.
+    watched = (heard.backward_fill() - heard.forward_fill()).over(_LIFE).is_between(0, 1)
+    missed = pl.when(watched & pl.col("frame_bytes").is_not_null()).then(False)
+    return rows.with_columns(
+        delivered=pl.coalesce(pl.when(heard.is_not_null()).then(True), "delivered", missed),
+        delay_steps=pl.when(step_ms > 0).then((pl.col("age_ms") / step_ms).floor() + 1),
+        # On the receiver's clock the loops line up, however wrong their hosts' clocks are.
+        time_ms=time_ms + (pl.col("sampled_ms") - time_ms).median().over(_LIFE).fill_null(0.0),
+    )
+
+
+def _with_runs(rows: pl.DataFrame) -> pl.DataFrame:
+    """Cut one site's time into runs: after a silence, and wherever a loop starts its steps again."""
+    lives = rows.group_by("loop", "life").agg(first=pl.col("time_ms").min(), last=pl.col("time_ms").max())
+    starts_ms: list[float] = []
+    ended_ms: dict[int, float] = {}
+    for loop, _, first_ms, last_ms in lives.sort("first").rows():
+        silence = not starts_ms or first_ms > max(ended_ms.values()) + _SILENCE_MS
+        if silence or ended_ms.get(loop, -np.inf) >= starts_ms[-1]:
+            starts_ms.append(first_ms)
+        ended_ms[loop] = max(last_ms, ended_ms.get(loop, -np.inf))
+    began = (datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=min(abs(ms), 1e14)) for ms in starts_ms)
+    names = [f"{rows['site'][0]}/{time:%Y-%m-%dT%H:%M:%S}Z/{i}" for i, time in enumerate(began, 1)]
+    index = np.searchsorted(starts_ms, rows["time_ms"].to_numpy(), "right") - 1
+    rows = rows.with_columns(
+        run=pl.Series(names).gather(index), time_ms=rows["time_ms"] - np.take(starts_ms, index)
+    )
+    # Two sensors with one loop id overlap. The receiver refuses the later one, so the earlier is kept.
+    earliest = pl.col("life").get(pl.col("time_ms").arg_min()).over("run", "loop")
+    return rows.filter(pl.col("life") == earliest)

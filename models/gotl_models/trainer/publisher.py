@@ -1,0 +1,97 @@
+"""Keeps each site's order, and the models that it names, retained at the broker."""
+
+import asyncio
+import time
+from collections import Counter
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from gotl.fleet.bus import Session
+from gotl.fleet.tasks import nap
+from gotl_models.trainer.registry import Registry
+from gotl_models.trainer.site import Site
+from gotl_protocol.errors import GotlError
+from gotl_protocol.fleet.messages import Release, sign
+from gotl_protocol.fleet.topics import model_topic, order_topic
+from gotl_protocol.wire.host import Report
+
+_TRIES = 2
+_ECHO_S = 10.0
+_SLOW_BYTES_PER_S = 50_000
+
+
+class Publisher:
+    def __init__(self, registry: Registry, key: Ed25519PrivateKey, report: Report) -> None:
+        self._registry, self._key, self._report = registry, key, report
+        self._tries: Counter[Release] = Counter()
+        self._given_up: dict[Release, str] = {}
+        self._retained: dict[str, set[str]] = {}
+        self._awaited: tuple[str, bytes] | None = None
+        self._echo = asyncio.Event()
+
+    def problems(self, site: Site) -> list[str]:
+        fleet = site.record.order.fleet
+        return (
+            [f"version {fleet.version}: {self._given_up[fleet]}"] if fleet and fleet in self._given_up else []
+        )
+
+    def on_message(self, topic: str, payload: bytes) -> None:
+        if (topic, payload) == self._awaited:
+            self._awaited = None
+            self._echo.set()
+
+    async def serve(self, session: Session) -> None:
+        """Each connection starts from nothing, since a broker may have forgotten everything."""
+        told: dict[str, int] = {}
+        sent: set[str] = set()
+        while True:
+            for site in list(self._registry.sites.values()):
+                order = site.record.order
+                if told.get(site.name) == order.serial:
+                    continue
+                topics = {
+                    model_topic(site.name, each.sha256): each for each in (order.fleet, order.canary) if each
+                }
+                for topic, release in topics.items():
+                    if topic not in sent and await self._send_model(session, site, topic, release):
+                        sent.add(topic)
+                if order is not site.record.order:
+                    continue
+                await session.retain(order_topic(site.name), sign(self._key, order_topic(site.name), order))
+                for topic in self._retained.get(site.name, set()) - topics.keys():
+                    await session.retain(topic, b"")
+                    sent.discard(topic)
+                told[site.name], self._retained[site.name] = order.serial, set(topics)
+            await asyncio.sleep(0.1)
+
+    async def _send_model(self, session: Session, site: Site, topic: str, release: Release) -> bool:
+        """A broker drops what is too large or not allowed, or hangs up, so the proof is to get it back."""
+        if release in self._given_up:
+            return False
+        try:
+            model = self._registry.read_model(release.sha256)
+        except GotlError as error:
+            self._give_up(site, release, str(error))
+            return False
+        while self._tries[release] < _TRIES:
+            self._tries[release] += 1
+            await session.retain(topic, model)
+            self._awaited = topic, model
+            self._echo.clear()
+            await session.subscribe([topic])
+            await nap(self._echo, _ECHO_S + len(model) / _SLOW_BYTES_PER_S)
+            await session.unsubscribe(topic)
+            if self._awaited is None:
+                del self._tries[release]
+                return True
+        remedy = "raise its max_packet_size, check the trainer's ACL, or compress the model"
+        self._give_up(site, release, f"the broker does not take this model of {len(model):,} bytes; {remedy}")
+        return False
+
+    def _give_up(self, site: Site, release: Release, reason: str) -> None:
+        self._given_up[release] = reason
+        self._report("model_not_sent", site=site.name, version=release.version, reason=reason)
+        # Sensors that already run the fleet's model keep it.
+        if release == site.record.order.canary:
+            site.roll_back(reason, time.time())
+            self._registry.save(site)
