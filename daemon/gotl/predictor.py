@@ -16,6 +16,9 @@ class Predictor:
     Steps are the sensor app's. Give `advance` the input of every step, and `update` whatever has arrived.
     """
 
+    x: NDArray[np.float64]
+    """The estimate of x[step]. It starts at zero."""
+
     def __init__(self, a: ArrayLike, b: ArrayLike, step: int = 0) -> None:
         self._a = np.atleast_2d(np.asarray(a, dtype=float))
         states = len(self._a)
@@ -25,8 +28,7 @@ class Predictor:
         if self._a.shape != (states, states) or self._b.ndim != 2 or len(self._b) != states:
             raise ValueError(f"A must be n by n and B n by m, not {self._a.shape} and {self._b.shape}")
         self.step = step
-        self.x: NDArray[np.float64] = np.zeros(states)
-        """The estimate of x[step]. It starts at zero."""
+        self.x = np.zeros(states)
         self._inputs: deque[NDArray[np.float64]] = deque(maxlen=HISTORY_STEPS)
         self._newest: tuple[int, int] | None = None
 
@@ -56,7 +58,7 @@ class Predictor:
         for back in range(behind - unknown, 0, -1):
             x = self._a @ x + self._b @ self._inputs[-back]
         self.x = x
-        return x
+        return self.x
 
     def advance(self, u: ArrayLike) -> NDArray[np.float64]:
         """Apply u[step], go on one step, and return the estimate for it."""

@@ -13,7 +13,7 @@ Loops = Annotated[
 Socket = Annotated[Path | None, Option(help="The UNIX socket that apps connect to.")]
 Link = Annotated[str | None, Option(metavar="URL", help="udp://HOST:PORT or serial:///dev/...?baud=115200")]
 KeyFile = Annotated[Path | None, Option(help="The key that both ends share, from `gotl keygen`.")]
-Codec = Annotated[str | None, Option(help="How values are packed: float64 (default), float32, or a file.")]
+Codec = Annotated[str | None, Option(help="float64 (default), float32, log8 to log16, or a codebook file.")]
 SocketGroup = Annotated[str | None, Option(help="Let this group use the socket. Default: this user only.")]
 MaxApps = Annotated[int | None, Option(help="Most connections on the socket. Default: 256.")]
 Metrics = Annotated[

@@ -11,6 +11,7 @@ from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.frames import MAX_FRAME_BYTES
 
 _READS_PER_TURN = 128
+_SINGLE_TURNS = 7
 # Room for a pause of the receiver under a thousand loops; the kernel caps it at net.core.rmem_max.
 _RECEIVE_BUFFER_BYTES = 8 * 2**20
 # Frames must not age in a queue behind a slow interface.
@@ -31,6 +32,7 @@ class UdpLink:
         self._detail = f"looking up {host}"
         self._resolving: asyncio.Task[None] | None = None
         self._sent = self._received = 0
+        self._single_turns = 0
         self._drops: Counter[str] = Counter()
 
     async def start(self, listener: LinkListener) -> None:
@@ -116,10 +118,15 @@ class UdpLink:
 
     def _read(self, opened: socket.socket) -> None:
         on_frame = self._listener.on_frame
-        for _ in range(_READS_PER_TURN):
+        # A quiet link has one frame waiting, and the read that finds no second is as dear as a frame.
+        # So after a drain that found only one, a few turns read just one.
+        most = 1 if self._single_turns else _READS_PER_TURN
+        self._single_turns = max(0, self._single_turns - 1)
+        for count in range(most):
             try:
                 frame, peer = opened.recvfrom(MAX_FRAME_BYTES + 1)
             except OSError:
+                self._single_turns = _SINGLE_TURNS if count <= 1 else 0
                 return
             self._received += 1
             on_frame(frame, peer)

@@ -3,13 +3,15 @@
 import asyncio
 import faulthandler
 import gc
+import math
 import os
 import signal
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AsyncExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -27,10 +29,12 @@ from gotl.services.incidents import Incidents
 from gotl.status import STATUS_VERSION
 from gotl_protocol.errors import GotlError
 
-TICK_S = 0.05
+TICK_S = 0.1
+_DRAIN_S = 0.05
 STALL_MS = 500.0
 _SWEEP_MS = 1000.0
 _STRANGER_QUIET_MS = 10_000.0
+_SUMMARIES_PER_TICK = 100  # a thousand at once would overflow the link's buffer
 _STATUS_SHARE = 20  # building status takes at most one part in this many of the daemon's time
 
 Loaded = TypeVar("Loaded")
@@ -71,11 +75,13 @@ class Service(ABC, Generic[Config, Loaded]):
         self.stalls = 0
         self.stranger: tuple[float, dict[str, object]] | None = None
         """When a HELLO under an unknown key last came, and its loop and key id."""
-        self.started_ms = self.ticked_ms = clock_ms()
+        self.started_ms = clock_ms()
+        self.ticked_ms = math.inf
+        self._unlogged: Iterator[dict[str, Any]] = iter(())
         self._reload_error = ""
         self._restart_needed: list[str] = []
         self._status_line = b""
-        self._status_until_ms = self._watchdog_ms = self._swept_ms = self._stranger_told_ms = -1e18
+        self._status_until_ms = self._watchdog_ms = self._swept_ms = self._stranger_told_ms = -math.inf
         self._summarised_ms = self.started_ms
         self._watchdog_every_ms = systemd.watchdog_every_ms()
         state = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
@@ -100,7 +106,8 @@ class Service(ABC, Generic[Config, Loaded]):
     def describe_loops(self, now_ms: float) -> list[dict[str, Any]]: ...
 
     @abstractmethod
-    def summarise(self, now_ms: float) -> list[dict[str, Any]]: ...
+    def summarise(self) -> Iterator[dict[str, Any]]:
+        """Each loop's figures since its last summary, taken as the iterator advances."""
 
     @abstractmethod
     def finish(self, now_ms: float) -> None: ...
@@ -236,10 +243,11 @@ class Service(ABC, Generic[Config, Loaded]):
             systemd.notify("STOPPING=1")
             reloading.cancel()
             self.finish(self.now())
-            self._summary(clock_ms())
+            self._begin_summary(clock_ms())
+            self._log_summaries(None)
             self._timer.cancel()
             if self.link.reports_done:
-                await asyncio.sleep(TICK_S)  # closing a port discards what it has not yet written
+                await asyncio.sleep(_DRAIN_S)  # closing a port discards what it has not yet written
         self.report("stopped", role=self.role)
 
     def _tick(self) -> None:
@@ -255,13 +263,18 @@ class Service(ABC, Generic[Config, Loaded]):
             if self.incidents is not None:
                 self.incidents.review(now_ms)
         if now_ms - self._summarised_ms >= self.config.summary_s * 1000:
-            self._summary(now_ms)
+            self._begin_summary(now_ms)
+        self._log_summaries(_SUMMARIES_PER_TICK)
 
-    def _summary(self, now_ms: float) -> None:
+    def _log_summaries(self, most: int | None) -> None:
+        for fields in islice(self._unlogged, most):
+            self.report("summary", **fields)
+
+    def _begin_summary(self, now_ms: float) -> None:
+        self._log_summaries(None)
         period_s = round((now_ms - self._summarised_ms) / 1000, 1)
         self._summarised_ms = now_ms
-        for fields in self.summarise(now_ms):
-            self.report("summary", period_s=period_s, **fields)
+        self._unlogged = (fields | {"period_s": period_s} for fields in self.summarise())
         link = self.link.describe()
         self.report("totals", link=link["state"], link_drops=link["drops"], **self._totals())
 

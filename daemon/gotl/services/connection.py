@@ -70,6 +70,12 @@ class Connection:
         self._counts["bad_lines"] += 1
         self.write(json_line({"error": why}))
 
+    def has_unread(self) -> bool:
+        try:
+            return bool(self.lines or self._socket.recv(1, socket.MSG_PEEK))
+        except OSError:
+            return False
+
     def check(self) -> None:
         """Close if the app has gone. Once it has finished writing, only a write can tell."""
         if self._ended and not self.lines and not self.closed:

@@ -1,7 +1,7 @@
 """The receiver daemon: frames from the link, through the endpoint, to the controllers."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from gotl.codecs import load_codec
@@ -92,8 +92,8 @@ class ReceiverService(Service[ReceiverConfig, tuple[ReceiverConfig, Keyring]]):
     def describe_loops(self, now_ms: float) -> list[dict[str, Any]]:
         return [health.describe_slot(slot, now_ms) for slot in self._known_loops()]
 
-    def summarise(self, now_ms: float) -> list[dict[str, Any]]:
-        return [self._summaries.next(slot, now_ms) for slot in self._known_loops()]
+    def summarise(self) -> Iterator[dict[str, Any]]:
+        return (self._summaries.next(slot, clock_ms()) for slot in self._known_loops())
 
     def finish(self, now_ms: float) -> None:
         for loop in self.endpoint.loops:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,7 +16,8 @@ from gotl.services import health
 from gotl.services.base import Service
 from gotl.services.connection import Connection
 from gotl.services.requests import BadLine, numbers, parse_object, whole
-from gotl_protocol.codecs import CodecError
+from gotl_protocol.codebook import SymbolCodec
+from gotl_protocol.codecs import Codec, CodecError
 from gotl_protocol.decision import REASONS
 from gotl_protocol.errors import GotlError
 from gotl_protocol.loop import Loop
@@ -33,7 +34,7 @@ _REPLIES = [
 ]
 _FIRST_HANDSHAKE_MS = 100.0
 _MISSING_MS = 3000.0
-_CATCH_UP_MS = 30.0
+_CATCH_UP_MS = 250.0  # at most, since a flooding app is never caught up with
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class LoopFiles:
 @dataclass(frozen=True)
 class SensorFiles:
     key: Key
+    codec: Codec
     loops: dict[int, LoopFiles]
 
 
@@ -60,13 +62,13 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         self.rows: Tap[SensorRow] = Tap()
         if self.incidents is not None:
             self.rows.append(self.incidents.take)
-        files, codec = self.load(self.config), load_codec(self.config.codec)
+        files = self.load(self.config)
         self.loops = {
             loop: SenderEndpoint(
                 loop,
                 Loop(),
                 key=files.key,
-                codec=codec,
+                codec=files.codec,
                 policy=own.policy,
                 policy_name=own.name,
                 send=self._sender(loop),
@@ -91,20 +93,24 @@ class SensorService(Service[SensorConfig, SensorFiles]):
 
     @staticmethod
     def load(config: SensorConfig) -> SensorFiles:
-        key, policy_of = load_key(config.key_file), cache(load_policy)
+        key, codec, policy_of = load_key(config.key_file), load_codec(config.codec), cache(load_policy)
         loops = {}
         for loop in config.loop_ids:
             settings = config.for_loop(loop)
-            policy = policy_of(settings.policy)
+            # A codebook's x is a label and not a size, so the shipped network cannot judge it.
+            labels = isinstance(codec, SymbolCodec) and settings.policy.lower() == "default"
+            policy = policy_of("all" if labels else settings.policy)
             shadow = policy_of(settings.shadow) if settings.shadow else None
             trial = (shadow.name, shadow.make()) if shadow else None
             loops[loop] = LoopFiles(settings, policy.name, policy.make(), trial)
-        return SensorFiles(key, loops)
+        return SensorFiles(key, codec, loops)
 
     def apply(self, loaded: SensorFiles) -> None:
         if loaded.loops.keys() != self.loops.keys():
             raise GotlError("the set of loops has changed, which takes a restart")
         for loop, own in loaded.loops.items():
+            if loaded.codec.id != self.loops[loop].codec.id:
+                raise GotlError("the codebook file has changed, which takes a restart of both ends")
             count = self.loops[loop].loop.signal.count
             if count and len(own.settings.limits) not in (0, count):
                 raise GotlError(f"loop {loop} has {count} components, so it needs as many pairs of limits")
@@ -125,7 +131,9 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         self._swap(self.loops[loop], policy.name, policy.make())
 
     def on_line(self, connection: Connection, line: bytes) -> bool:
-        now_ms = self.now()
+        stalls, now_ms = self.stalls, self.now()
+        if self.stalls != stalls:
+            self._behind.add(connection)  # this very line has lain unread
         try:
             request = parse_object(line)
             if "x" not in request:
@@ -141,7 +149,7 @@ class SensorService(Service[SensorConfig, SensorFiles]):
             ):
                 return False
             step, reference = request.get("step"), request.get("reference")
-            behind = now_ms < self._catch_up_until_ms and connection in self._behind
+            behind = connection in self._behind
             admitted, reason = endpoint.offer(
                 numbers(request["x"], "x"),
                 step if step is None or type(step) is int else whole(step, "step", MAX_STEP),
@@ -155,8 +163,9 @@ class SensorService(Service[SensorConfig, SensorFiles]):
             return True
         connection.write(_REPLIES[admitted][reason] % endpoint.step)
         connection.has_sampled = True
-        if behind and not connection.lines:
-            self._behind.discard(connection)
+        if behind and not connection.has_unread():
+            self._behind.remove(connection)
+            self._catch_up(now_ms)
         self._poll(endpoint, now_ms)
         endpoint.account(now_ms)
         return True
@@ -190,9 +199,12 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         # Samples that piled up in the sockets replace one another in the waiting slot, and the one that
         # is left may be as old as the stall.
         self._stalled_ms, self._catch_up_until_ms = since_ms, now_ms + _CATCH_UP_MS
-        self._behind = set(self.apps.connections)
+        self._behind = set(filter(Connection.has_unread, self.apps.connections))
 
     def review(self, now_ms: float) -> None:
+        if self._behind and now_ms > self._catch_up_until_ms:
+            self._behind.clear()
+            self._catch_up(now_ms)
         for loop, endpoint in self.loops.items():
             endpoint.review(now_ms)
             if endpoint.dialer.due_ms < self._wake_ms[endpoint]:
@@ -205,8 +217,8 @@ class SensorService(Service[SensorConfig, SensorFiles]):
     def describe_loops(self, now_ms: float) -> list[dict[str, Any]]:
         return [health.describe_sender(endpoint, now_ms) for endpoint in self.loops.values()]
 
-    def summarise(self, now_ms: float) -> list[dict[str, Any]]:
-        return [self._summaries.next(endpoint) for endpoint in self.loops.values()]
+    def summarise(self) -> Iterator[dict[str, Any]]:
+        return map(self._summaries.next, self.loops.values())
 
     def finish(self, now_ms: float) -> None:
         for connection in list(self.apps.connections):
@@ -229,8 +241,14 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         starting = endpoint.state == CONNECTING and now_ms - self._link_up_ms < _FIRST_HANDSHAKE_MS
         return starting and endpoint.loop.waiting
 
+    def _catch_up(self, now_ms: float) -> None:
+        for endpoint in self.loops.values():
+            self._poll(endpoint, now_ms)
+
     def _poll(self, endpoint: SenderEndpoint, now_ms: float) -> None:
-        due_ms = self._catch_up_until_ms if now_ms < self._catch_up_until_ms else endpoint.poll(now_ms)
+        if self._behind:
+            return
+        due_ms = endpoint.poll(now_ms)
         # Each frame moves the deadline later. The timer is left alone then, and looks again when it fires.
         if due_ms < self._wake_ms[endpoint]:
             if waker := self._wakers.get(endpoint):

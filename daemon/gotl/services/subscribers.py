@@ -1,7 +1,7 @@
 """The receiver's apps. Each gets the loops that it asked for, and a slow one costs the others nothing."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from itertools import count
 
@@ -39,8 +39,7 @@ class Subscriber:
         self.greeted = False
         self.timer: asyncio.TimerHandle | None = None
         self._counts = counts
-        self._backlog: dict[Hashable, Arrival | Event] = {}
-        self._backlog_since_ms = 0.0
+        self._backlog: OrderedDict[Hashable, tuple[Arrival | Event, float]] = OrderedDict()  # and when queued
         self._newest_only = False
         self._keys = count()
         self._written: dict[int, Arrival] = {}
@@ -55,16 +54,17 @@ class Subscriber:
 
     def queue(self, item: Arrival | Event, now_ms: float) -> None:
         if not self._backlog:
-            self._backlog_since_ms, self._newest_only = now_ms, False
+            self._newest_only = False
         self._thin(now_ms)
-        self._add(item)
+        self._add(item, now_ms)
 
     def flush(self, now_ms: float) -> None:
         self._thin(now_ms)
         while self._backlog and self.greeted and not self.connection.unsent:
-            keys = [key for key, _ in zip(self._backlog, range(_LINES_PER_WRITE), strict=False)]
-            self.connection.write(b"".join(self._line(self._backlog.pop(key), now_ms) for key in keys))
-            self._backlog_since_ms = now_ms
+            oldest = [
+                self._backlog.popitem(last=False)[1] for _ in range(min(len(self._backlog), _LINES_PER_WRITE))
+            ]
+            self.connection.write(b"".join(self._line(item, now_ms) for item, _ in oldest))
 
     def _line(self, item: Arrival | Event, now_ms: float) -> bytes:
         loop = item.loop if isinstance(item, Arrival) else item[0]
@@ -84,17 +84,20 @@ class Subscriber:
     def _thin(self, now_ms: float) -> None:
         if self._newest_only or not self._backlog:
             return
-        if now_ms - self._backlog_since_ms > _BACKLOG_MS or len(self._backlog) >= MAX_BACKLOG:
-            items, self._backlog, self._newest_only = self._backlog.values(), {}, True
-            for item in items:
-                self._add(item)
+        _, since_ms = next(iter(self._backlog.values()))
+        if now_ms - since_ms > _BACKLOG_MS or len(self._backlog) >= MAX_BACKLOG:
+            items, self._backlog, self._newest_only = self._backlog.values(), OrderedDict(), True
+            for item, queued_ms in items:
+                self._add(item, queued_ms)
 
-    def _add(self, item: Arrival | Event) -> None:
+    def _add(self, item: Arrival | Event, now_ms: float) -> None:
         key: Hashable = next(self._keys)
         if self._newest_only:
             key = (item.loop, "sample") if isinstance(item, Arrival) else (item[0], "event")
-            self._counts["samples_skipped"] += isinstance(self._backlog.pop(key, None), Arrival)
-        self._backlog[key] = item
+            self._counts["samples_skipped"] += bool(self._backlog.pop(key, None)) and isinstance(
+                item, Arrival
+            )
+        self._backlog[key] = item, now_ms
 
 
 class Subscribers:

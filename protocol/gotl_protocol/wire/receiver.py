@@ -105,7 +105,7 @@ class ReceiverEndpoint:
     ) -> None:
         """`send(frame, loop, peer)` answers a sensor; `announce(loop, live)` tells the controllers."""
         self.loops: dict[int, Slot] = {}
-        self.stale_after = DEFAULT_STALE_AFTER
+        self.stale_after: float = DEFAULT_STALE_AFTER
         self.max_delay_ms = DEFAULT_MAX_DELAY_MS
         self._keys = keys
         self._codecs = {codec.id: codec for codec in codecs}

@@ -31,8 +31,8 @@ LOOP_IN_USE, CODEC_MISMATCH = "loop_in_use", "codec_mismatch"
 _REFUSALS = {Verdict.LOOP_IN_USE: LOOP_IN_USE, Verdict.CODEC_MISMATCH: CODEC_MISMATCH}
 
 _LATE_MS = 100.0
-_SILENT_MS = 1500.0  # of asking without an answer: six requests or more
-_REDIAL_MS = 3000.0
+_SILENT_MS = 1500.0  # of asking without an answer: about six requests
+_SILENT_HEARTBEATS = 3
 _RTT_NEWS_MS = 5000.0
 _DONE_LOST_MS = 150.0
 # No radio answers this fast. On such a link a late ACK means that a host paused, and not congestion.
@@ -180,9 +180,10 @@ class SenderEndpoint:
         """Call a few times a second: notices silence, and lets go of old trace rows."""
         self._rows.release(now_ms)
         silent_ms = now_ms - self._unanswered_ms - self.loop.window.timeout_ms
-        if silent_ms > _SILENT_MS and self.state == UP:
+        patience_ms = max(_SILENT_MS, _SILENT_HEARTBEATS * self.loop.heartbeat_ms)
+        if silent_ms > patience_ms and self.state == UP:
             self._enter(SILENT, "peer_silent")
-        if silent_ms > _REDIAL_MS:
+        if silent_ms > 2 * patience_ms:
             self.dialer.dial_patiently(now_ms)
 
     def is_outrunning(self, now_ms: float) -> bool:

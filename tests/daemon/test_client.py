@@ -1,0 +1,90 @@
+"""The Python client and the predictor."""
+
+import asyncio
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import gotl
+from support.daemons import PATIENCE_S, wait_for
+
+
+def test_the_blocking_clients(pair):
+    receiver, sensor = pair
+    with (
+        gotl.Sensor(sensor.socket, 1, timeout_s=PATIENCE_S) as app,
+        gotl.Receiver(receiver.socket, [1]) as inbox,
+    ):
+        assert (inbox.latest(1), inbox.receive(0), inbox.is_stale(1)) == (None, None, True)
+        assert app.send(np.array([[1, 2]], dtype=np.int32).T, np.int64(7)) == (7, True, "policy")
+        with pytest.raises(gotl.Refused, match="finite"):
+            app.send([1, float("nan")])
+        app.send((3, 4), reference=[0, 1])
+        assert [(sample.step, sample.x) for sample, _ in zip(inbox, range(1), strict=False)] == [(7, [1, 2])]
+        wait_for(lambda: inbox.latest(1).step == 8)
+        age_ms = inbox.latest(1).age_ms
+        time.sleep(0.05)
+        assert inbox.latest(1).age_ms >= age_ms + 50
+        inbox.report(1, 9, 0.5)
+        inbox.report(1, -1, 0.5)
+        with pytest.raises(gotl.Refused, match="step"):
+            list(inbox)
+
+
+async def test_the_asyncio_clients(pair):
+    receiver, sensor = pair
+    app, inbox = (
+        gotl.AsyncSensor(sensor.socket, 2, timeout_s=PATIENCE_S),
+        gotl.AsyncReceiver(receiver.socket, [2]),
+    )
+    async with app, inbox:
+        waiting = asyncio.create_task(inbox.receive())
+        await app.send(-1)
+        assert (await waiting).x == [-1]
+        replies = await asyncio.gather(*(app.send(step, step) for step in range(1, 9)))
+        assert [reply.step for reply in replies] == list(range(1, 9))
+        async for sample in inbox:
+            if sample.step == 8:
+                break
+        waiting = asyncio.create_task(inbox.receive())
+        await asyncio.sleep(0)
+    with pytest.raises(gotl.DaemonError):
+        await waiting
+
+
+def test_a_client_fails_safe_and_reconnects(rig):
+    receiver, sensor = rig.pair("--policy", "all")
+    with gotl.Sensor(sensor.socket, timeout_s=PATIENCE_S) as app, gotl.Receiver(receiver.socket) as inbox:
+        app.send(1)
+        wait_for(lambda: not inbox.is_stale(1))
+        receiver.kill()
+        assert inbox.is_stale(1)
+        with pytest.raises(gotl.DaemonError, match="no daemon"):
+            inbox.latest(1)
+        receiver.start()
+        wait_for(lambda: not inbox.is_stale(1))
+        assert inbox.latest(1).x == [1]
+
+
+def test_the_client_imports_nothing_heavy():
+    code = (
+        "import gotl, sys; gotl.Sensor; print({'numpy', 'pydantic', 'asyncio', 'typer'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_predictor_is_equation_11():
+    a, b = np.array([[1.1, 0.2], [0.0, 0.9]]), np.array([0.5, 1.0])
+    predictor, states = gotl.Predictor(a, b), [np.array([1.0, -2.0])]
+    for u in (0.3, -1.0, 2.0, 0.7):
+        states.append(a @ states[-1] + b * u)
+        predictor.advance(u)
+    assert predictor.update(gotl.Sample(1, 5, 1, list(states[1]), 0.0)) == pytest.approx(states[4])
+    assert predictor.update(gotl.Sample(1, 5, 0, [9.0, 9.0], 0.0)) == pytest.approx(states[4])
+    assert list(predictor.update(gotl.Sample(1, 6, 0, [9.0, 9.0], 0.0))) == [9, 9]
+    assert predictor.step == 0
+    with pytest.raises(ValueError, match="n by n"):
+        gotl.Predictor([[1, 2]], 1)
