@@ -98,6 +98,7 @@ class Node:
     rested_ms: float = -math.inf  # when it will have had all the rest it is owed
     owed_ms: float = 0.0  # the rest that it put off to serve the present frame
     last_in_ms: float = -math.inf
+    waited: bool = False  # the present frame was held up by a rest that follows every frame
 
 
 @dataclass(slots=True)
@@ -254,7 +255,8 @@ def _end(channel: Channel, now_ms: float, index: int) -> None:
     frame = channel.frames[index]
     if channel.first_on_air == index:
         channel.first_on_air = _NONE
-    if channel.nodes[frame.node].queued > 1 and uniform(channel.rng) < given.backlog_loss:
+    node = channel.nodes[frame.node]
+    if (node.queued > 1 or node.waited) and uniform(channel.rng) < given.backlog_loss:
         frame.lost = True
     _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _SENT)
     if not frame.lost and not _impaired(channel, now_ms):
@@ -283,6 +285,7 @@ def _begin_service(channel: Channel, now_ms: float, node: Node) -> float:
     """When the radio first listens for the frame now at the head of its queue."""
     given = channel.parameters
     start_ms = max(now_ms, node.rested_ms - given.rest_credit_ms)
+    node.waited = given.always_rests and start_ms > now_ms
     node.owed_ms = max(0.0, node.rested_ms - start_ms)
     return start_ms + given.first_wait_ms + _draw_ms(channel, given.first_window_ms)
 

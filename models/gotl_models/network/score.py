@@ -1,0 +1,124 @@
+"""How well a network matches traces: delivery and delay by the loop's own rate and the others' load."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from gotl_models.network.replay import OUTCOME, inputs_of, play
+from gotl_models.network.sends import Floats, Sends, sends_of
+from gotl_models.network.spec import Network
+from gotl_protocol.errors import GotlError
+
+# Frames a step. The others' load is the sum of their rates, each capped at what one testbed radio can send.
+OWN_EDGES = (0.15, 0.3, 0.45, 0.65)
+OTHERS_EDGES = (1e-9, 0.25, 0.5, 1.0)
+OWN_NAMES = ("< 0.15", "0.15-0.3", "0.3-0.45", "0.45-0.65", "> 0.65")
+OTHERS_NAMES = ("alone", "< 0.25", "0.25-0.5", "0.5-1", "> 1")
+RATE_CAP = 0.42
+
+BLOCK_STEPS = 100
+# The start of a block still shows the load of the block before.
+SCORED = (pl.col("block") > 0) & (pl.col("run_step") % BLOCK_STEPS).is_between(25, 98)
+_MIN_CELL_FRAMES = 50
+_IDLE_GAP_STEPS = 5
+_MIN_IDLE_FRAMES = 20
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Pairs are (traces, model). Delay is NaN where the traces have none."""
+
+    own: str
+    others: str
+    frames: int
+    delivery: tuple[float, float]
+    delay_steps: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Score:
+    """Errors are means over the cells, and None where the traces hold nothing to compare with."""
+
+    cells: list[Cell]
+    delivery_error: float
+    delay_error: float | None  # relative
+    idle_rtt_ms: tuple[float, float] | None  # the median in the traces and in the model
+    idle_within_step: tuple[float, float] | None  # the share of idle frames in time for the next step
+
+    @property
+    def rtt_error(self) -> float | None:
+        return abs(self.idle_rtt_ms[1] / self.idle_rtt_ms[0] - 1) if self.idle_rtt_ms else None
+
+    @property
+    def close(self) -> bool:
+        """Whether the network can stand in for the one that made the traces."""
+        return self.delivery_error <= 0.05 and max(self.delay_error or 0, self.rtt_error or 0) <= 0.2
+
+
+def score_network(network: Network, table: pl.DataFrame, seed: int = 0) -> Score:
+    """Replay `table` through `network` and compare with what the table recorded."""
+    sends = sends_of(table, network.tick_jitter_ms, seed)
+    return compare(sends, play(network, inputs_of(sends), seed))
+
+
+def compare(sends: Sends, outcome: Floats, chosen: pl.Series | None = None) -> Score:
+    """Score the modelled `outcome` of `sends`, on the `chosen` frames or on all."""
+    modelled = (pl.Series(f"model_{name}", values) for name, values in zip(OUTCOME, outcome, strict=True))
+    frames = with_loads(sends, BLOCK_STEPS).with_columns(modelled, chosen=True if chosen is None else chosen)
+    frames = frames.with_columns(idle=idle(frames)).filter("chosen").fill_nan(None)
+    rows = (
+        frames.filter(SCORED, pl.col("delivered").is_not_null())
+        .group_by(own=classes("own", OWN_EDGES), others=classes("others", OTHERS_EDGES))
+        .agg(pl.len(), pl.col("delivered", "model_delivered", "delay_steps", "model_delay_steps").mean())
+        .filter(pl.col("len") >= _MIN_CELL_FRAMES)
+        .sort("own", "others")
+        .with_columns(pl.col(pl.Float64).fill_null(np.nan))
+    )
+    cells = [
+        Cell(OWN_NAMES[own], OTHERS_NAMES[others], count, (got, model_got), (delay, model_delay))
+        for own, others, count, got, model_got, delay, model_delay in rows.rows()
+    ]
+    if not cells:
+        raise GotlError("the traces hold too few frames of known delivery to compare; record for longer")
+    delays = np.array([cell.delay_steps for cell in cells if not np.isnan(cell.delay_steps[0])])
+    quiet = frames.filter("idle")
+    return Score(
+        cells,
+        float(np.mean([abs(cell.delivery[1] - cell.delivery[0]) for cell in cells])),
+        # A model that delivers nothing in a cell is wholly wrong about its delay.
+        float(np.nan_to_num(abs(delays[:, 1] / delays[:, 0] - 1), nan=1.0).mean()) if len(delays) else None,
+        _pair(quiet, "rtt_ms", pl.all().median()),
+        _pair(quiet, "delay_steps", (pl.all() == 1).mean()),
+    )
+
+
+def with_loads(sends: Sends, block_steps: int) -> pl.DataFrame:
+    """Add each frame's `block` of time, the `own` and `others` load in it, and the loop's `gap` before it."""
+    run_step = (pl.col("run_ms") / sends.step_ms + 1e-6).floor().cast(pl.Int64)
+    frames = sends.frames.with_columns(run_step=run_step, block=run_step // block_steps)
+    own = pl.len().over("series", "block") / block_steps
+    frames = frames.with_columns(own=own, gap=pl.col("step").diff().over("series").fill_null(block_steps))
+    capped = pl.col("own").clip(upper_bound=RATE_CAP)
+    total = (capped / (pl.col("own") * block_steps)).sum().over("run", "block")
+    return frames.with_columns(others=(total - capped).round(6))
+
+
+def idle(frames: pl.DataFrame) -> pl.Series:
+    """The frames that met the least traffic: after a pause of their own loop, at the lowest total load."""
+    load = frames["own"] + frames["others"]
+    paused = frames["gap"] >= _IDLE_GAP_STEPS
+    if paused.sum() < 10 * _MIN_IDLE_FRAMES:
+        paused = frames["gap"] >= (frames["gap"].median() or 0)
+    return paused & (load <= max(OWN_EDGES[0], load.filter(paused).quantile(0.1) or 0.0))
+
+
+def classes(column: str, edges: tuple[float, ...]) -> pl.Expr:
+    return pl.sum_horizontal(pl.col(column) >= edge for edge in edges).cast(pl.Int64)
+
+
+def _pair(frames: pl.DataFrame, column: str, statistic: pl.Expr) -> tuple[float, float] | None:
+    if frames[column].count() < _MIN_IDLE_FRAMES:
+        return None
+    recorded, modelled = frames.select(column, f"model_{column}").select(statistic).row(0)
+    return recorded, modelled or 0.0

@@ -1,0 +1,109 @@
+"""The frames that a trace table sent, on one time line, with what is known of their fate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gotl_models.network.channel import MAX_LOOPS
+from gotl_protocol.errors import GotlError
+from gotl_protocol.wire.frames import ACK_BYTES, SAMPLE_OVERHEAD_BYTES
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+_DATA_BYTES = SAMPLE_OVERHEAD_BYTES + 8  # one float64
+# Traces do not hold the size of an ACK. Those of the GO RL TL testbed are known by their data frames.
+_PAPER_DATA_BYTES = 21
+_PAPER_ACK_BYTES = 9
+_BLIND_REASONS = ("random", "all")
+_BETWEEN_RUNS_MS = 100_000.0
+
+
+@dataclass(frozen=True)
+class Sends:
+    """A row for each frame, in order of time. Runs follow each other with a long silence between."""
+
+    frames: pl.DataFrame
+    step_ms: float
+    open_loop: bool
+    """False if the table says that a policy, which may react to losses, chose the frames."""
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, column: str) -> NDArray[np.generic]:
+        return self.frames[column].to_numpy(writable=True)
+
+
+def sends_of(table: pl.DataFrame, tick_jitter_ms: float, seed: int) -> Sends:
+    """Lay out a table that is sorted as `read_table` leaves it.
+
+    Columns: `row` in the table; `run` and `loop`, counted from 0; `run_ms`, the recorded time within the run;
+    `at_ms` and `step_ms`, for the channel; `size_bytes`, `ack_bytes` (0: no ACK asked for); and the outcome as
+    floats, NaN where unknown: `delivered`, `delay_steps` and `rtt_ms`.
+    """
+    rows = _ticks(table)
+    rng = np.random.default_rng(seed)
+    # Times that are only step numbers in disguise would put all loops in phase for ever.
+    phases = pl.Series(rng.random(rows["series"][-1] + 1)).gather(rows["series"])
+    rows = rows.with_columns(phase=phases, late=pl.Series(rng.exponential(size=len(rows)) - 1.0))
+    slower = pl.when("nominal").then(1 + tick_jitter_ms / pl.col("step_ms")).otherwise(1.0)
+    drift = pl.col("phase") * pl.col("step_ms") + tick_jitter_ms * pl.col("late").cum_sum().over("series")
+    rows = rows.with_columns(
+        at_ms=pl.col("run_ms") * slower + pl.when("nominal").then(drift).otherwise(0.0),
+        step_ms=pl.col("step_ms") * slower,
+    )
+    ends = rows.group_by("run").agg(pl.col("at_ms").max()).sort("run")["at_ms"] + _BETWEEN_RUNS_MS
+    rows = rows.with_columns(pl.col("at_ms") + (ends.cum_sum() - ends).gather(rows["run"]))
+
+    # A daemon gives a size for just the samples that left the host, which are not quite the admitted ones.
+    size = pl.col("frame_bytes")
+    sized = (size.is_null().any() & size.is_not_null().any()).over("series")
+    sent = pl.when(sized).then(size > 0).otherwise("admitted")
+    asked = pl.col("ack_requested").fill_null(True)
+    ack_bytes = pl.when(size == _PAPER_DATA_BYTES).then(_PAPER_ACK_BYTES).otherwise(ACK_BYTES)
+    arrived = pl.when(pl.col("delay_steps").is_not_null() | pl.col("rtt_ms").is_not_null()).then(True)
+    outcome = {
+        "delivered": pl.col("delivered").fill_null(arrived),
+        "delay_steps": pl.col("delay_steps").clip(lower_bound=1),
+        "rtt_ms": pl.when(asked).then("rtt_ms"),
+    }
+    frames = rows.filter(sent).select(
+        *("row", "run", "loop", "series", "step", "run_ms", "at_ms", "step_ms"),
+        *(value.cast(pl.Float64).fill_null(np.nan).alias(name) for name, value in outcome.items()),
+        size_bytes=size.fill_null(_DATA_BYTES).clip(lower_bound=0),
+        ack_bytes=pl.when(asked).then(ack_bytes).otherwise(0).cast(pl.Int64),
+    )
+    step_ms = float(np.median(rows["recorded_step_ms"].to_numpy()))
+    return Sends(frames.sort("at_ms"), step_ms, bool(table["reason"].is_in(_BLIND_REASONS).all()))
+
+
+def _ticks(table: pl.DataFrame) -> pl.DataFrame:
+    """Number the runs and loops, and find each loop's step."""
+    if table.is_empty():
+        raise GotlError("the traces hold no samples; record or import some first")
+    rows = table.drop("x", "u", "reference", "reason", "model").with_row_index("row")
+    rows = rows.with_columns(series=pl.struct("run", "loop").rle_id().cast(pl.Int64), name="run")
+    rows = rows.with_columns(run=pl.col("run").rle_id().cast(pl.Int64))
+    pace = pl.col("time_ms").diff() / pl.col("step").diff()
+    loops = rows.group_by("series", maintain_order=True).agg(
+        pl.col("run").first(),
+        step_ms=pace.median(),
+        nominal=(pace.max() - pace.min() < 1e-6).fill_null(False),
+    )
+    usual_ms = loops["step_ms"].filter(loops["step_ms"] > 0).median()
+    if usual_ms is None:
+        raise GotlError("time_ms does not advance with step in these traces; give each sample its time")
+    loops = loops.select(
+        step_ms=pl.when(pl.col("step_ms") > 0).then("step_ms").otherwise(usual_ms),
+        nominal="nominal",
+        loop=pl.int_range(pl.len()).over("run"),
+    )
+    rows = rows.with_columns(*loops[rows["series"]]).with_columns(
+        run_ms=pl.col("time_ms") - pl.col("time_ms").min().over("run"), recorded_step_ms="step_ms"
+    )
+    for name in rows.filter(pl.col("loop") >= MAX_LOOPS)["name"].head(1):
+        raise GotlError(f"run {name!r} has more than {MAX_LOOPS} loops, the limit of the radio model")
+    return rows
