@@ -10,9 +10,13 @@ from gotl_models.mlp import Floats
 from gotl_models.training.paper_states import States
 from gotl_protocol.observation.paper import PAPER_INPUTS, TAG_STEPS, encode_paper
 
-CLIP = 2000.0
+CLIP = 200.0
+"""The largest deviation that training tells apart. Beyond it the guard admits."""
 
+_LEAST_MATCHES = 10  # with fewer, a step replays one recording's luck
+_LOOSE_LEVELS = 2
 _EPISODE_STEPS = 200
+_REWARD_SCALE = 0.375  # brings the errors of learning near 1, where its loss turns from square to linear
 _LOW_TAG_BITS = (4**TAG_STEPS - 1) // 3
 
 Integers = NDArray[np.int64]
@@ -21,7 +25,7 @@ Integers = NDArray[np.int64]
 class Transitions:
     """The recorded steps, grouped by state and action. A state is named by a row at which it was recorded."""
 
-    def __init__(self, states: States, least_matches: int = 1) -> None:
+    def __init__(self, states: States) -> None:
         self.states = states
         self.size = np.minimum(np.abs(states.x), CLIP)  # the sign makes no difference to a linear plant
         sent = (states.tags | states.tags >> 1) & _LOW_TAG_BITS
@@ -37,11 +41,14 @@ class Transitions:
             recorded = 2 * group[usable] + states.admitted[usable]
             counts = np.bincount(recorded, minlength=2 * group.max() + 2)
             firsts = np.cumsum(counts) - counts + len(levels) * len(usable)
-            unmatched = self._count < least_matches
+            unmatched = self._count < _LEAST_MATCHES
             np.copyto(self._first, firsts.reshape(-1, 2)[group], where=unmatched)
             np.copyto(self._count, counts.reshape(-1, 2)[group], where=unmatched)
             levels.append(usable[np.argsort(recorded, kind="stable")].astype(np.int32))
         self._rows = np.concatenate(levels)
+        close = self._first[self.starts] < (len(levels) - _LOOSE_LEVELS) * len(usable)
+        self.coverage = float(close.all(axis=1).mean())
+        """The share of ordinary states for which the traces show both actions in a like state."""
 
     def _likenesses(self, sent: Integers) -> list[Integers]:
         """Keys that are equal for like states, from the exact state to ever looser matches."""
@@ -86,12 +93,12 @@ class TraceEnv(gymnasium.Env[Floats, int]):
         known = self._transitions
         row = self._row = known.draw(self._row, action, self.np_random.random())
         self._steps += 1
-        # Equations 5 and 9, in the form that the authors' code gives them.
-        goal = 10 * (1 - known.size[row] / CLIP) ** 75
-        price = action * known.sent_count[row] / (known.states.throughput[row] + 1) ** 2
-        # A recorded loop that ran away stays at the clip, and teaches nothing more.
+        # Equations 5 and 9. T is zero without an ACK, hence the 1.
+        price = action * known.sent_count[row] / (known.states.throughput[row] + 1)
+        reward = -_REWARD_SCALE * float(known.size[row] + self._cost * price)
+        # A recorded loop that ran away teaches nothing more.
         cut = self._steps >= _EPISODE_STEPS or bool(known.size[row] >= CLIP)
-        return self._observation(), float(goal - self._cost * price), False, cut, {}
+        return self._observation(), reward, False, cut, {}
 
     def _observation(self) -> Floats:
         known, row = self._transitions, self._row
