@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsFloat
 
 import orjson
 
-from gotl.status import explain_socket_error
+from gotl.status import connect, explain_socket_error
 from gotl_protocol.errors import GotlError
 
 if TYPE_CHECKING:
@@ -109,8 +109,7 @@ class _Client:
         if self._socket is None:
             self._socket = socket.socket(socket.AF_UNIX)
             try:
-                self._socket.settimeout(_CONNECT_S)
-                self._socket.connect(self._path)
+                connect(self._socket, self._path, _CONNECT_S)
                 self._socket.sendall(self._greeting)
             except OSError as error:
                 raise self._lost(error) from error

@@ -9,8 +9,17 @@ from collections import Counter
 from typing import Any
 
 import orjson
-import structlog
-from structlog.typing import EventDict, WrappedLogger
+
+# structlog imports rich if it can, for tracebacks that are not used here. That costs 4 MB and 30 ms.
+_hide_rich = sys.modules.setdefault("rich", None) is None  # type: ignore[arg-type]
+try:
+    import structlog
+    from structlog.typing import EventDict, WrappedLogger
+finally:
+    if _hide_rich:
+        del sys.modules["rich"]
+
+log = structlog.get_logger()
 
 MAX_QUEUED = 4096
 _LEVELS = ("debug", "info", "warning", "error", "critical")

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import struct
 from typing import Any
 
 import orjson
@@ -14,8 +15,7 @@ STATUS_VERSION = 1
 def fetch_status(path: str | os.PathLike[str], timeout_s: float = 3.0) -> dict[str, Any]:
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
-            connection.settimeout(timeout_s)
-            connection.connect(os.fspath(path))
+            connect(connection, path, timeout_s)
             connection.sendall(b'{"subscribe":[],"status":true}\n')
             for line in lines:
                 answer: dict[str, Any] = orjson.loads(line)
@@ -31,6 +31,14 @@ def fetch_status(path: str | os.PathLike[str], timeout_s: float = 3.0) -> dict[s
     except (ValueError, KeyError, TypeError):
         pass
     raise GotlError(f"what listens at {path} did not answer like a gotl daemon; check --socket")
+
+
+def connect(connection: socket.socket, path: str | os.PathLike[str], timeout_s: float) -> None:
+    # The kernel's timeout, since with Python's a daemon whose backlog is full for a moment refuses at once.
+    timeval = struct.pack("ll", *divmod(int(timeout_s * 1e6), 10**6))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+    connection.connect(os.fspath(path))
+    connection.settimeout(timeout_s)
 
 
 def explain_socket_error(path: str | os.PathLike[str], error: OSError) -> str:

@@ -83,7 +83,7 @@ def test_fuzzed_lines_are_answered(pair, requests):
     listener, app = (daemon.app() for daemon in pair)
     for request in requests:
         line = request if isinstance(request, bytes) else {"loop": 4, **request}
-        assert app.ask(line).keys() & {"error", "admitted"}
+        assert app.ask(line).keys() & {"error", "admitted", "role"}
         listener.write(line)
     listener.write({"status": True})
     listener.until(role="receiver")

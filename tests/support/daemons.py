@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gotl.status import fetch_status
+from gotl.status import connect, fetch_status
 from gotl_protocol.wire.keys import SECRET_BYTES, format_key
 
 PATIENCE_S = 30.0
@@ -50,8 +50,7 @@ class App:
 
     def __init__(self, path):
         self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.settimeout(PATIENCE_S)
-        self.socket.connect(str(path))
+        connect(self.socket, path, PATIENCE_S)
         self._lines = self.socket.makefile("rb")
 
     def write(self, line):

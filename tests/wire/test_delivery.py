@@ -143,6 +143,7 @@ def test_a_stalled_receiver_delivers_no_burst():
         world.inject(frame, sender, True)
     assert world.steps() == list(range(80, 90))
     assert world.receiver.loops[1].dropped["too_old"] >= 80
+    assert world.receiver.loops[1].lost == 0
 
 
 def test_a_blackout_is_announced_and_ends_within_300_ms():

@@ -15,12 +15,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-import structlog
 import uvloop
 
 from gotl.config import Config
 from gotl.links.dispatch import open_link
-from gotl.logs import LogWriter
+from gotl.logs import LogWriter, log
 from gotl.services import systemd
 from gotl.services.appsocket import AppSocket, claim
 from gotl.services.connection import Connection, json_line
@@ -38,7 +37,6 @@ _SUMMARIES_PER_TICK = 100  # a thousand at once would overflow the link's buffer
 _STATUS_SHARE = 20  # building status takes at most one part in this many of the daemon's time
 
 Loaded = TypeVar("Loaded")
-log = structlog.get_logger()
 
 
 def clock_ms() -> float:

@@ -83,6 +83,7 @@ class Slot:
     last: Arrival | None = None
     frames: int = 0
     lost: int = 0
+    too_old_since_last: int = 0  # they leave gaps in the counter, but the link did not lose them
     delivered: int = 0
     outages: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
@@ -191,6 +192,7 @@ class ReceiverEndpoint:
             session.least_rtt_ms = least_rtt_ms
         if delay_ms > (_CATCH_UP_DELAY_MS if now_ms < self._catch_up_until_ms else self.max_delay_ms):
             slot.dropped["too_old"] += 1
+            slot.too_old_since_last += 1
             return True
         if session is not slot.current and not self._switch(slot, session, now_ms - delay_ms, now_ms):
             self._nudge(frame, slot.id, peer, now_ms)
@@ -217,7 +219,9 @@ class ReceiverEndpoint:
         if not is_new(seen, counter):
             raise BadFrame("duplicate")
         if seen.newest_seq >= 0:
-            slot.lost = max(0, slot.lost + max(counter - seen.newest_seq - 1, -1))
+            missing = counter - seen.newest_seq - 1
+            slot.lost += max(0, missing - slot.too_old_since_last) if missing >= 0 else -(slot.lost > 0)
+        slot.too_old_since_last = 0
         mark_seen(seen, counter)
         slot.frames += 1
         if slot.state != LIVE:
