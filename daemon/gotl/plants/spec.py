@@ -1,5 +1,6 @@
 """The plant file: a linear plant, its controller, its sensor and what disturbs it."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -158,6 +159,7 @@ def _check_lengths(vectors: dict[str, tuple[float, ...]], length: int, what: str
             raise ValueError(f"{name} has {len(vector)} numbers; give one, or one for each {what} ({length})")
 
 
+@lru_cache(maxsize=32)
 def lqr_gain(a: Matrix, b: Matrix, q: Sizes, r: Sizes) -> np.ndarray:
     """K such that u = -K x minimises the sum of x'Qx + u'Ru; `q` and `r` are the diagonals."""
     A, B = np.array(a), np.array(b)

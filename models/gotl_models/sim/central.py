@@ -52,7 +52,12 @@ class Scheduled(Scenario):
     """The loops of a scenario under the scheduler. Without `by_age` the largest error goes first."""
 
     def __init__(
-        self, network: Network, loops: Sequence[LoopSpec], seconds: float, warmup_s: float, by_age: bool = True
+        self,
+        network: Network,
+        loops: Sequence[LoopSpec],
+        seconds: float,
+        warmup_s: float,
+        by_age: bool = True,
     ) -> None:
         if len({loop.plant.period_ms for loop in loops}) > 1:
             raise GotlError("the central scheduler needs loops with one period")

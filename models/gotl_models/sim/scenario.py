@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -121,7 +122,7 @@ class Scenario:
         distinct = {id(loop): loop for loop in loops}
         packed = {key: pack([self._member(loop, network)]) for key, loop in distinct.items()}
         self._members = _joined([packed[id(loop)] for loop in loops])
-        self._channel = pack([new_channel(network, 0)])
+        self._channel = _packed_channel(network)
         self._local = threading.local()
 
     def scores(self, seeds: Iterable[int], advance: Callable[[float], None] = lambda _: None) -> Scores:
@@ -217,6 +218,11 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(pool.map(function, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@lru_cache(maxsize=8)  # tuning builds hundreds of scenarios on one network
+def _packed_channel(network: Network) -> Any:
+    return pack([new_channel(network, 0)])
 
 
 def _joined(arrays: Sequence[Any]) -> Any:

@@ -109,7 +109,9 @@ def _read_acks(state: AcpState, loop: Loop) -> None:
             _smooth_ack_gap(state, ack_ms - state.ack_ms)
         state.acks += 1
         state.epoch.acks += 1
-        state.rtt_ms += (window.rtt_ms[slot] - state.rtt_ms) * (1 / state.acks if state.acks <= _PROBES else 0.2)
+        state.rtt_ms += (window.rtt_ms[slot] - state.rtt_ms) * (
+            1 / state.acks if state.acks <= _PROBES else 0.2
+        )
         state.acked_seq, state.ack_ms, state.fresh_ms = seq, ack_ms, window.sent_ms[slot]
 
 

@@ -90,7 +90,9 @@ def _value(rule: Vou, loop: Loop) -> float:
     controller = rule.twin.controller
     believed = 0.0
     for i in range(loop.signal.count):
-        believed = max(believed, abs(controller.estimate[i] - controller.reference[i]) / max(rule.level[i], 1e-100))
+        believed = max(
+            believed, abs(controller.estimate[i] - controller.reference[i]) / max(rule.level[i], 1e-100)
+        )
     deviation = _distance(rule, loop, controller.reference)
     return deviation if believed > deviation else _distance(rule, loop, controller.estimate)
 
@@ -130,7 +132,9 @@ def _weigh(rule: Vou, loop: Loop, frame: int, age_ms: float) -> None:
     outlook.chance[at + _WAS_LOST] = (1 - in_transit) * window.loss
     for fate in range(_WILL_BE_LOST):
         if outlook.chance[at + fate] >= _LEAST_CHANCE:
-            suppose(rule.twin, loop, outlook.seq[frame], age_ms if fate == _WILL_ARRIVE else sooner_ms / sooner)
+            suppose(
+                rule.twin, loop, outlook.seq[frame], age_ms if fate == _WILL_ARRIVE else sooner_ms / sooner
+            )
             outlook.value[at + fate] = _value(rule, loop)
 
 
@@ -141,7 +145,10 @@ def _relative_delay(loop: Loop) -> float:
     alike, total_ms = 0, 0.0
     for seq in range(max(1, window.next_seq - _RECENT_FRAMES), window.next_seq):
         slot = seq % RING
-        if window.rtt_ms[slot] > 0.0 and min(window.tick[slot] - window.tick[(seq - 1) % RING], _LONG_GAP_STEPS) == gap:
+        if (
+            window.rtt_ms[slot] > 0.0
+            and min(window.tick[slot] - window.tick[(seq - 1) % RING], _LONG_GAP_STEPS) == gap
+        ):
             alike += 1
             total_ms += window.rtt_ms[slot]
     return (total_ms / alike if alike else window.srtt_ms) / max(window.least_rtt_ms, 1e-3)

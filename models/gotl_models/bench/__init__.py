@@ -1,0 +1,1 @@
+"""Benchmarks: gotl beside its rivals."""

@@ -1,0 +1,90 @@
+"""A benchmark's findings as tables and plots, and the tables as text."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    y: list[float]
+    interval: list[tuple[float, float]] | None = None
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Lines over numbers of loops or, with `loops` empty, a bar for each curve."""
+
+    title: str
+    measure: str
+    loops: list[int]
+    curves: list[Curve]
+    logarithmic: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    what: str
+    target: str
+    measured: str
+    met: bool
+
+
+@dataclass
+class Section:
+    title: str
+    tables: list[Table] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+    def add_checks(self, title: str, checks: list[Check], note: str = "") -> None:
+        self.checks += checks
+        rows = [[c.what, c.target, c.measured, verdict(c.met)] for c in checks]
+        self.tables.append(Table(title, ["Measure", "Target", "Measured", "Result"], rows, note))
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "NOT MET"
+
+
+def number(value: float) -> str:
+    """Three significant figures, with an exponent only where it is shorter."""
+    return (
+        f"{value:,.0f}"
+        if 1000 <= float(f"{value:.3g}") < 1e5
+        else f"{value:#.3g}".rstrip(".").replace("e+0", "e")
+    )
+
+
+def print_tables(tables: Iterable[Table]) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 400  # a file or a pipe gets whole rows
+    for table in tables:
+        shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for i, column in enumerate(table.columns):
+            figures = all(len(row[i]) < 24 for row in table.rows)
+            shown.add_column(Text(column), justify="right" if i and figures else "left", overflow="fold")
+        for row in table.rows:
+            shown.add_row(*map(Text, row))
+        console.print(Text(table.title, "bold"), shown, sep="\n")
+        console.print(Text(table.note + "\n" if table.note else ""))
+
+
+def markdown(table: Table) -> str:
+    lines = [table.columns, ["---"] * len(table.columns), *table.rows]
+    grid = "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |\n" for line in lines)
+    return f"### {table.title}\n\n{grid}" + (f"\n{table.note}\n" if table.note else "")
