@@ -1,6 +1,6 @@
 """Messages on a serial line: a flag byte on each side, byte stuffing and a CRC-16.
 
-`firmware/core/framing.c` is the other end. Both pass `tests/firmware/vectors.txt`.
+`firmware/core/framing.c` is the other end. Both pass `tests/firmware/vectors.toml`.
 """
 
 from binascii import crc_hqx
