@@ -57,7 +57,7 @@ class Predictor:
         x = np.linalg.matrix_power(self._a, unknown) @ x
         for back in range(behind - unknown, 0, -1):
             x = self._a @ x + self._b @ self._inputs[-back]
-        self.x = x
+        self.x = np.asarray(x, dtype=np.float64)
         return self.x
 
     def advance(self, u: ArrayLike) -> NDArray[np.float64]:
@@ -65,5 +65,5 @@ class Predictor:
         applied = np.array(u, dtype=float).reshape(self._b.shape[1])
         self._inputs.append(applied)
         self.step += 1
-        self.x = self._a @ self.x + self._b @ applied
+        self.x = np.asarray(self._a @ self.x + self._b @ applied, dtype=np.float64)
         return self.x

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,6 +68,16 @@ def test_a_client_fails_safe_and_reconnects(rig):
         receiver.start()
         wait_for(lambda: not inbox.is_stale(1))
         assert inbox.latest(1).x == [1]
+
+
+def test_the_manuals_example_runs(rig, monkeypatch):
+    for daemon, name in zip(rig.pair("--policy", "all"), ("receiver.sock", "sensor.sock"), strict=True):
+        (rig.folder / name).symlink_to(daemon.socket)
+    page = (Path(__file__).parents[2] / "docs/socket.md").read_text()
+    monkeypatch.chdir(rig.folder)
+    names = {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    assert names["reply"] == (0, True, "policy")
 
 
 def test_the_client_imports_nothing_heavy():

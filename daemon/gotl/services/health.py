@@ -58,7 +58,7 @@ def _sender_findings(endpoint: SenderEndpoint, cap_hz: float, now_ms: float) -> 
         )
     elif endpoint.state in _REFUSALS:
         problems.append(_REFUSALS[endpoint.state])
-    elif loop.window.loss > HIGH_LOSS:
+    elif min(loop.window.loss, loop.window.recent_loss) > HIGH_LOSS:  # the long average outlasts an outage
         problems.append(
             f"{loop.window.loss:.0%} of frames are lost; the channel is crowded or the signal is weak"
         )
