@@ -32,6 +32,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "codebook eval": (_MODELS + "codebook:evaluate", "Score a codebook."),
     "bench control": (_MODELS + "bench_control:control", "Control error of every policy, side by side."),
     "bench latency": (_MODELS + "bench_latency:latency", "The daemons' overhead, beside their peers."),
+    "bench ingest": (_MODELS + "bench_ingest:ingest", "What it costs a trainer to take in a large fleet."),
     "bench codebook": (_MODELS + "bench_codebook:codebook", "Return of every codebook, side by side."),
 }
 

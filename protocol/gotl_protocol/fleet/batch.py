@@ -137,6 +137,10 @@ def id_of(batch: bytes) -> BatchId:
     return BatchId(boot, seq)
 
 
+def renamed(batch: bytes, batch_id: BatchId) -> bytes:
+    return _PREFIX.pack(_MAGIC, FORMAT, *batch_id) + batch[_PREFIX.size :]
+
+
 def open_batch(batch: bytes) -> tuple[BatchId, Header, list[bytes]]:
     """Return the batch's name, its header, and the records of each series. Raises `Refused`."""
     batch_id, unpacker = id_of(batch), zlib.decompressobj()

@@ -11,18 +11,23 @@ from collections import deque
 from typing import NamedTuple
 
 BLOCK_SAMPLES = 25
-LEAST_BASELINE_BLOCKS = 24
+LEAST_BASELINE_BLOCKS = 32
 _BASELINE_BLOCKS = 120
 
 _ERROR_TOLERANCE = math.log(1.2)
 # These are in units of the baseline's own scatter.
-_ERROR_SLACK = 0.5
-_ERROR_STEP = 3.0
-_ERROR_ALARM = 10.0
+_ERROR_SLACK = 0.25
+_ERROR_STEP = 1.0
+_ERROR_ALARM = 12.0
 _LEAST_SCATTER = 0.25
+# One block this far above the worst of the baseline is not given the benefit of the doubt.
+_RUNAWAY = math.log(1e4)
 
-_LOSS_TOLERANCE = 0.2
-_LOSS_ALARM = 3.0
+_ZERO = 1e-300
+_LOG_ZERO = math.log(_ZERO)
+
+_LOSS_TOLERANCE = 0.15
+_LOSS_ALARM = 2.0
 
 
 class Block(NamedTuple):
@@ -40,7 +45,7 @@ class Watch:
         self._history: deque[Block] = deque(maxlen=_BASELINE_BLOCKS)
         self._samples, self._squared = 0, 0.0
         self._baseline: Block | None = None
-        self._scatter = self._error_evidence = self._loss_evidence = 0.0
+        self._scatter = self._worst = self._error_evidence = self._loss_evidence = 0.0
         self._trial: deque[Block] = deque(maxlen=_BASELINE_BLOCKS)
 
     @property
@@ -53,7 +58,7 @@ class Watch:
         self._squared += squared_deviation
         if (count := self._samples) < BLOCK_SAMPLES:
             return
-        block = Block(math.log(min(max(self._squared / count, 1e-300), 1e300)), loss)
+        block = Block(math.log(min(max(self._squared / count, _ZERO), 1e300)), loss)
         self._samples, self._squared = 0, 0.0
         if self._baseline is None:
             self._history.append(block)
@@ -68,6 +73,7 @@ class Watch:
         self._samples, self._squared = 0, 0.0
         errors, losses = zip(*self._history, strict=True)
         self._baseline = Block(statistics.median(errors), statistics.median(losses))
+        self._worst = max(errors)
         # A mean distance, unlike a median one, grows with the excursions that the old model also had.
         distance = statistics.fmean(min(abs(error - self._baseline.log_error), 3.0) for error in errors)
         self._scatter = max(1.25 * distance, _LEAST_SCATTER)
@@ -95,9 +101,11 @@ class Watch:
             step = (rise - _ERROR_TOLERANCE) / self._scatter - _ERROR_SLACK
             self._error_evidence = max(0.0, self._error_evidence + min(step, _ERROR_STEP))
         self._loss_evidence = max(0.0, self._loss_evidence + block.loss - baseline.loss - _LOSS_TOLERANCE)
-        if self._error_evidence > _ERROR_ALARM:
-            recent = statistics.fmean(each.log_error for each in list(self._trial)[-4:])
+        if self._judge_error and block.log_error > self._worst + _RUNAWAY and self._worst > _LOG_ZERO:
+            self.fault = "its error ran away, to over 100 times the worst before"
+        elif self._error_evidence > _ERROR_ALARM:
+            recent = statistics.median(each.log_error for each in list(self._trial)[-12:])
             factor = math.exp(min(recent - baseline.log_error, 700.0))
-            self.fault = f"its squared error rose to {factor:.3g} times what it was"
+            self.fault = f"its typical squared error rose to {factor:.3g} times what it was"
         elif self._loss_evidence > _LOSS_ALARM:
             self.fault = f"its loss rose from {baseline.loss:.0%} to {block.loss:.0%}"
