@@ -90,7 +90,7 @@ def _replay(loops: Any, samples: Any, decisions: Any, acks: Any, unit: float, st
             acked += 1
         set_reference(loop.signal, reference[k], x.shape[1])
         take_sample(loop, x[k], x.shape[1], time_ms[k])
-        states[0][k], states[1][k], states[2][k] = paper_state(loop, unit)
+        states[0][k], states[1][k], states[2][k] = paper_state(loop, unit, True)
         loop.waiting = admitted[k] and not sent[k]
         if sent[k]:
             seq[k] = open_frame(loop.window, loop.signal.tick, asked[k], time_ms[k])

@@ -23,11 +23,14 @@ _GRID = (
 _LARGEST_X = 1e9
 
 
-def paper_state(loop: Loop, unit: float = 1.0) -> tuple[int, int, float]:
+def paper_state(loop: Loop, unit: float = 1.0, late_acks: bool = False) -> tuple[int, int, float]:
     """Return the tags, round(100 T) and the quantised deviation, as known when the newest sample is decided.
 
     The tags take two bits each, the previous step's lowest. T is in packets per millisecond. The
     deviation is in multiples of `unit`, since the paper's grid suits a plant whose noise is 1.
+
+    The authors ignore an ACK that comes after the timeout. Our networks count `late_acks`: a trace holds
+    round trips but not timeouts, so only then can the trainer find exactly the state that the daemon saw.
     """
     window, tick = loop.window, loop.signal.tick
     tags = SENT_UNACKED if loop.waiting else DROPPED
@@ -39,11 +42,12 @@ def paper_state(loop: Loop, unit: float = 1.0) -> tuple[int, int, float]:
         age = tick - window.tick[slot]
         if age > THROUGHPUT_STEPS:
             break
-        if window.fate[slot] == ACKED:
+        answered = window.rtt_ms[slot] > 0.0 if late_acks else window.fate[slot] == ACKED
+        if answered:
             acked += 1
             total_rtt_ms += window.rtt_ms[slot]
         if 1 <= age <= TAG_STEPS and tag_at(tags, age) == DROPPED:
-            tags |= (SENT_ACKED if window.fate[slot] == ACKED else SENT_UNACKED) << (2 * age - 2)
+            tags |= (SENT_ACKED if answered else SENT_UNACKED) << (2 * age - 2)
     throughput = min(int(100 * acked / total_rtt_ms + 0.5), TOP_THROUGHPUT) if acked else 0
     return tags, throughput, quantise(deviation(loop) / unit)
 
