@@ -1,0 +1,98 @@
+import math
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gotl.codecs import load_codec
+from gotl_protocol.codebook import Encoders, SymbolCodec
+from gotl_protocol.codecs import MAX_PAYLOAD_BYTES, CodecError
+from gotl_protocol.errors import GotlError
+from gotl_protocol.logcode import round_trip
+
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+
+
+def symbol_codec(*tables):
+    return SymbolCodec(Encoders(format=1, symbols=[max(t) + 1 for t in tables], encoders=list(tables)))
+
+
+@seeded
+@given(st.integers(1, 300), st.lists(st.integers(0, 299), min_size=1, max_size=60))
+def test_symbols_arrive_packed_to_within_a_bit(symbols, observations):
+    codec = symbol_codec([observation % symbols for observation in range(300)])
+    payload = codec.encode(list(map(float, observations)))
+    assert codec.decode(payload) == [observation % symbols for observation in observations]
+    assert len(payload) <= math.ceil((len(observations) * math.log2(max(symbols, 2)) + 1) / 8)
+
+
+def test_a_table_for_each_agent_takes_pairs():
+    codec = symbol_codec([1, 0], [0, 2, 1])
+    assert codec.decode(codec.encode([2, 1, 1, 0])) == [2, 2, 1, 1]
+    for values, message in (
+        ([1], "agent, observation"),
+        ([3, 0], "agents 1 to 2"),
+        ([1, 2], "observation 2"),
+    ):
+        with pytest.raises(CodecError, match=message):
+            codec.encode(values)
+
+
+@pytest.mark.parametrize("observation", [0, -1, 1.5, 3, 1e300])
+def test_what_is_no_observation_is_refused(observation):
+    with pytest.raises(CodecError, match="no observation"):
+        symbol_codec([-1, 0, 1]).encode([observation])
+
+
+def test_one_changed_entry_changes_the_id():
+    assert symbol_codec([0, 1, 1]).id == symbol_codec([0, 1, 1]).id != symbol_codec([0, 1, 0]).id
+
+
+@pytest.mark.parametrize("codec", [symbol_codec([0, 0, 1]), symbol_codec([0, 1, 2]), load_codec("log11")])
+def test_the_longest_sample_fits_a_frame_and_a_longer_is_refused(codec):
+    assert len(codec.encode([2] * codec.max_length)) <= MAX_PAYLOAD_BYTES
+    with pytest.raises(CodecError, match="components"):
+        codec.encode([2] * (codec.max_length + 1))
+
+
+@seeded
+@given(st.binary(max_size=MAX_PAYLOAD_BYTES))
+def test_any_payload_gives_finite_values_or_a_codec_error(payload):
+    for codec in (symbol_codec([0]), symbol_codec([1], [2]), load_codec("log8"), load_codec("log13")):
+        with suppress(CodecError):
+            values = codec.decode(payload)
+            assert values and all(map(math.isfinite, values))
+
+
+@seeded
+@given(st.integers(8, 16), st.lists(st.floats(-1e18, 1e18), min_size=1, max_size=48))
+def test_the_wire_carries_what_the_simulator_rounds_to(bits, values):
+    codec, rounded = load_codec(f"log{bits}"), list(values)
+    round_trip(values, len(values), bits, rounded)
+    payload = codec.encode(values)
+    assert codec.decode(payload) == rounded and len(payload) == math.ceil(len(values) * bits / 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "decades", "error"),
+    [("log8", 3, 0.22), ("log12", 3, 0.012), ("log12", 9, 0.03), ("log12", 18, 0.06), ("log16", 18, 0.004)],
+)
+def test_the_error_is_relative_whatever_the_neighbours(name, decades, error):
+    codec = load_codec(name)
+    for i in range(-2000, 2001):
+        value = -(10 ** (decades * i / 2000))
+        huge, got, zero = codec.decode(codec.encode([1e18, value, 0.0]))
+        assert abs(got / value - 1) < error and zero == 0 and huge > 5e17
+
+
+def test_a_value_past_the_range_is_refused_not_clipped():
+    with pytest.raises(CodecError, match="too large for log12"):
+        load_codec("log12").encode([1e19])
+
+
+def test_a_wrong_name_or_file_says_what_to_give(tmp_path):
+    (tmp_path / "task.toml").write_text("size = 8")
+    for spec, message in (("log4", "log8 to log16"), (tmp_path / "task.toml", "not a codebook")):
+        with pytest.raises(GotlError, match=message):
+            load_codec(str(spec))
