@@ -20,7 +20,9 @@ ASK_EVERY_FRAMES = 24
 ASK_EVERY_MS = 1000.0
 _ASK_AGAIN_MS = 250.0
 _DONE_TIMEOUT_MS = 150.0  # a report lost on the serial line must not silence the loop
+_SHORTEST_SERVICE_MS = 1.0
 _SHARE_GAIN = 1 / 32
+_RECENT_SHARE_GAIN = 1 / 6
 
 
 @dataclass(slots=True)
@@ -33,6 +35,12 @@ class Loop:
     waiting_ask: bool = False
     send_at_ms: float = 0.0
     radio_busy: bool = False
+    # How much longer than its best time the radio takes over a frame. It senses load at no cost in ACKs.
+    least_service_ms: float = math.inf
+    done_ms: float = -math.inf
+    excess: float = 0.0  # for the last frame
+    contention: float = 0.0  # for a frame that finds the radio rested, so it waits only for the channel
+    lag: float = 0.0  # for a frame close behind another
     last_frame_ms: float = -math.inf
     admitted_tick: int = -1  # the newest admitted sample
     sent_tick: int = -1  # the newest sample sent
@@ -40,6 +48,7 @@ class Loop:
     sent_ms: float = -math.inf
     sent_history: int = 0  # bit i: whether the sample i steps before the newest was admitted
     admitted_share: float = 0.0
+    recent_share: float = 0.0
     replaced: int = 0  # admitted samples that gave way to a newer one
     guard: Guard = field(default_factory=Guard)
     signal: Signal = field(default_factory=Signal)
@@ -75,6 +84,7 @@ def settle(loop: Loop, decision: Decision, now_ms: float) -> tuple[bool, int]:
         loop.admitted_tick = signal.tick
         loop.sent_history |= 1
     loop.admitted_share += (float(admitted) - loop.admitted_share) * _SHARE_GAIN
+    loop.recent_share += (float(admitted) - loop.recent_share) * _RECENT_SHARE_GAIN
     return admitted, reason
 
 
@@ -120,11 +130,20 @@ def open_keepalive(loop: Loop, ask_ack: bool, now_ms: float) -> int:
     return open_frame(loop.window, NO_SAMPLE, ask_ack, now_ms)
 
 
-def on_done(loop: Loop, on_air: bool) -> None:
+def on_done(loop: Loop, on_air: bool, now_ms: float) -> None:
     """The radio has finished with the last frame that it was given."""
     if loop.radio_busy and not on_air:
         mark_lost(loop.window, loop.window.next_seq - 1, True)
+    elif loop.radio_busy:
+        service_ms = max(now_ms - loop.last_frame_ms, _SHORTEST_SERVICE_MS)
+        loop.least_service_ms = min(service_ms, loop.least_service_ms * 1.002)
+        loop.excess = excess = min(service_ms / loop.least_service_ms - 1, 2.0)
+        if loop.last_frame_ms - loop.done_ms > 2.5 * loop.least_service_ms:
+            loop.contention += (excess - loop.contention) * _SHARE_GAIN
+        else:
+            loop.lag += (excess - loop.lag) * _SHARE_GAIN
     loop.radio_busy = False
+    loop.done_ms = now_ms
 
 
 def on_new_peer(loop: Loop) -> None:

@@ -187,10 +187,10 @@ def test_a_sample_of_another_length_changes_nothing():
 def test_holding_sends_only_the_newest_when_the_radio_is_free():
     world = World()
     sender = world.connected(hold=True)
-    sender.on_done(True)
-    sender.on_done(True)
+    sender.on_done(True, world.now_ms)
+    sender.on_done(True, world.now_ms)
     world.stream(sender, 4)
-    sender.on_done(True)
+    sender.on_done(True, world.now_ms)
     world.run(20)
     assert world.steps() == [0, 3]
     world.close(sender)

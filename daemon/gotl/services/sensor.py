@@ -184,8 +184,9 @@ class SensorService(Service[SensorConfig, SensorFiles]):
 
     def on_done(self, loop: int, on_air: bool) -> None:
         if loop in self.loops:
-            self.loops[loop].on_done(on_air)
-            self._poll(self.loops[loop], self.now())
+            now_ms = self.now()
+            self.loops[loop].on_done(on_air, now_ms)
+            self._poll(self.loops[loop], now_ms)
 
     def on_link(self, up: bool, detail: str) -> None:
         super().on_link(up, detail)

@@ -197,7 +197,7 @@ def _on_report(member: Member, channel: Channel, event: int, log: list[Row], sco
     if event == DONE:
         member.in_radio -= 1
         if member.in_radio == 0:
-            on_done(member.loop, out.on_air)
+            on_done(member.loop, out.on_air, out.time_ms)
     elif out.uplink:
         if is_new(member.seen, seq) and seq >= window.next_seq - RING:
             mark_seen(member.seen, seq)

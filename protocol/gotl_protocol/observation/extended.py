@@ -11,32 +11,22 @@ from gotl_protocol.signal import Signal
 
 INPUT_NAMES = (
     # x
-    "level",
-    "previous_level",
-    "level_before_previous",
-    "sent_level",
-    "change_since_sent",
-    "move",
-    # tags
-    "sent_1_step_ago",
-    "sent_2_steps_ago",
-    "sent_3_steps_ago",
-    "steps_since_sent",
-    "steps_since_earlier_sent",
-    "round_trips_since_sent",
-    "radio_busy",
-    "time_since_asked",
-    # T
-    "periods_per_round_trip",
-    "queueing",
-    "loss",
-    "recent_loss",
-    "admitted_share",
+    *("level", "previous_level", "level_before_previous", "sent_level", "change_since_sent", "move"),
     # the kind of signal
-    "spread",
-    "jumpiness",
-    "monitor",
-    "vector",
+    *("steps_on_this_side", "spread", "jumpiness", "monitor", "vector"),
+    # tags
+    *(
+        "sent_1_step_ago",
+        "sent_2_steps_ago",
+        "sent_3_steps_ago",
+        "steps_since_sent",
+        "steps_since_earlier_sent",
+    ),
+    *("recent_share", "admitted_share", "round_trips_since_sent", "time_since_asked"),
+    # T
+    *("periods_per_round_trip", "queueing", "loss", "recent_loss"),
+    # the radio's reports
+    *("holding", "radio_busy", "contention", "lag", "last_lag"),
 )
 EXTENDED_INPUTS = len(INPUT_NAMES)
 
@@ -60,26 +50,35 @@ def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     inputs[4] = _squash(change) - 1.5
     inputs[5] = _squash((part.x - part.previous) * mirror) * 0.5
 
+    # The constants only bring each input near the range -1 to 1.
+    inputs[6] = min(abs(part.side_run), 32) / 12 - 0.5
+    inputs[7] = min(_squash(part.spread * per_scale), 4.0) - 1.5
+    inputs[8] = min(_squash(part.mean_move * per_scale), 3.0) - 1.2
+    inputs[9] = float(loop.monitor)
+    inputs[10] = float(signal.count > 1)
+
     rtt_ms = window.least_rtt_ms if window.least_rtt_ms > 0.0 else _UNKNOWN_RTT_MS
-    inputs[6] = float(loop.sent_history >> 1 & 1)
-    inputs[7] = float(loop.sent_history >> 2 & 1)
-    inputs[8] = float(loop.sent_history >> 3 & 1)
-    inputs[9] = min(signal.tick - loop.sent_tick, 20) * 0.15 - 0.75
-    inputs[10] = min(signal.tick - loop.earlier_sent_tick, 20) * 0.15 - 1.5
-    inputs[11] = min((now_ms - loop.sent_ms) / rtt_ms, 3.0) - 2.0
-    inputs[12] = float(loop.radio_busy)
-    inputs[13] = min((now_ms - window.last_ask_ms) / ASK_EVERY_MS, 1.0) * 2 - 1
+    inputs[11] = float(loop.sent_history >> 1 & 1)
+    inputs[12] = float(loop.sent_history >> 2 & 1)
+    inputs[13] = float(loop.sent_history >> 3 & 1)
+    inputs[14] = min(signal.tick - loop.sent_tick, 20) * 0.15 - 0.75
+    inputs[15] = min(signal.tick - loop.earlier_sent_tick, 20) * 0.15 - 1.5
+    inputs[16] = loop.recent_share * 4 - 1
+    inputs[17] = math.sqrt(loop.admitted_share) * 4 - 2
+    inputs[18] = min((now_ms - loop.sent_ms) / rtt_ms, 3.0) - 2.0
+    inputs[19] = min((now_ms - window.last_ask_ms) / ASK_EVERY_MS, 1.0) * 2 - 1
 
-    inputs[14] = math.log(0.2 + min(rtt_ms / max(signal.period_ms, 1e-3), 20.0))
-    inputs[15] = min(max(window.srtt_ms / rtt_ms - 1, 0.0), 3.0) - 0.5
-    inputs[16] = window.loss * 5 - 1
-    inputs[17] = (window.recent_loss - window.loss) * 5
-    inputs[18] = math.sqrt(loop.admitted_share) * 4 - 2
+    inputs[20] = math.log(0.2 + min(rtt_ms / max(signal.period_ms, 1e-3), 20.0))
+    inputs[21] = min(max(window.srtt_ms / rtt_ms - 1, 0.0), 3.0) - 0.5
+    inputs[22] = math.sqrt(window.loss) * 5 - 1.5
+    inputs[23] = (window.recent_loss - window.loss) * 5
 
-    inputs[19] = min(_squash(part.spread * per_scale), 4.0) - 1.5
-    inputs[20] = min(_squash(part.mean_move * per_scale), 4.0) - 1.2
-    inputs[21] = float(loop.monitor)
-    inputs[22] = float(signal.count > 1)
+    # A link that makes no reports leaves these at zero.
+    inputs[24] = loop.hold - 1.0
+    inputs[25] = float(loop.radio_busy)
+    inputs[26] = (math.sqrt(loop.contention) * 3 - 1.5) * loop.hold
+    inputs[27] = (loop.lag * 2 - 1.5) * loop.hold
+    inputs[28] = loop.excess
     return change
 
 

@@ -44,7 +44,7 @@ def observe(observation: int, unit: float, loop: Loop, now_ms: float, inputs: li
     """Fill `inputs`, and return the size to compare with the card's `trained_range`."""
     if observation == EXTENDED:
         return observe_extended(loop, now_ms, inputs)
-    tags, throughput, x = paper_state(loop, unit)
+    tags, throughput, x = paper_state(loop, unit, observation == PAPER)
     if observation == PAPER:
         encode_paper(tags, throughput, x, inputs)
     else:

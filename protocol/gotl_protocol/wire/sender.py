@@ -211,16 +211,16 @@ class SenderEndpoint:
         elif sent.channel is self.channel:
             self.dialer.dial()
 
-    def on_done(self, on_air: bool) -> None:
+    def on_done(self, on_air: bool, now_ms: float) -> None:
         self._in_radio = max(0, self._in_radio - 1)
         if self._in_radio == 0:
-            core.on_done(self.loop, on_air)
+            core.on_done(self.loop, on_air, now_ms)
 
     def on_link(self, up: bool) -> None:
         if up and not self._link_up:
             self._in_radio = 0
             self._unanswered_ms = math.inf
-            core.on_done(self.loop, True)
+            self.loop.radio_busy = False
         self._link_up = up
 
     def close(self, now_ms: float) -> None:
@@ -305,7 +305,7 @@ class SenderEndpoint:
         self._handed_ms = now_ms
         self._in_radio += taken
         if not self._in_radio:
-            core.on_done(self.loop, False)
+            core.on_done(self.loop, False, now_ms)
 
     def _on_ack(self, frame: bytes, seq: int, sent: _Sent, now_ms: float) -> None:
         window = self.loop.window

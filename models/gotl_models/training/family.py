@@ -1,0 +1,146 @@
+"""The plants, networks and loads that a model is trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gotl.plants.spec import PlantSpec, load_plant
+from gotl_models.network.spec import Network, load_network
+
+T = TypeVar("T")
+
+WARMUP_S = 2.0
+CHURN_S = (10.0, 5.0)
+
+_KINDS = (*["linear"] * 4, "held", "tank", "cart-pole", "walk", "walk", "jumps", "jumps", "smooth")
+_LOOP_STEPS = 10_000  # in one run, over all its loops
+_LEAST_STEPS, _MOST_STEPS = 1000, 4000
+
+
+@dataclass(frozen=True)
+class Case:
+    """Loops that share a channel, all on the model in training."""
+
+    network: Network
+    plants: tuple[PlantSpec, ...]
+    churn: bool = False
+    hold: bool = True
+
+    @property
+    def seconds(self) -> float:
+        steps = min(max(_LOOP_STEPS / len(self.plants), _LEAST_STEPS), _MOST_STEPS)
+        return WARMUP_S + steps * min(plant.period_ms for plant in self.plants) / 1000
+
+
+def general_cases(count: int, rng: np.random.Generator) -> list[Case]:
+    """What the default model has to cope with. Nearly half are the paper's loops on the fitted testbeds."""
+    testbeds = [load_network("testbed"), load_network("testbed-strict")]
+    standard = load_network("ieee802154")
+    paper = [load_plant("lqg"), load_plant("pid")]
+    cases = []
+    for kind in np.arange(count) / count:
+        if kind < 0.45:
+            loops = _pick(rng, (1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 10))
+            kinds = _pick(rng, (paper[:1], paper[1:], paper))
+            network, churn = _pick(rng, testbeds), loops >= 4 and rng.random() < 0.25
+            case = Case(network, _team(kinds, loops), churn, hold=rng.random() < 0.85)
+        elif kind < 0.57:
+            # A real serial line adds jitter of its own, which must not pass for congestion.
+            jitter_ms = standard.in_jitter_ms + _pick(rng, (0.0, 0.0, 1.0))
+            network = standard.changed(receivers=_pick(rng, ("shared", "per-loop")), in_jitter_ms=jitter_ms)
+            case = Case(network, _team([_pick(rng, paper)], _pick(rng, (1, 1, 2, 3, 5, 10, 15, 20, 30))))
+        elif kind < 0.65:
+            network = _impaired(_pick(rng, (standard, standard, *testbeds)), rng)
+            growth = 1.2 ** min(
+                1.0, 40 / (network.delay_ms + network.burst_share * 10 * network.burst_ms + 1)
+            )
+            plant = _changed(_pick(rng, paper), A=growth)
+            case = Case(network, _team([plant], _pick(rng, (1, 2, 3, 5))), hold=rng.random() < 0.7)
+        else:
+            network = _pick(rng, (standard, *testbeds))
+            kinds = [any_plant(rng) for _ in range(_pick(rng, (1, 1, 2)))]
+            kinds = [_changed(plant, period_ms=kinds[0].period_ms) for plant in kinds]
+            loops = _pick(rng, (1, 3, 10, 20) if network is standard else (1, 2, 3, 5, 5, 8, 8))
+            if all(plant.monitor for plant in kinds):
+                loops += _pick(rng, (0, loops))
+            case = Case(network, _team(kinds, loops), hold=rng.random() < 0.85)
+        cases.append(case)
+    return cases
+
+
+def cases_for(
+    network: Network, plants: Sequence[PlantSpec], most_loops: int, count: int, rng: np.random.Generator
+) -> list[Case]:
+    """One deployment at each load up to its own. Without `plants`, any plant may run on it."""
+    paper = [load_plant("lqg"), load_plant("pid")]
+    cases = []
+    for number in range(count):
+        # The full load comes up most often: it is the one that the deployment runs at, and the hardest.
+        loops = most_loops if number % 3 == 0 else int(rng.integers(1, most_loops + 1))
+        kinds = plants or [any_plant(rng) if rng.random() < 0.5 else _pick(rng, paper)]
+        first = int(rng.integers(len(kinds)))
+        cases.append(Case(network, _team([*kinds[first:], *kinds[:first]], loops)))
+    return cases
+
+
+def any_plant(rng: np.random.Generator) -> PlantSpec:
+    """A plant or a monitored signal of some kind, at some period."""
+    period_ms = _pick(rng, (2.0, 5.0, 10.0, 10.0, 10.0, 10.0, 20.0, 50.0))
+    kind = _pick(rng, _KINDS)
+    sensor = {"quantum": _pick(rng, (0, 0, 0, 0.5, 2)), "missed": _pick(rng, (0, 0, 0, 0.1))}
+    if kind in ("tank", "cart-pole"):
+        plant = load_plant(kind)
+        if kind == "tank" and rng.random() < 0.5:
+            plant = _changed(plant, set_point={"values": [2.4, 2.6, 2.3], "every_s": 7, "told": False})
+        return plant
+    values: dict[str, Any] = {"period_ms": period_ms, "noise": 1.0, "sensor": sensor}
+    if kind == "linear":
+        # Whatever the period, the plant grows no faster in time than the paper's does.
+        values |= {"A": _pick(rng, (rng.uniform(0.85, 1.2), 1.2)) ** min(1.0, period_ms / 10), "B": 1.0}
+        values["controller"] = {"kind": "lqg", "R": _pick(rng, (0.1, 1.0, 10.0))}
+        if rng.random() < 0.15:
+            values |= {"noise": _pick(rng, (0.0, 0.05)), "A": min(values["A"], 1.02), "sensor": {}}
+            values["disturbance"] = {"size": 10.0, "every_s": period_ms * rng.uniform(0.05, 0.2)}
+    elif kind == "held":
+        speed = min(1.0, period_ms / 10)
+        values |= {"A": rng.uniform(0.95, 1.02) ** speed, "B": speed}
+        values["controller"] = {"kind": "pid", "estimator": "hold", "Kp": rng.uniform(0.05, 0.15)}
+    elif kind == "walk":
+        values["A"] = _pick(rng, (0.95, 0.99, 1.0))
+    elif kind == "jumps":
+        values |= {
+            "A": 1.0,
+            "noise": _pick(rng, (0.0, 0.01, 0.1)),
+            "sensor": {"noise": _pick(rng, (0, 0.05))},
+        }
+        values["disturbance"] = {"size": 10.0, "every_s": period_ms * rng.uniform(0.02, 0.15)}
+    else:
+        turn = rng.uniform(0.02, 0.2)
+        values |= {"A": [[0.999, turn], [-turn, 0.96]], "noise": [0, 1], "weights": [1, 0.2]}
+    if "controller" in values and rng.random() < 0.3:
+        steps = {"values": [0, *rng.uniform(-25, 25, 3)], "every_s": rng.uniform(0.3, 0.8) * period_ms}
+        values["set_point"] = steps | {"told": rng.random() < 0.4}
+    return PlantSpec.model_validate(values)
+
+
+def _impaired(network: Network, rng: np.random.Generator) -> Network:
+    kind = rng.integers(3)
+    if kind == 0:
+        return network.changed(loss=rng.uniform(0.05, 0.3))
+    if kind == 1:
+        return network.changed(burst_share=rng.uniform(0.05, 0.2), burst_ms=rng.uniform(20, 100))
+    return network.changed(delay_ms=rng.uniform(10, 100), jitter_ms=rng.uniform(0, 10))
+
+
+def _team(kinds: Sequence[PlantSpec], loops: int) -> tuple[PlantSpec, ...]:
+    return tuple(kinds[i % len(kinds)] for i in range(loops))
+
+
+def _changed(plant: PlantSpec, **values: Any) -> PlantSpec:
+    return PlantSpec.model_validate(plant.model_dump(exclude_unset=True) | values)
+
+
+def _pick(rng: np.random.Generator, choices: Sequence[T]) -> T:
+    return choices[rng.integers(len(choices))]
