@@ -119,7 +119,7 @@ def test_the_stored_sample_opens_and_keeps_its_score():
         ({"format": None}, "not a codebook"),
         ({"symbols": [1]}, "may hold only"),
         ({"encoders": [[-1, 0, 1]]}, "do not fit"),
-        ({"task": {"size": 9}}, "do not fit"),
+        ({"task": {"size": 9, "goal": 7}}, "do not fit"),
         ({"controller": {"kind": "relay", "actions": [0, 1]}}, "do not fit"),
         ({"controller": {"kind": "dqn", "memory": 1, "weights": [[[1]]], "biases": [[0]]}}, "do not fit"),
     ],

@@ -111,6 +111,7 @@ def test_a_task_too_large_is_refused_with_its_size():
     ("values", "message"),
     [
         ({"size": 100_000}, "10,000,000,000 cells"),
+        ({}, "give the 'goal'"),
         ({"size": 4}, "goal 22 is off the grid"),
         ({"size": 8, "width": 8}, "either size"),
         ({"walls": [22]}, "both the goal and a wall"),

@@ -176,9 +176,13 @@ def load_task(name: str, **changes: float | None) -> Task:
 
 
 def parse_task(values: Mapping[str, Any], source: str) -> Task:
-    if {key.lower() for key in values} & (Tables.model_fields.keys() - _Task.model_fields.keys()):
+    keys = {key.lower() for key in values}
+    if keys & (Tables.model_fields.keys() - _Task.model_fields.keys()):
         return validate(values, Tables, source)
-    return validate(values, Rendezvous, source)
+    task = validate(values, Rendezvous, source)
+    if "goal" not in keys:
+        raise GotlError(f"{source}: give the 'goal' of a rendezvous, or the tables of another task")
+    return task
 
 
 def changed(task: Task, **changes: float | None) -> Task:

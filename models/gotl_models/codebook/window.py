@@ -15,7 +15,7 @@ STEPS = 500_000
 _BATCH = 5000
 
 
-class Window(gymnasium.Env[Array, int]):
+class Window(gymnasium.Env[Array, Any]):
     """The task as the controller has it: one-hot symbols, newest first. A missing message is all zeros."""
 
     def __init__(

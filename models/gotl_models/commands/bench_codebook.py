@@ -62,7 +62,7 @@ def codebook(
     if as_json:
         print(json.dumps(rows))
         return
-    columns = list(max(lines, key=len))
+    columns = dict.fromkeys(key for line in lines for key in line)
     table = Table(*(column.replace("_", " ") for column in columns), box=None)
     for line in lines:
         table.add_row(*(line.get(column, "") for column in columns))

@@ -23,6 +23,8 @@ CODEBOOK = Path(__file__).parents[1] / "codebook" / "data" / "rendezvous.json"
 
 # A symbol that has not come by the end of its step counts as lost.
 _STEP_S = 0.2
+# Agents take turns, as frames that start together collide.
+_TURN_S = 0.04
 _COLOURS = ("cyan", "magenta", "yellow", "green", "blue", "red")
 
 
@@ -52,7 +54,7 @@ class _Game:
         farthest = max(task.distance[cell] for cell in cells)
         episode = Episode([cell + 1 for cell in cells], REWARD_ALL * task.discount ** (farthest - 1))
         while episode.steps < task.horizon and self.plan.goal not in cells:
-            end_s = time.monotonic() + _STEP_S
+            end_s = time.monotonic() + _STEP_S + _TURN_S * (len(cells) - 1)
             symbols = self._exchange(cells, end_s)
             moves = team.moves(symbols)
             believed = {cell for belief in team.beliefs for cell in belief.cell[: belief.count]}
@@ -73,12 +75,17 @@ class _Game:
 
     def _exchange(self, cells: list[int], end_s: float) -> list[int]:
         self._step += 1
+        symbols = [LOST] * len(cells)
+
+        def listen(until_s: float) -> None:
+            while LOST in symbols and (item := self._receiver.receive(until_s - time.monotonic())):
+                if isinstance(item, Sample) and item.step == self._step:
+                    symbols[item.loop - 1] = int(item.x[0])
+
         for sensor, cell in zip(self._sensors, cells, strict=True):
             sensor.send(cell + 1, self._step)
-        symbols = [LOST] * len(cells)
-        while LOST in symbols and (item := self._receiver.receive(end_s - time.monotonic())):
-            if isinstance(item, Sample) and item.step == self._step:
-                symbols[item.loop - 1] = int(item.x[0])
+            listen(time.monotonic() + _TURN_S)
+        listen(end_s)
         return symbols
 
     def _draw(self, cells: list[int], believed: set[int], caption: str) -> None:
@@ -102,7 +109,8 @@ class _Game:
 
 def run(as_json: bool, seconds: float | None, loops: int | None) -> None:
     """Play episodes for `seconds`, and finish the last."""
-    agents, console, episodes = loops or 2, Console(stderr=True, highlight=False), []
+    agents, console = loops or 2, Console(stderr=True, highlight=False)
+    episodes: list[Episode] = []
     console.print(f"starting a radio, a receiver and {agents} sensors", style="dim")
     with Rig() as rig, ExitStack() as stack:
         rig.radio("testbed", agents)
