@@ -3,11 +3,12 @@
 import hashlib
 import time
 
+from gotl_models.demo.fleet import constant_model
 from gotl_models.trainer.registry import trainer_key
 from gotl_protocol.card import MAX_MODEL_BYTES
 from gotl_protocol.fleet.messages import Order, Release, sign
 from gotl_protocol.fleet.topics import model_topic, order_topic
-from support.broker import Fleet, constant_model, plants
+from support.broker import Fleet, plants
 from support.daemons import wait_for
 
 ORDERS = order_topic("default")

@@ -8,24 +8,13 @@ import time
 from contextlib import contextmanager
 
 import aiomqtt
-import numpy as np
 
 from gotl_models.demo.broker import Mosquitto
-from gotl_models.mlp import Layer, Mlp, to_onnx
+from gotl_models.demo.fleet import constant_model
 from gotl_models.trainer.control import ask_trainer
 from gotl_models.trainer.registry import trainer_key
-from gotl_protocol.card import ModelCard
-from gotl_protocol.observation.extended import EXTENDED_INPUTS
 from support.daemons import PATIENCE_S, Daemon, Rig, run_gotl, wait_for
 from support.programs import need
-
-
-def constant_model(name, admit, hidden=1):
-    """A model that gives one answer whatever it sees."""
-    first = Layer(np.zeros((hidden, EXTENDED_INPUTS), np.float32), np.zeros(hidden, np.float32))
-    last = Layer(np.zeros((3, hidden), np.float32), np.array([0, 1 if admit else -1, -2], np.float32))
-    card = ModelCard(name=name, observation="extended", trained_range=1e30, method="constant")
-    return to_onnx(Mlp((first, last)), card)
 
 
 def toml(**values):

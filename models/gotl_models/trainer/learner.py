@@ -67,7 +67,7 @@ class Learner:
     async def _check(self, site: Site) -> None:
         record, after_id = site.record, self._checked_id.get(site.name, self._first_id)
         network = record.network or self._assumed
-        found = await self._in_child("check", site, after_id, network)
+        found = await self._in_child("check", site, after_id, network, site.name in self._suspect)
         if found is None:
             return
         self._checked_id[site.name], errors = found

@@ -18,12 +18,16 @@ from gotl_protocol.errors import GotlError
 
 _MAX_WINDOW_BYTES = 16 * 2**20
 _RAGGED_MS = 8000.0
+_LEAST_FRAMES = 800
 
 
-def check(archive: Path, site: str, after_id: int, network: dict[str, Any]) -> tuple[int, Errors] | None:
+def check(
+    archive: Path, site: str, after_id: int, network: dict[str, Any], for_fit: bool
+) -> tuple[int, Errors] | None:
     """Return the newest batch used and the network's errors; None if too little has come since `after_id`."""
     newest_id, table = _window(archive, site, after_id)
-    if table is None or table.filter("admitted", pl.col("frame_bytes") > 0)["delivered"].count() < MIN_FRAMES:
+    least = MIN_FRAMES if for_fit else _LEAST_FRAMES
+    if table is None or table.filter("admitted", pl.col("frame_bytes") > 0)["delivered"].count() < least:
         return None
     return newest_id, _errors(score_network(Network(**network), table))
 

@@ -1,0 +1,139 @@
+"""Probation, rollouts and drift, on virtual time."""
+
+import pytest
+
+from gotl.plants.spec import load_plant
+from gotl.policies import load_policy
+from gotl_models.network.spec import load_network
+from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
+from gotl_models.sim.traces import simulated_traces
+from gotl_models.trainer import work
+from gotl_models.trainer.archive import Archive
+from gotl_models.trainer.learner import has_drifted
+from gotl_models.trainer.site import Errors, Site, SiteRecord
+from gotl_protocol.errors import GotlError
+from gotl_protocol.fleet.batch import BatchBuilder, BatchId
+from gotl_protocol.fleet.messages import Presence
+from gotl_protocol.fleet.probation import Watch
+from gotl_protocol.fleet.topics import Address
+from gotl_protocol.trace import Arrival, SensorRow
+from support.probation_trials import SILENT, blocks, probation
+
+TESTBED = load_network("testbed")
+
+
+def test_probation_bears_ordinary_noise_and_soon_ends_a_harmful_model():
+    usual, silent = (
+        list(blocks(policy, "lqg", 5, TESTBED, range(500, 508))) for policy in ("paper-lqg", SILENT)
+    )
+    assert sum(probation(run, run) is not None for run in usual) <= 1
+    assert all(probation(*pair) <= 400 for pair in zip(usual, silent, strict=True))
+    doubled = [probation(run, [(2 * squares, loss) for squares, loss in run]) for run in usual]
+    assert doubled.count(None) <= len(usual) / 4
+
+
+@pytest.mark.parametrize(
+    ("judge_error", "error", "loss", "fault"),
+    [(True, 1.0, 0.5, "loss rose from 10% to 50%"), (True, 1e6, 0.1, "ran away"), (False, 1e6, 0.1, "")],
+)
+def test_probation_judges_loss_and_the_error_of_control_loops(judge_error, error, loss, fault):
+    watch = Watch()
+    while not watch.has_baseline:
+        watch.observe(10, 10.0, 0.1)
+    watch.begin_trial(judge_error)
+    for _ in range(10):
+        watch.observe(25, 25 * error, loss)
+    assert fault in watch.fault and watch.has_passed(250) == (not fault)
+
+
+class Sensors:
+    def __init__(self, count):
+        self.site = Site("default", SiteRecord(), lambda event, **_: None)
+        self.names = [f"gw{i:02}/sensor-1" for i in range(count)]
+        self.say(self.names, "steady")
+
+    def say(self, names, stage):
+        for name in names:
+            release = self.site.record.order.release_for(name)
+            facts = {
+                "rollout": release and release.rollout,
+                "stage": stage,
+                "reason": "worse" * (stage == "rolled_back"),
+            }
+            self.site.hear(
+                name, Presence(online=True, role="sensor", takes_models=True, sampling=True, **facts), 0
+            )
+        self.site.review(0)
+
+    def promote(self, digit):
+        number = self.site.add(digit * 64, "m", None, "", 0).number
+        canaries = self.site.choose_canaries([], 0.1, 0)
+        self.site.promote(number, canaries, 500, 0)
+        return canaries
+
+    def states(self):
+        return [version.state for version in self.site.record.versions]
+
+
+def test_the_fleet_waits_for_every_canary():
+    sensors = Sensors(20)
+    first, second = sensors.promote("a")
+    sensors.site.review(0)
+    sensors.say([first], "steady")
+    sensors.say([second], "probation")
+    assert sensors.site.record.order.fleet is None
+    with pytest.raises(GotlError, match="still with its canaries"):
+        sensors.promote("b")
+    sensors.say([second], "steady")
+    assert sensors.states() == ["fleet", "offered"]
+
+
+def test_a_third_of_the_fleet_going_back_takes_the_rest_along_even_after_a_restart():
+    sensors = Sensors(9)
+    for digit in "ab":
+        sensors.say(sensors.promote(digit), "steady")
+    serial = sensors.site.record.order.serial
+    sensors.site = Site("default", sensors.site.record, lambda event, **_: None)
+    sensors.say(sensors.names[1:3], "rolled_back")
+    assert sensors.states() == ["retired", "fleet"]
+    sensors.say(sensors.names[3:4], "rolled_back")
+    assert sensors.states() == ["fleet", "rolled_back"]
+    assert sensors.site.record.order.serial > serial and sensors.site.record.order.fleet.version == 1
+
+
+def test_no_rollout_starts_without_its_canaries():
+    site = Sensors(2).site
+    with pytest.raises(GotlError, match="no sensor"):
+        site.choose_canaries([], 0.1, 1000)
+    site.hear("gw01/sensor-1", Presence(role="sensor"), 0)
+    with pytest.raises(GotlError, match="none of the canaries gw01/sensor-1"):
+        site.choose_canaries(["gw01"], 0.1, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "drifted"), [({}, False), ({"loss": 0.15}, True), ({"delay_ms": 10}, True)]
+)
+def test_drift_is_noticed_in_stored_traces(tmp_path, change, drifted):
+    loop = LoopSpec(load_plant("lqg"), Sender(load_policy("threshold,level=3")))
+    table = simulated_traces(Scenario(TESTBED.changed(**change), [loop] * 4, seconds=60), [1])
+    archive = Archive(tmp_path / "traces.db", 10**8)
+    for seq, rows in enumerate(table.iter_slices(500)):
+        builder = BatchBuilder()
+        for row in rows.drop("run", "u").iter_rows(named=True):
+            if delay_steps := row.pop("delay_steps"):
+                age_ms = 10.0 * delay_steps - 5
+                builder.add(Arrival(row["loop"], 1, row["step"], row["time_ms"] + age_ms, [], age_ms, 25))
+            builder.add(SensorRow(run=1, **row))
+        batch_id = BatchId(b"sensor-1", seq)
+        archive.add([(Address("default", "gw", "sensor-1"), batch_id, builder.encode(batch_id, "", 0.0))])
+    newest_id, errors = work.check(tmp_path / "traces.db", "default", 0, TESTBED.model_dump(), True)
+    assert has_drifted(errors, Errors()) == drifted
+    assert work.check(tmp_path / "traces.db", "default", newest_id, TESTBED.model_dump(), False) is None
+
+
+def test_a_gateway_cannot_make_the_trainer_load_a_class_or_a_file():
+    assert work.find_policy("threshold,level=3", []).card is None
+    assert work.find_policy(load_policy("paper-pid").name, []).card is not None
+    for name in ("os:getpid", "all,x.onnx"):
+        with pytest.raises(GotlError, match="cannot be simulated"):
+            work.find_policy(name, [])
