@@ -380,3 +380,14 @@ async def test_closing_while_opening_leaks_nothing(radio):
     await link.close()
     assert descriptors() == before
     assert link.describe()["state"] == "closed"
+
+
+async def test_a_listener_that_raises_does_not_end_the_link(radio):
+    raised = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: raised.append(context["exception"]))
+    link, heard = SerialLink(radio.url, 1), Recorder()
+    heard.on_link = lambda *_: raised or 1 / 0
+    await link.start(heard)
+    await carries_a_frame(link, radio)
+    await link.close()
+    assert [type(error) for error in raised] == [ZeroDivisionError]
