@@ -1,11 +1,9 @@
-import subprocess
-import sys
-
 import pytest
 
 from gotl_models.traces.sources import read_sources
 from gotl_models.traces.table import read_table
 from gotl_protocol.errors import GotlError
+from support.daemons import run_gotl
 
 # Dropped; ACKed; delivered with its ACK too late; lost, with a leftover of the run before in its place.
 RECORDING = {
@@ -32,8 +30,8 @@ def from_csv(tmp_path, text):
 
 def test_the_command_reads_the_authors_files(tmp_path):
     out = tmp_path / "out.parquet"
-    command = [sys.executable, "-m", "gotl", "traces", "import", record(tmp_path / "a"), "--out", out]
-    assert "3 sent, 2 delivered, 1 ACKed" in subprocess.check_output(command, text=True)
+    result = run_gotl("traces", "import", record(tmp_path / "a"), "--out", out)
+    assert "3 sent, 2 delivered, 1 ACKed" in result.stdout
     assert read_table(out).select(
         "time_ms", "x", "u", "admitted", "delivered", "delay_steps", "rtt_ms"
     ).rows() == [
@@ -42,6 +40,12 @@ def test_the_command_reads_the_authors_files(tmp_path):
         (20.0, [2.0], [1.0], True, True, 7, None),
         (30.0, [1e5], [-2.0], True, False, None, None),
     ]
+
+
+def test_the_command_does_not_write_over_a_recording(tmp_path):
+    states = record(tmp_path) / "states1_4.txt"
+    assert run_gotl("traces", "import", tmp_path, "--out", states).returncode == 2
+    assert states.read_text() == RECORDING["states"]
 
 
 def test_loops_share_a_run_and_folders_do_not(tmp_path):

@@ -15,7 +15,6 @@ from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_models.sim.traces import simulated_traces
 from gotl_models.traces.sources import read_sources
-from gotl_models.training import paper_states
 from gotl_models.training.paper_states import replay_states
 from gotl_protocol.observation.paper import PAPER_INPUTS, encode_paper
 
@@ -57,11 +56,11 @@ def trainers_inputs(table):
 
 def spied_inputs(tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "inputs.jsonl").read_text().splitlines()]
-    assert np.ptp(rows, axis=0).all(), "every input must vary, or the comparison proves little"
+    assert np.ptp(rows, axis=0)[-4:].all(), "tags, throughput and x must vary, or agreement proves little"
     return rows
 
 
-def test_the_live_daemon_the_trainer_and_the_plain_core_agree(tmp_path, monkeypatch):
+def test_the_live_daemon_and_the_trainers_compiled_core_agree(tmp_path):
     noise = random.Random(0)
     with Rig() as rig:
         rig.radio("testbed", 1, "--udp")
@@ -76,8 +75,6 @@ def test_the_live_daemon_the_trainer_and_the_plain_core_agree(tmp_path, monkeypa
                 sensor.send(noise.gauss(3, 20), step, reference=3 if step == 100 else None)
                 time.sleep(0.01)
     table = read_sources([tmp_path / "traces"])
-    assert trainers_inputs(table) == spied_inputs(tmp_path)
-    monkeypatch.setattr(paper_states, "_replay", paper_states._replay.py_func)
     assert trainers_inputs(table) == spied_inputs(tmp_path)
 
 

@@ -1,5 +1,4 @@
 import pickle
-import subprocess
 import sys
 import types
 import zipfile
@@ -15,6 +14,7 @@ from gotl_models.mlp import Layer, Mlp, from_onnx, to_onnx
 from gotl_models.training.paper_weights import import_weights
 from gotl_protocol.card import MAX_MODEL_BYTES, ModelCard
 from gotl_protocol.errors import GotlError
+from support.daemons import run_gotl
 
 SHAPES = {"layer1": (8, 52), "ln1": (8,), "layer2": (8, 8), "ln2": (8,), "layer3": (2, 8)}
 CARD = ModelCard(name="test", observation="paper", trained_range=1, method="test")
@@ -66,7 +66,9 @@ def save(tmp_path, monkeypatch):
 
 def test_an_imported_network_computes_what_torch_would(save, tmp_path):
     w, out = random_weights(), tmp_path / "net.onnx"
-    subprocess.run([sys.executable, "-m", "gotl", "model", "import", save(w), "--out", out], check=True)
+    path = save(w)
+    assert run_gotl("model", "import", path, "--out", path).returncode == 2
+    assert run_gotl("model", "import", path, "--out", out).returncode == 0
     values = inputs = np.linspace(-1, 1, 52)
     for i in "12":
         values = np.maximum(w[f"layer{i}.weight"] @ values + w[f"layer{i}.bias"], 0)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from gotl.files import write_atomic
+from gotl_protocol.errors import UsageError
 
 
 def import_(
@@ -17,6 +18,8 @@ def import_(
     """Convert weights published by the GO RL TL authors. No code from the file is run."""
     from gotl_models.training.paper_weights import import_weights
 
+    if out.exists() and out.samefile(weights):
+        raise UsageError(f"--out {out} would replace the weights; choose another path")
     model = import_weights(weights)
     write_atomic(out, model)
     print(f"{out}: {len(model):,} bytes; use it with --policy {out}")

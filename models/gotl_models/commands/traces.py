@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from gotl_protocol.errors import UsageError
+
 
 def import_(
     sources: Annotated[
@@ -20,6 +22,10 @@ def import_(
     from gotl_models.traces.sources import read_sources
     from gotl_models.traces.table import write_table
 
+    if out.suffix.lower() in (".csv", ".tsv", ".txt"):
+        raise UsageError(
+            f"--out {out} could replace a recording, and the table is Parquet; end it in .parquet"
+        )
     table = read_sources(sources)
     write_table(table, out)
     print(

@@ -35,7 +35,7 @@ class Transitions:
         # For each row and action, the span of `_rows` that holds the matching steps.
         self._first = np.zeros((len(sent), 2), np.int64)
         self._count = np.zeros((len(sent), 2), np.int64)
-        levels = []
+        levels: list[NDArray[np.int32]] = []
         for key in self._likenesses(sent):
             group = np.unique(key, return_inverse=True)[1]
             recorded = 2 * group[usable] + states.admitted[usable]
@@ -72,7 +72,7 @@ class Transitions:
         return int(self._rows[self._first[row, action] + int(chance * self._count[row, action])]) + 1
 
 
-class TraceEnv(gymnasium.Env[Floats, int]):
+class TraceEnv(gymnasium.Env[Floats, np.int64]):
     """Action 0 drops the sample and 1 admits it. `cost` weighs the price of sending against the deviation."""
 
     def __init__(self, transitions: Transitions, cost: float) -> None:
@@ -89,9 +89,9 @@ class TraceEnv(gymnasium.Env[Floats, int]):
         self._row, self._steps = int(self.np_random.choice(self._transitions.starts)), 0
         return self._observation(), {}
 
-    def step(self, action: int) -> tuple[Floats, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.int64) -> tuple[Floats, float, bool, bool, dict[str, Any]]:
         known = self._transitions
-        row = self._row = known.draw(self._row, action, self.np_random.random())
+        row = self._row = known.draw(self._row, int(action), self.np_random.random())
         self._steps += 1
         # Equations 5 and 9. T is zero without an ACK, hence the 1.
         price = action * known.sent_count[row] / (known.states.throughput[row] + 1)
