@@ -258,7 +258,7 @@ async def test_a_full_port_neither_blocks_nor_spins(radio, start, monkeypatch):
     link, heard = await start()
     await fill(radio)
     taken = [link.send(b"%d" % number, 1) for number in range(500)]
-    assert sum(taken) == 1 + serial_outbox.MAX_WAITING
+    assert sum(taken) - serial_outbox.MAX_WAITING in (0, 1)  # the unwritten message is a poll or a frame
     assert link.describe()["drops"]["queue_full"] == 500 - sum(taken)
     assert await is_idle()
     monkeypatch.setattr(serial_link, "SILENT_TICKS", 3)
