@@ -10,7 +10,6 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveFloat,
-    field_validator,
     model_validator,
 )
 
@@ -107,12 +106,14 @@ class PlantSpec(Table):
         """Without a controller the goal is a faithful copy of the signal."""
         return self.controller is None
 
-    @field_validator("format")
+    @model_validator(mode="before")
     @classmethod
-    def _check_format(cls, version: int) -> int:
-        if version > FORMAT:
-            raise ValueError(f"this gotl reads plant files up to format {FORMAT}; upgrade gotl")
-        return version
+    def _check_format(cls, given: Any) -> Any:
+        # Checked first, because a newer file would otherwise be blamed for its unknown keys.
+        for key, version in given.items() if isinstance(given, dict) else ():
+            if key.lower() == "format" and version != FORMAT:
+                raise ValueError(f"this gotl reads plant format {FORMAT}, not {version!r}; upgrade gotl")
+        return given
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:

@@ -14,6 +14,7 @@ from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.progress import progress
 from gotl_models.sim.scenario import Scores
 from gotl_protocol.errors import GotlError, UsageError
+from gotl_protocol.policies.vou import Vou
 
 _MAX_RUNS = 1000
 _TUNING_STEPS = 20_000  # of one loop in one run; a longer run is cut to this for tuning
@@ -52,8 +53,11 @@ def compare(case: Case, specs: Sequence[str], runs: int, seed: int) -> list[Outc
     (group,) = case.groups
     if group.loops > MAX_LOOPS:
         raise UsageError(f"the simulator takes up to {MAX_LOOPS} loops, not {group.loops}")
-    for spec in specs:
-        Entrant(spec).scenario(case)  # any fault shows before the long work
+    for spec in specs:  # any fault shows before the long work
+        rule = load_policy(spec, group.plant).make()
+        if isinstance(rule, Vou) and rule.twin.controller.states != group.plant.states:
+            raise UsageError(f"policy {spec}: its plant file has another number of states than {group.name}")
+        Entrant(spec).scenario(case)
     first = FIRST_REPORTED_SEED + seed * _MAX_RUNS
     outcomes = []
     with progress("simulating", len(specs) * runs) as advance:

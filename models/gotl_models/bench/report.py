@@ -65,7 +65,7 @@ def number(value: float) -> str:
     return (
         f"{value:,.0f}"
         if 1000 <= float(f"{value:.3g}") < 1e5
-        else f"{value:#.3g}".rstrip(".").replace("e+0", "e")
+        else f"{value:#.3g}".rstrip(".").replace("e+0", "e").replace("e+", "e")
     )
 
 
