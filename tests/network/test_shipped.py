@@ -2,10 +2,10 @@
 
 import polars as pl
 import pytest
-from support.admit_patterns import pattern
 
 from gotl_models.network.replay import replay
 from gotl_models.network.spec import load_network
+from support.admit_patterns import pattern
 
 # Loops, send probability, and the delivery without and with ACKs in ns-3 3.37 (lr-wpan, 21-byte frames).
 NS3 = [

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gotl_models.network.objective import Objective
+from gotl_models.network.objective import Batch, Objective
 from gotl_models.network.replay import inputs_of, play
 from gotl_models.network.score import Score, compare, with_loads
 from gotl_models.network.sends import Floats, Sends, sends_of
@@ -24,6 +24,9 @@ with warnings.catch_warnings():
     import cma
 
 MIN_FRAMES = 2000
+_MIN_LOAD_RATIO = 1.5
+_LOAD_BLOCK_STEPS = 300
+_CHANCE = 6 / math.sqrt(_LOAD_BLOCK_STEPS)  # the spread that a steady rate shows in such blocks, with room
 _MIN_RUNS_TO_HOLD_OUT = 3
 _POPULATION = 16
 _GENERATIONS = 260
@@ -53,12 +56,19 @@ _FITTED = {
     "data_air_ms": (0.5, 0.01, 500),
     "ack_air_ms": (0.5, 0.01, 500),
     "loss": (0.03, 0, 1),
+    "burst_share": (0.02, 0, 0.9),
+    "burst_ms": (10.0, 10, 60_000),
+    "delay_ms": (1.0, 0, 500),
+    "jitter_ms": (1.0, 0, 500),
 }
 _UNIT, _LOWEST, _HIGHEST = np.array(list(_FITTED.values()), float).T
 _DATA_AIR, _ACK_AIR = (list(_FITTED).index(key) for key in ("data_air_ms", "ack_air_ms"))
 _WHOLE = ("queue_frames", "attempts")
 # What the traces leave open stays near the start.
 _PULL = 2e-5
+# Two readings must earn their place by this factor in distance: rests between queued frames only, which
+# promises rates that the traces may never have shown, and bursts, which would lose loops in simulation.
+_MARGIN = 1.15
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ def fit_network(
 ) -> Fit:
     """Fit on two thirds of `table` and score on the rest. The result depends only on the arguments.
 
-    The search begins at `start`, whose other keys (receivers, rest_after, bursts...) are kept; without one it
+    The search begins at `start`, whose other keys (receivers, rest_after, byte_ms...) are kept; without one it
     tries the shipped networks first. Time grows with `effort`, and hardly with the table. `advance` is called
     with shares of the work that add up to 1. Raises GotlError if the traces cannot support a fit.
     `any_load` accepts traces of a single load, for a model that is to be used near that load only.
@@ -88,8 +98,12 @@ def fit_network(
     starts = [start] if start else _usual_starts()
     sends = sends_of(table, starts[0].tick_jitter_ms, seed)
     _check_support(sends)
-    if not any_load:
-        _check_loads(sends)
+    low, high = _loads(sends)
+    if not any_load and (high < _MIN_LOAD_RATIO * low or high - low < _CHANCE * math.sqrt(high)):
+        raise GotlError(
+            f"the traces show one load only ({low:.2f} to {high:.2f} frames a step), so they cannot tell how "
+            "the network behaves at others; add runs with more or fewer loops, or use 'gotl probe'"
+        )
     held, part = _hold_out(sends)
     objective = Objective(sends, ~held)
     rng = np.random.default_rng(seed)
@@ -99,20 +113,26 @@ def fit_network(
     plan = [sizes[:trial]] * len(starts) + [sizes[trial:]]
     work = sum(int(stage.sum()) for stage in plan)
     with ThreadPoolExecutor(threads or min(os.cpu_count() or 1, 8)) as pool:
-        searches = [_Search(network, objective, pool, rng) for network in starts]
+        roughly = partial(_roughly, objective=objective, batch=objective.batch(_BATCH_FRAMES[1], rng))
+        searches = [_Search(network, objective, pool, rng) for network in pool.map(roughly, starts)]
         for index, stage in enumerate(plan):
             if index < len(searches):
                 search = searches[index]
             else:
                 batch = objective.batch(_BATCH_FRAMES[1], rng)
-                search = min(searches, key=lambda search: objective.distance(search.best(), batch))
+                search = min(searches, key=lambda search: _doubt(search.best(), objective, batch))
             for frames in stage:
                 search.step(frames)
                 advance(frames / work)
     # A warm start that was already right is not traded for the noise of a short search.
     batch = objective.batch(4 * _BATCH_FRAMES[1], rng)
-    network = min(search.best(), search.start, key=lambda network: objective.distance(network, batch))
-    network = network.changed(description=f"Fitted to {len(sends) - held.sum():,} frames")
+    found = search.best()
+    steady = found.changed(
+        burst_share=0, loss=round(found.loss + (1 - found.loss) * found.burst_share * found.burst_loss, 3)
+    )
+    network = min(steady, found, search.start, key=lambda network: _doubt(network, objective, batch))
+    loads = f"loads of {low:.2f} to {high:.2f} frames a step"
+    network = network.changed(description=f"Fitted to {len(sends) - held.sum():,} frames, at {loads}")
     return Fit(network, compare(sends, play(network, inputs_of(sends), seed), held), part)
 
 
@@ -141,24 +161,56 @@ class _Search:
         """Each batch pulls the search its own way, so its last positions are averaged."""
         return self._network(np.mean(self._means[-1 - len(self._means) // 10 :], axis=0))
 
-    def _cost(self, point: Floats, batch: Any) -> float:
+    def _cost(self, point: Floats, batch: Batch) -> float:
         outside = point - np.clip(point, np.arcsinh(_LOWEST / _UNIT), np.arcsinh(_HIGHEST / _UNIT))
         outside[_ACK_AIR] = max(0.0, point[_ACK_AIR] - point[_DATA_AIR])
         penalty = _PULL * np.square(point - self._origin).sum() + 100 * _PULL * np.square(outside).sum()
         return self._objective.distance(self._network(point), batch) + float(penalty)
 
     def _network(self, point: Floats) -> Network:
-        values = np.clip(np.sinh(point) * _UNIT, _LOWEST, _HIGHEST).round(3).tolist()
-        update = {key: round(v) if key in _WHOLE else v for key, v in zip(_FITTED, values, strict=True)}
-        # Where every frame is ACKed, traces show only the sum of the two air times. Left free, the search may
-        # put most of it on the shorter frame, which would flatter policies that ask for few ACKs.
-        update["ack_air_ms"] = min(update["ack_air_ms"], update["data_air_ms"])
-        return self.start.model_copy(update=update)
+        return _with(self.start, dict(zip(_FITTED, (np.sinh(point) * _UNIT).tolist(), strict=True)))
 
 
 def _usual_starts() -> list[Network]:
-    networks = [load_network(name) for name in ("testbed", "ieee802154")]
-    return [network.changed(receivers=kind) for network in networks for kind in ("per-loop", "shared")]
+    networks = [load_network(name) for name in ("testbed-strict", "ieee802154", "testbed")]
+    return networks + [network.changed(receivers="shared") for network in networks[:2]]
+
+
+def _roughly(start: Network, objective: Objective, batch: Batch) -> Network:
+    """Take the long strides that the search is slow at: to the traces' round trip, and to their loss."""
+    recorded_ms, modelled_ms = objective.rtt_ms(start.changed(loss=0, burst_share=0), batch)
+    timings = [start]
+    if recorded_ms and modelled_ms:
+        delay_ms = np.clip(start.delay_ms + (recorded_ms - modelled_ms) / 2, 0, 500)
+        times = [key for key in _FITTED if key.endswith("_ms") and key != "burst_ms"]
+        scaled = {key: getattr(start, key) * recorded_ms / modelled_ms for key in times}
+        timings += [start.changed(delay_ms=round(float(delay_ms), 3)), _with(start, scaled)]
+    shares = (0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7)
+    losses: list[dict[str, float]] = [{"loss": share, "burst_share": 0} for share in (0, *shares)]
+    losses += [{"loss": 0, "burst_share": share, "burst_ms": ms} for share in shares for ms in (30, 100, 400)]
+    nearest = min(timings, key=partial(objective.distance, batch=batch))
+    return min(
+        [nearest] + [nearest.changed(**loss) for loss in losses],
+        key=partial(_doubt, objective=objective, batch=batch),
+    )
+
+
+def _with(start: Network, values: dict[str, float]) -> Network:
+    """`start` with some fitted keys set, each brought into its range."""
+    update = {}
+    for key, value in values.items():
+        _, lowest, highest = _FITTED[key]
+        value = min(max(value, lowest), highest)
+        update[key] = round(value) if key in _WHOLE else round(float(value), 3)
+    # Where every frame is ACKed, traces show only the sum of the two air times. Left free, the search may
+    # put most of it on the shorter frame, which would flatter policies that ask for few ACKs.
+    update["ack_air_ms"] = min(update["ack_air_ms"], update["data_air_ms"])
+    return start.model_copy(update=update)
+
+
+def _doubt(network: Network, objective: Objective, batch: Batch) -> float:
+    bold = (network.rest_after == "queued") + (network.burst_share > 0)
+    return objective.distance(network, batch) * _MARGIN**bold
 
 
 def _check_support(sends: Sends) -> None:
@@ -179,16 +231,15 @@ def _check_support(sends: Sends) -> None:
         )
 
 
-def _check_loads(sends: Sends) -> None:
-    # Over a long block, so that the chance clumps of one steady rate do not pass for a change of load.
-    load = with_loads(sends, 100).select(pl.len().over("run", "block") / 100).to_series()
-    low, high = np.quantile(load.to_numpy(), (0.03, 0.97))
-    chance = 2 * math.sqrt(high / 100) + 2 * math.sqrt(low / 100)
-    if high < 1.3 * low or high - low < 1.1 * chance:
-        raise GotlError(
-            f"the traces show one load only (about {load.to_numpy().mean():.2f} frames a step), so they cannot "
-            "tell how the network behaves at others; add runs with more or fewer loops, or use 'gotl probe'"
-        )
+def _loads(sends: Sends) -> tuple[float, float]:
+    """The lightest and heaviest load, in frames a step, that a fair number of the frames met."""
+    frames = with_loads(sends, _LOAD_BLOCK_STEPS)
+    whole = frames.filter(
+        ((pl.col("block") < pl.col("block").max()) | (pl.col("block") == pl.col("block").min())).over("run")
+    )
+    load = whole.select(pl.len().over("run", "block") / _LOAD_BLOCK_STEPS).to_series()
+    low, high = np.quantile(load.to_numpy(), (0.02, 0.98))
+    return float(low), float(high)
 
 
 def _hold_out(sends: Sends) -> tuple[pl.Series, str]:

@@ -13,12 +13,13 @@ import numpy as np
 import polars as pl
 
 from gotl_models.compiled import kernel
+from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.network.replay import OUTCOME, inputs_of, play
 from gotl_models.network.score import (
     BLOCK_STEPS,
+    GAP_EDGES,
     OTHERS_EDGES,
     OWN_EDGES,
-    RATE_CAP,
     SCORED,
     classes,
     idle,
@@ -28,25 +29,28 @@ from gotl_models.network.sends import Floats, Ints, Sends
 from gotl_models.network.spec import Network
 
 _RECENT_STEPS = 25
-_GAP_EDGES = (2, 3, 5)
 _OTHERS_EDGES = (*OTHERS_EDGES, 2.0, 4.0)
-_SHAPE = (len(OWN_EDGES) + 1, len(_OTHERS_EDGES) + 1, len(_GAP_EDGES) + 1)
+_SHAPE = (len(OWN_EDGES) + 1, len(_OTHERS_EDGES) + 1, len(GAP_EDGES) + 1)
 
 # Batches are drawn in pieces of time, each with the traffic around it so that queues are as they were.
-PIECE_STEPS = 500
+_PIECE_STEPS = 500
 _LEAD_STEPS = 40
 _TAIL_STEPS = 20
 
 _DELAY_EDGES = np.array([1, 2, 3, 5, 8, 11, 14, 18, 30], float)
 _RTT_EDGES = np.array([0.9, 1.1, 1.3, 1.6, 2.0, 3.0, 5.0, 8.0, 12.0])  # in idle round trips
 _EARLY_RTT_EDGES = 5
-# Columns of a tally: pairs of a count and a sum, then counts at or below each edge.
-_KNOWN, _DELIVERED, _DELAYS, _DELAY_SUM, _ASKED, _DELAY_BELOW = range(6)
+# Columns of a tally: counts and sums; two each for frames after an arrival and after a loss; and counts at
+# or below each edge.
+_KNOWN, _DELIVERED, _DELAYS, _DELAY_SUM, _ASKED = range(5)
+_AFTER, _DELIVERED_AFTER, _DELAY_BELOW = 5, 7, 9
 _RTT_BELOW = _DELAY_BELOW + len(_DELAY_EDGES)
 _COLUMNS = _RTT_BELOW + len(_RTT_EDGES)
 # A situation's weight stops growing at about this many frames, so that rare loads count too.
 _ENOUGH_FRAMES = 100
+_DELIVERY_WEIGHT = 4.0
 _CELL_WEIGHT = 4.0
+_MAX_REPLAYS = 6
 
 
 @dataclass(frozen=True)
@@ -56,17 +60,17 @@ class Batch:
     cell: Ints
     known: Floats
     idle: Ints
-    seed: int
+    seeds: list[int]  # a small table is replayed several times, to steady the model's side
 
 
 class Objective:
     def __init__(self, sends: Sends, chosen: pl.Series) -> None:
         """Only the outcomes of the `chosen` frames are looked at."""
-        frames = with_loads(sends, _RECENT_STEPS)
-        self._situation = np.where(chosen, _situations(frames), -1)
+        self._open_loop = sends.open_loop
+        self._situation = np.where(chosen, _situations(sends), -1)
         blocks = with_loads(sends, BLOCK_STEPS)
         cell = classes("own", OWN_EDGES) * _SHAPE[1] + classes("others", _OTHERS_EDGES)
-        counted = SCORED & chosen & sends.open_loop
+        counted = SCORED & chosen
         self._cell = (
             blocks.select(pl.when(counted).then(cell).otherwise(-1)).to_series().to_numpy(writable=True)
         )
@@ -74,24 +78,29 @@ class Objective:
         recorded = np.array([sends[name] for name in OUTCOME], float)
         self._known = recorded[0]
         self._idle = (idle(blocks) & chosen).to_numpy()
-        self.idle_rtt_ms = _median(recorded[2, self._idle])
+        self._idle_rtt_ms = _median(recorded[2, self._idle])
         everything = Batch(
-            self._inputs, self._situation, self._cell, self._known, np.flatnonzero(self._idle), 0
+            self._inputs, self._situation, self._cell, self._known, np.flatnonzero(self._idle), []
         )
-        self._recorded = self._tally(self._situation, everything, recorded)
-        self._recorded_cells = self._tally(self._cell, everything, recorded)
+        self._recorded = self._tally(self._situation, everything, [recorded])
+        self._recorded_cells = self._tally(self._cell, everything, [recorded])
 
         # A sender's timeout hides late ACKs. Where delays tell the same story, only prompt ones are used.
-        self._rtt_weight = np.ones((*_SHAPE, len(_RTT_EDGES))) * (self.idle_rtt_ms > 0)
+        self._rtt_weight = np.ones((*_SHAPE, len(_RTT_EDGES))) * (self._idle_rtt_ms > 0)
         if self._recorded[:, _DELAYS].sum() > 0.5 * self._recorded[:, _DELIVERED].sum():
             self._rtt_weight[2:] = 0.0
             self._rtt_weight[..., _EARLY_RTT_EDGES:] = 0.0
         self._rtt_weight = self._rtt_weight.reshape(-1, len(_RTT_EDGES))
 
+        # Under heavy blind load, runs of losses show only which radios are ill placed, which the model omits.
+        _, others, _ = np.indices(_SHAPE).reshape(3, -1)
+        seen = self._recorded[:, _KNOWN] >= _ENOUGH_FRAMES
+        self._telling = (others <= others[seen].min(initial=_SHAPE[1]) + 1) | (not sends.open_loop)
+
         at_ms = self._inputs[0]
-        self._piece = (at_ms // (PIECE_STEPS * sends.step_ms)).astype(np.int64)
+        self._piece = (at_ms // (_PIECE_STEPS * sends.step_ms)).astype(np.int64)
         self._pieces = np.unique(self._piece[chosen.to_numpy()])
-        bounds = np.array([-_LEAD_STEPS, PIECE_STEPS + _TAIL_STEPS]) + PIECE_STEPS * self._pieces[:, None]
+        bounds = np.array([-_LEAD_STEPS, _PIECE_STEPS + _TAIL_STEPS]) + _PIECE_STEPS * self._pieces[:, None]
         self._spans = np.searchsorted(at_ms, bounds * sends.step_ms)
 
     def batch(self, frames: int, rng: np.random.Generator) -> Batch:
@@ -106,51 +115,62 @@ class Objective:
             np.where(counted, self._cell[rows], -1),
             self._known[rows],
             np.flatnonzero(self._idle[rows] & counted),
-            int(rng.integers(2**31)),
+            rng.integers(2**31, size=np.clip(frames // len(rows), 1, _MAX_REPLAYS)).tolist(),
         )
 
     def distance(self, network: Network, batch: Batch) -> float:
-        outcome = play(network, batch.inputs, batch.seed)
-        real, model = self._recorded, self._tally(batch.situation, batch, outcome)
-        total = _distance_of_means(real, model)
+        outcomes = [play(network, batch.inputs, seed) for seed in batch.seeds]
+        real, model = self._recorded, self._tally(batch.situation, batch, outcomes)
+        total = _delay_distance(real, model) + self._delivery_distance(model)
         a, b, weight = _means(real, model, _DELAYS, slice(_DELAY_BELOW, _RTT_BELOW))
         total += _mean_square(a - b, weight) + 0.5 * _mean_square((a - b)[:, :1], weight)
         a, b, weight = _means(real, model, _ASKED, slice(_RTT_BELOW, _COLUMNS))
         total += 0.5 * _mean_square(a - b, weight * self._rtt_weight)
-        total += _CELL_WEIGHT * _distance_of_means(
-            self._recorded_cells, self._tally(batch.cell, batch, outcome)
-        )
-        if self.idle_rtt_ms > 0 and len(batch.idle):
-            total += 3.0 * math.log(max(_median(outcome[2, batch.idle]), 0.01) / self.idle_rtt_ms) ** 2
+        if self._open_loop:
+            real, model = self._recorded_cells, self._tally(batch.cell, batch, outcomes)
+            a, b, weight = _means(real, model, _KNOWN, slice(_DELIVERED, _DELIVERED + 1))
+            total += _CELL_WEIGHT * (
+                _DELIVERY_WEIGHT * _mean_square(a - b, weight) + _delay_distance(real, model)
+            )
+        if self._idle_rtt_ms > 0 and len(batch.idle):
+            total += 3.0 * math.log(max(_median(outcomes[0][2, batch.idle]), 0.01) / self._idle_rtt_ms) ** 2
         return total
 
-    def _tally(self, groups: Ints, batch: Batch, outcome: Floats) -> Floats:
+    def _delivery_distance(self, model: Floats) -> float:
+        """Delivery after a frame that arrived and after one that did not, which tells bursts from load."""
+        real = self._recorded
+        usual = model[:, _DELIVERED, None] / np.maximum(model[:, _KNOWN, None], 1)
+        counts, sums = slice(_AFTER, _AFTER + 2), slice(_DELIVERED_AFTER, _DELIVERED_AFTER + 2)
+        # Where the model has few such frames, its usual delivery stands in.
+        modelled = (model[:, sums] + 3 * usual) / (model[:, counts] + 3)
+        frames = np.minimum(real[:, counts], model[:, _KNOWN, None])
+        gap = modelled - real[:, sums] / np.maximum(real[:, counts], 1)
+        weight = frames / (frames + _ENOUGH_FRAMES)
+        after_loss = _mean_square(gap[:, 1], weight[:, 1] * self._telling)
+        return _DELIVERY_WEIGHT * _mean_square(gap[:, 0], weight[:, 0]) + 0.5 * after_loss
+
+    def rtt_ms(self, network: Network, batch: Batch) -> tuple[float, float]:
+        """The idle round trip in the traces and on `network`; zero where there is none."""
+        return self._idle_rtt_ms, _median(play(network, batch.inputs, batch.seeds[0])[2, batch.idle])
+
+    def _tally(self, groups: Ints, batch: Batch, outcomes: list[Floats]) -> Floats:
         tally = np.zeros((math.prod(_SHAPE), _COLUMNS))
-        rtt_edges = _RTT_EDGES * self.idle_rtt_ms
-        _add_up(tally, groups, batch.known, batch.inputs[-1], outcome, _DELAY_EDGES, rtt_edges)
+        _, _, loop, _, ack_bytes = batch.inputs
+        rtt_edges = _RTT_EDGES * self._idle_rtt_ms
+        for outcome in outcomes:
+            _add_up(tally, groups, batch.known, loop, ack_bytes, outcome, _DELAY_EDGES, rtt_edges)
         for first, last in ((_DELAY_BELOW, _RTT_BELOW), (_RTT_BELOW, _COLUMNS)):
             tally[:, first:last] = tally[:, first:last].cumsum(axis=1)
         return tally
 
 
-def _situations(frames: pl.DataFrame) -> Ints:
+def _situations(sends: Sends) -> Ints:
     """Number each frame's situation: its loop's recent rate and last gap, and the others' recent load."""
-    loads = frames.group_by("run", "series", "block").agg(
-        mine=pl.col("own").first().clip(upper_bound=RATE_CAP)
-    )
-    loads = loads.with_columns(pl.col("block") + 1)
-    total = loads.group_by("run", "block").agg(total=pl.col("mine").sum())
     recent = pl.col("gap").is_not_null().cast(pl.Int64).rolling_sum_by("step", f"{_RECENT_STEPS}i")
-    frames = (
-        frames.join(loads, on=("run", "series", "block"), how="left", maintain_order="left")
-        .join(total, on=("run", "block"), how="left", maintain_order="left")
-        .with_columns(
-            others=(pl.col("total").fill_null(0) - pl.col("mine").fill_null(0)).round(6),
-            own=(recent.over("series") - 1) / (_RECENT_STEPS - 1),
-        )
-    )
+    frames = with_loads(sends, _RECENT_STEPS, blocks_ago=1)
+    frames = frames.with_columns(own=(recent.over("series") - 1) / (_RECENT_STEPS - 1))
     parts = frames.select(
-        own=classes("own", OWN_EDGES), others=classes("others", _OTHERS_EDGES), gap=classes("gap", _GAP_EDGES)
+        own=classes("own", OWN_EDGES), others=classes("others", _OTHERS_EDGES), gap=classes("gap", GAP_EDGES)
     )
     return np.asarray(np.ravel_multi_index(tuple(parts.to_numpy().T), _SHAPE))
 
@@ -163,11 +183,9 @@ def _means(real: Floats, model: Floats, count: int, columns: slice) -> tuple[Flo
     return a, b, frames / (frames + _ENOUGH_FRAMES)
 
 
-def _distance_of_means(real: Floats, model: Floats) -> float:
-    a, b, weight = _means(real, model, _KNOWN, slice(_DELIVERED, _DELIVERED + 1))
-    delivery = _mean_square(a - b, weight)
+def _delay_distance(real: Floats, model: Floats) -> float:
     a, b, weight = _means(real, model, _DELAYS, slice(_DELAY_SUM, _DELAY_SUM + 1))
-    return 4.0 * delivery + 0.4 * _mean_square(np.log(np.maximum(a, 1) / np.maximum(b, 1)), weight)
+    return 0.4 * _mean_square(np.log(np.maximum(a, 1) / np.maximum(b, 1)), weight)
 
 
 def _median(values: Floats) -> float:
@@ -185,15 +203,22 @@ def _add_up(
     tally: Floats,
     situation: Ints,
     known: Floats,
+    loop: Ints,
     ack_bytes: Ints,
     outcome: Floats,
     delay_edges: Floats,
     rtt_edges: Floats,
 ) -> None:
+    lost_last = np.zeros(MAX_LOOPS, np.int64)
     for index in range(len(situation)):
-        row = situation[index]
-        if row < 0 or math.isnan(known[index]):
+        if math.isnan(known[index]):
             continue
+        row, after = situation[index], lost_last[loop[index]]
+        lost_last[loop[index]] = outcome[0, index] == 0.0
+        if row < 0:
+            continue
+        tally[row, _AFTER + after] += 1
+        tally[row, _DELIVERED_AFTER + after] += outcome[0, index]
         tally[row, _KNOWN] += 1
         tally[row, _DELIVERED] += outcome[0, index]
         if not math.isnan(outcome[1, index]):

@@ -15,7 +15,8 @@ OWN_EDGES = (0.15, 0.3, 0.45, 0.65)
 OTHERS_EDGES = (1e-9, 0.25, 0.5, 1.0)
 OWN_NAMES = ("< 0.15", "0.15-0.3", "0.3-0.45", "0.45-0.65", "> 0.65")
 OTHERS_NAMES = ("alone", "< 0.25", "0.25-0.5", "0.5-1", "> 1")
-RATE_CAP = 0.42
+GAP_EDGES = (2, 3, 5)  # steps since the loop's frame before
+_RATE_CAP = 0.42
 
 BLOCK_STEPS = 100
 # The start of a block still shows the load of the block before.
@@ -65,7 +66,11 @@ def score_network(network: Network, table: pl.DataFrame, seed: int = 0) -> Score
 def compare(sends: Sends, outcome: Floats, chosen: pl.Series | None = None) -> Score:
     """Score the modelled `outcome` of `sends`, on the `chosen` frames or on all."""
     modelled = (pl.Series(f"model_{name}", values) for name, values in zip(OUTCOME, outcome, strict=True))
-    frames = with_loads(sends, BLOCK_STEPS).with_columns(modelled, chosen=True if chosen is None else chosen)
+    # Where a policy chose the frames, losses cause load as well, so only the load before a frame may sort it.
+    frames = with_loads(sends, BLOCK_STEPS, blocks_ago=0 if sends.open_loop else 1)
+    frames = frames.with_columns(modelled, chosen=True if chosen is None else chosen)
+    if not sends.open_loop:
+        frames = _given_last_outcome(frames)
     frames = frames.with_columns(idle=idle(frames)).filter("chosen").fill_nan(None)
     rows = (
         frames.filter(SCORED, pl.col("delivered").is_not_null())
@@ -93,23 +98,48 @@ def compare(sends: Sends, outcome: Floats, chosen: pl.Series | None = None) -> S
     )
 
 
-def with_loads(sends: Sends, block_steps: int) -> pl.DataFrame:
-    """Add each frame's `block` of time, the `own` and `others` load in it, and the loop's `gap` before it."""
+def with_loads(sends: Sends, block_steps: int, blocks_ago: int = 0) -> pl.DataFrame:
+    """Add each frame's `block` of time, the `own` and `others` load in it or before it, and the loop's `gap`."""
     run_step = (pl.col("run_ms") / sends.step_ms + 1e-6).floor().cast(pl.Int64)
-    frames = sends.frames.with_columns(run_step=run_step, block=run_step // block_steps)
-    own = pl.len().over("series", "block") / block_steps
-    frames = frames.with_columns(own=own, gap=pl.col("step").diff().over("series").fill_null(block_steps))
-    capped = pl.col("own").clip(upper_bound=RATE_CAP)
-    total = (capped / (pl.col("own") * block_steps)).sum().over("run", "block")
-    return frames.with_columns(others=(total - capped).round(6))
+    gap = pl.col("step").diff().over("series").fill_null(block_steps)
+    frames = sends.frames.with_columns(run_step=run_step, block=run_step // block_steps, gap=gap)
+    loads = frames.group_by("run", "series", pl.col("block") + blocks_ago).agg(own=pl.len() / block_steps)
+    capped = pl.col("own").clip(upper_bound=_RATE_CAP)
+    totals = loads.group_by("run", "block").agg(others=capped.sum())
+    return (
+        frames.join(loads, on=("run", "series", "block"), how="left", maintain_order="left")
+        .join(totals, on=("run", "block"), how="left", maintain_order="left")
+        .with_columns(pl.col("own", "others").fill_null(0.0))
+        .with_columns(others=(pl.col("others") - capped).round(6))
+    )
+
+
+def _given_last_outcome(frames: pl.DataFrame) -> pl.DataFrame:
+    """Restate modelled delivery as the model's chance of it after the outcome that the loop really had last.
+
+    A policy sends more after a loss, so more of its frames meet a burst of loss than would in a replay,
+    where bursts come at other times. The right model would seem wrong.
+    """
+    alike = {
+        "own_class": classes("own", OWN_EDGES),
+        "others_class": classes("others", OTHERS_EDGES),
+        "gap_class": classes("gap", GAP_EDGES),
+    }
+    frames = frames.with_columns(**alike, last=pl.col("delivered").shift().over("series"))
+    chances = frames.group_by(*alike, last=pl.col("model_delivered").shift().over("series")).agg(
+        chance=pl.col("model_delivered").mean()
+    )
+    frames = frames.join(chances, on=(*alike, "last"), how="left", maintain_order="left")
+    return frames.with_columns(model_delivered=pl.coalesce("chance", "model_delivered"))
 
 
 def idle(frames: pl.DataFrame) -> pl.Series:
     """The frames that met the least traffic: after a pause of their own loop, at the lowest total load."""
     load = frames["own"] + frames["others"]
-    paused = frames["gap"] >= _IDLE_GAP_STEPS
+    settled = frames["block"] > 0
+    paused = settled & (frames["gap"] >= _IDLE_GAP_STEPS)
     if paused.sum() < 10 * _MIN_IDLE_FRAMES:
-        paused = frames["gap"] >= (frames["gap"].median() or 0)
+        paused = settled & (frames["gap"] >= frames["gap"].median())
     return paused & (load <= max(OWN_EDGES[0], load.filter(paused).quantile(0.1) or 0.0))
 
 

@@ -112,6 +112,11 @@ def _values(name: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         raise GotlError(f"{path}: {_wrong_format(values['format'])}")
     base = values.pop("base", None)
     if base is None:
+        missing = [
+            key for key, field in Network.model_fields.items() if field.is_required() and key not in values
+        ]
+        if missing:
+            raise GotlError(f'{path} lacks {missing[0]}; give every required key, or add base = "ieee802154"')
         return values
     if not isinstance(base, str):
         raise GotlError(f"{path}: base must be a network's name or file, in quotes")
