@@ -1,15 +1,22 @@
 """Probation, rollouts and drift, on virtual time."""
 
+import asyncio
+import time
+
 import pytest
 
+from gotl.fleet.tasks import first_of
 from gotl.plants.spec import load_plant
 from gotl.policies import load_policy
+from gotl_models.demo.fleet import constant_model
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_models.sim.traces import simulated_traces
 from gotl_models.trainer import work
 from gotl_models.trainer.archive import Archive
-from gotl_models.trainer.learner import has_drifted
+from gotl_models.trainer.config import TrainerConfig
+from gotl_models.trainer.learner import Learner, has_drifted
+from gotl_models.trainer.registry import Registry
 from gotl_models.trainer.site import Errors, Site, SiteRecord
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId
@@ -129,6 +136,44 @@ def test_drift_is_noticed_in_stored_traces(tmp_path, change, drifted):
     newest_id, errors = work.check(tmp_path / "traces.db", "default", 0, TESTBED.model_dump(), True)
     assert has_drifted(errors, Errors()) == drifted
     assert work.check(tmp_path / "traces.db", "default", newest_id, TESTBED.model_dump(), False) is None
+
+
+@pytest.mark.parametrize(
+    ("better", "auto_promote", "states"),
+    [(False, True, []), (True, False, ["offered"]), (True, True, ["canary"])],
+)
+async def test_only_a_lasting_change_retrains_and_only_a_better_model_is_offered(
+    tmp_path, better, auto_promote, states
+):
+    config = TrainerConfig(broker="mqtt://localhost", state_dir=tmp_path, auto_promote=auto_promote)
+    registry = Registry(config, lambda event, **_: None)
+    site = registry.site("default")
+    site.hear(
+        "gw/sensor-1",
+        Presence(online=True, role="sensor", loops=[1], policy="all", sampling=True),
+        time.time(),
+    )
+    script = [("check", (i, Errors(delivery=error))) for i, error in enumerate((0.2, 0.0, 0.2, 0.2))]
+    script += [
+        ("refit", (TESTBED.model_dump(), Errors(delivery=0.18))),
+        ("train", (constant_model("m", True), 1.5, better)),
+    ]
+    # The fit's own error is no drift.
+    script += [("check", (9, Errors(delivery=0.2)))] * 3
+    calls, done = [], asyncio.Event()
+
+    class Scripted(Learner):
+        async def _in_child(self, function, site, *arguments):
+            calls.append(function)
+            if len(calls) == len(script):
+                done.set()
+            return script[len(calls) - 1][1]
+
+    learner = Scripted(config.model_copy(update={"check_s": 0.001}), registry, lambda event, **_: None, 0)
+    await first_of(learner.run(), done.wait())
+    assert calls[: len(script)] == [function for function, _ in script]
+    stored = Registry(config, print).sites["default"].record
+    assert [version.state for version in stored.versions] == states and stored.train_after_id is None
 
 
 def test_a_gateway_cannot_make_the_trainer_load_a_class_or_a_file():

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import threading
 from pathlib import Path
 from typing import Literal
 
@@ -35,6 +36,7 @@ class Record(Versioned):
 class ModelStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._writing = threading.Lock()  # the write at shutdown can meet one that is still under way
 
     def read_record(self) -> Record | None:
         """None if every copy is damaged."""
@@ -54,14 +56,14 @@ class ModelStore:
     def write_record(self, record: Record, also_keep: Release | None) -> None:
         """Also removes the models that are no longer needed, and what a power cut left half written."""
         text = record.model_dump_json().encode()
-        for name in _COPIES:
-            write_atomic(self._folder / name, _sha256(text).encode() + b"\n" + text)
-        kept = {
-            self._path(release.sha256) for release in (record.good, record.previous, also_keep) if release
-        }
-        for path in {*self._folder.glob("*.onnx"), *self._folder.glob(".*")} - kept:
-            with contextlib.suppress(OSError):
-                path.unlink()
+        needed = filter(None, (record.good, record.previous, also_keep))
+        kept = {self._path(release.sha256) for release in needed}
+        with self._writing:
+            for name in _COPIES:
+                write_atomic(self._folder / name, _sha256(text).encode() + b"\n" + text)
+            for path in {*self._folder.glob("*.onnx"), *self._folder.glob(".*")} - kept:
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
     def add(self, release: Release, model: bytes) -> None:
         write_atomic(self._path(release.sha256), model)

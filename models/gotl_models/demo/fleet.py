@@ -8,7 +8,7 @@ import secrets
 import signal
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -30,13 +30,14 @@ START_POLICY = "paper-lqg"
 _LOOPS = range(3, 7)  # fewer make too few frames to notice anything soon, and more collapse START_POLICY
 _ADDED_LOSS = 0.15
 _LIMIT = 20.0
+_LOST = 100 * _LIMIT  # left alone, the plant gets there in half a second
 _LEAST_GAIN = 1.15
 _LOOK_S = 0.25
 _PATIENCE_S = 90.0
 _TRAINING_PATIENCE_S = 900.0  # the first run compiles the simulator
 _SETTLE_S = 2.0
 # A deployment checks each minute, trains for minutes and tries a model for 3,000 samples.
-_TRAINER = "auto_promote = true\ncheck_s = 1\neffort = 0.05\nprobation_samples = 600\n"
+_TRAINER = 'network = "testbed"\ncheck_s = 1\neffort = 0.03\nprobation_samples = 600\n'
 _CANARY = 1
 
 T = TypeVar("T")
@@ -124,14 +125,17 @@ class _Story:
             )
         self._say(f"The trainer notices: its network is now wrong by {noticed['delivery']:.0%}. It refits.")
         fitted = self._trainer_says("network_refitted", _TRAINING_PATIENCE_S)
-        self._say(f"The new fit is within {fitted['delivery']:.0%}. It trains, and the loops run on.")
+        self._say(
+            f"The new fit is within {fitted['delivery']:.0%}. It tunes the default model to that, while the loops run on."
+        )
         offered = self._trainer_says("model_offered", _TRAINING_PATIENCE_S)
         before = self._mse(changed_at)
         self._say(
             f"MSE {before:.1f} since the change. Version 1 is {offered['gain']:.2f} times better in paired "
-            f"simulation, and goes to the canary, loop {_CANARY}."
+            f"simulation. An operator promotes it, and it goes to the canary, loop {_CANARY}."
         )
-        self._trainer_says("canaries_passed")
+        self._promote(offered["version"])
+        self._until(lambda: self._all_logged("model_kept", [_CANARY]), "the canary's probation")
         self._say("The canary has passed its probation. The fleet follows.")
         self._until(lambda: self._all_logged("model_on_probation"), "every sensor to take the model")
         taken_at, end_s = self._steps(), self.now_s + measure_s
@@ -156,18 +160,7 @@ class _Story:
         rig, canary = self.rig, self.apps.loops[_CANARY - 1]
         good = rig.status(_CANARY)
         self._say("An operator promotes a harmful model, one that never sends.")
-        rig.start(
-            "promote",
-            "model",
-            "promote",
-            rig.folder / "harmful.onnx",
-            "--socket",
-            rig.folder / "trainer/socket",
-        )
-        promote = rig.processes.pop("promote")  # it ends by itself
-        self._until(lambda: promote.poll() is not None, "gotl model promote")
-        if promote.returncode:
-            raise GotlError((rig.folder / "promote.log").read_text().removeprefix("gotl: "))
+        self._promote(rig.folder / "harmful.onnx")
         self._until(
             lambda: self._logged(f"sensor{_CANARY}", "model_on_probation")[1:], "the canary to take it"
         )
@@ -184,11 +177,11 @@ class _Story:
             f"The guard sent {harm['guard_admitted']} samples in its place, and the plant's state stayed within "
             f"{harm['peak']:.0f}. After {harm['seconds']:.1f} s it went back by itself ({back[0]['reason']})."
         )
-        self._trainer_says("rolled_back")
+        self._until(lambda: self._logged("trainer", "rolled_back"), "the trainer to withdraw it")
         back_at, end_s = len(canary.squared_errors), self.now_s + _SETTLE_S
         self._until(lambda: self.now_s >= end_s, "the plant to settle")
         harm["typical_error_after"] = typical = math.sqrt(statistics.median(canary.squared_errors[back_at:]))
-        if not harm["guard_admitted"] or typical > _LIMIT:
+        if not harm["guard_admitted"] or harm["peak"] > _LOST or typical > _LIMIT:
             raise GotlError("the guard did not keep the canary's plant alive")
         spread = [
             app.loop for app in self.apps.loops if self._logged(f"sensor{app.loop}", "model_on_probation")[1:]
@@ -205,9 +198,6 @@ class _Story:
         end_s = self.now_s + patience_s
         while not (result := condition()):
             self.rig.check()
-            for event in ("learning_failed", "model_discarded"):
-                for line in self._logged("trainer", event):
-                    raise GotlError(f"the trainer made no better model: {line.get('error') or line}")
             if self.now_s > end_s:
                 raise GotlError(f"waited {patience_s:.0f} s for {what}")
             self.now_s += _LOOK_S
@@ -215,17 +205,33 @@ class _Story:
         return result
 
     def _trainer_says(self, event: str, patience_s: float = _PATIENCE_S) -> dict[str, Any]:
-        return self._until(lambda: self._logged("trainer", event), f"the trainer's {event}", patience_s)[0]
+        endings = event, "learning_failed", "model_discarded"
+        first = self._until(lambda: self._logged("trainer", *endings), f"the trainer's {event}", patience_s)[
+            0
+        ]
+        if first["event"] != event:
+            raise GotlError(f"the trainer made no better model: {first.get('error') or first}")
+        return first
 
-    def _logged(self, process: str, event: str) -> list[dict[str, Any]]:
+    def _promote(self, model: object) -> None:
+        rig = self.rig
+        process = rig.start("promote", "model", "promote", model, "--socket", rig.folder / "trainer/socket")
+        del rig.processes["promote"]  # it ends by itself
+        self._until(lambda: process.poll() is not None, "gotl model promote")
+        if process.returncode:
+            raise GotlError((rig.folder / "promote.log").read_text().removeprefix("gotl: "))
+
+    def _logged(self, process: str, *events: str) -> list[dict[str, Any]]:
         lines = (self.rig.folder / f"{process}.log").read_bytes().split(b"\n")[:-1]
-        return [orjson.loads(line) for line in lines if line.startswith(b'{"event":"%b"' % event.encode())]
+        starts = tuple(b'{"event":"%b"' % event.encode() for event in events)
+        return [orjson.loads(line) for line in lines if line.startswith(starts)]
 
-    def _all_logged(self, event: str) -> bool:
-        for app in self.apps.loops:
-            for line in self._logged(f"sensor{app.loop}", "model_rolled_back"):
+    def _all_logged(self, event: str, loops: Sequence[int] = ()) -> bool:
+        sensors = [f"sensor{loop}" for loop in loops or self.rig.sensor_sockets]
+        for sensor in sensors:
+            for line in self._logged(sensor, "model_rolled_back"):
                 raise GotlError(f"the retrained model was rolled back: {line['reason']}")
-        return all(self._logged(f"sensor{app.loop}", event) for app in self.apps.loops)
+        return all(self._logged(sensor, event) for sensor in sensors)
 
     def _steps(self) -> list[int]:
         return [len(app.squared_errors) for app in self.apps.loops]

@@ -14,8 +14,8 @@ class TrainerConfig(BrokerConfig):
     user: Name = "trainer"
     storage_mb: float = Field(2048, ge=4, le=2**30)
 
-    network: str = "testbed"
-    """What a new site is taken to be until its traces say otherwise."""
+    network: str | None = None
+    """What a new site is taken to be until its traces say otherwise. Without it, a first fit tries all."""
     policy: list[str] = Field(default_factory=list)
     """Files and classes that sensors are configured with, so that they can be simulated as rivals."""
     check_s: float = Field(60, ge=1, le=10**7)

@@ -31,7 +31,7 @@ class Learner:
     def __init__(self, config: TrainerConfig, registry: Registry, report: Report, newest_id: int) -> None:
         self._config, self._registry, self._report = config, registry, report
         self._archive = config.state_dir / FILE_NAME
-        self._assumed = load_network(config.network).model_dump()
+        self._assumed = load_network(config.network or "testbed").model_dump()
         self._first_id = newest_id
         self._checked_id: dict[str, int] = {}
         self._suspect: set[str] = set()
@@ -85,7 +85,8 @@ class Learner:
             self._suspect.discard(site.name)
             site.learning = "the network has changed: refitting"
             self._report("network_changed", site=site.name, **figures)
-            fit = await self._in_child("refit", site, after_id, network, self._config.effort)
+            start = network if record.network or self._config.network else None
+            fit = await self._in_child("refit", site, after_id, start, self._config.effort)
             (record.network, record.fit_errors), record.train_after_id = fit, after_id
             self._registry.save(site)
             figures = {name: round(value, 3) for name, value in record.fit_errors}

@@ -16,6 +16,7 @@ from gotl_protocol.fleet.topics import model_topic, order_topic
 from gotl_protocol.wire.host import Report
 
 _TRIES = 2
+_GIVE_UP_S = 600.0  # a connection after that tries again, since the broker may have been put right
 _ECHO_S = 10.0
 _SLOW_BYTES_PER_S = 50_000
 
@@ -25,6 +26,7 @@ class Publisher:
         self._registry, self._key, self._report = registry, key, report
         self._tries: Counter[Release] = Counter()
         self._given_up: dict[Release, str] = {}
+        self._given_up_s: dict[Release, float] = {}
         self._retained: dict[str, set[str]] = {}
         self._awaited: tuple[str, bytes] | None = None
         self._echo = asyncio.Event()
@@ -66,7 +68,7 @@ class Publisher:
 
     async def _send_model(self, session: Session, site: Site, topic: str, release: Release) -> bool:
         """A broker drops what is too large or not allowed, or hangs up, so the proof is to get it back."""
-        if release in self._given_up:
+        if release in self._given_up and time.monotonic() < self._given_up_s[release] + _GIVE_UP_S:
             return False
         try:
             model = self._registry.read_model(release.sha256)
@@ -83,13 +85,15 @@ class Publisher:
             await session.unsubscribe(topic)
             if self._awaited is None:
                 del self._tries[release]
+                self._given_up.pop(release, None)
                 return True
         remedy = "raise its max_packet_size, check the trainer's ACL, or compress the model"
         self._give_up(site, release, f"the broker does not take this model of {len(model):,} bytes; {remedy}")
         return False
 
     def _give_up(self, site: Site, release: Release, reason: str) -> None:
-        self._given_up[release] = reason
+        self._given_up[release], self._given_up_s[release] = reason, time.monotonic()
+        del self._tries[release]
         self._report("model_not_sent", site=site.name, version=release.version, reason=reason)
         # Sensors that already run the fleet's model keep it.
         if release == site.record.order.canary:

@@ -33,9 +33,10 @@ def check(
 
 
 def refit(
-    archive: Path, site: str, after_id: int, start: dict[str, Any], effort: float
+    archive: Path, site: str, after_id: int, start: dict[str, Any] | None, effort: float
 ) -> tuple[dict[str, Any], Errors]:
-    fit = fit_network(_table(archive, site, after_id), start=Network(**start), effort=effort, any_load=True)
+    first = Network(**start) if start else None
+    fit = fit_network(_table(archive, site, after_id), start=first, effort=effort, any_load=True)
     return fit.network.model_dump(), _errors(fit.held_out)
 
 
@@ -62,7 +63,7 @@ def train(
             rival=rival,
             effort=effort,
             seed=after_id,
-            name=site,
+            name=f"{site}-retrained",
             mapper=mapper,
         )
     return trained.model, trained.gain, trained.better
