@@ -1,0 +1,150 @@
+"""A sensor app and a controller in one thread, which checks everything that the daemons hand back."""
+
+import math
+import select
+import socket
+import threading
+import time
+from collections import Counter, deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import orjson
+
+from gotl.services.base import STALL_MS
+
+_REMEMBERED_STEPS = 2**18
+# A sensor daemon cannot know how long a line lay in its socket during a pause too short to count as a stall.
+_AGE_MARGIN_MS = STALL_MS + 250.0
+_RECONNECT_MS = 5.0
+
+
+def value_at(step: int) -> float:
+    """A slow swing with noise on it, from the step alone."""
+    return 3 * math.sin(step / 40) + 4 * (math.sin(step * 12.9898) * 43758.5453 % 1 - 0.5)
+
+
+class _End:
+    """A connection that comes back by itself and never blocks."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.socket: socket.socket | None = None
+        self._partial = b""
+
+    def connect(self) -> bool:
+        """Whether a new connection was made."""
+        if self.socket is not None:
+            return False
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        if self.socket.connect_ex(str(self.path)):
+            self.close()
+        return self.socket is not None
+
+    def write(self, line: dict[str, Any]) -> bool:
+        with suppress(OSError):
+            return self.socket is not None and self.socket.send(orjson.dumps(line) + b"\n") > 0
+        return False
+
+    def read(self) -> list[dict[str, Any]]:
+        data = b""
+        with suppress(OSError):
+            data = self.socket.recv(2**16) if self.socket else b""
+        if not data:
+            self.close()
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        return list(map(orjson.loads, lines))
+
+    def close(self) -> None:
+        if self.socket is not None:
+            self.socket.close()
+        self.socket, self._partial = None, b""
+
+
+class Witness:
+    def __init__(self, sensor: Path, receiver: Path, loop: int = 1, rate_hz: float = 100.0) -> None:
+        self.counts: Counter[str] = Counter()
+        """`sent`, `answered` and `delivered` samples, and `stale` and `live` events."""
+        self.wrong: Counter[str] = Counter()
+        """`reply`, `corrupt`, `repeated`, `reordered`, or `old`: older than its line says."""
+        self.peak_age_ms = 0.0
+        self._app, self._controller = _End(sensor), _End(receiver)
+        self._loop, self._period_s = loop, 1 / rate_hz
+        self._step, self._last_step = 0, -1
+        self._sent_s = [0.0] * _REMEMBERED_STEPS
+        self._unanswered: deque[int] = deque()
+        self._since_s = self._flowed_s = math.inf
+        self._flowing = threading.Event()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping = True
+        self._thread.join()
+        self._app.close()
+        self._controller.close()
+
+    def time_to_flow_s(self, patience_s: float = 30.0) -> float:
+        """How long from now until the controller has a sample that was taken after now. Infinite if never."""
+        self._since_s = since_s = time.monotonic()
+        self._flowing.clear()
+        return self._flowed_s - since_s if self._flowing.wait(patience_s) else math.inf
+
+    def _run(self) -> None:
+        due_s = time.monotonic()
+        while not self._stopping:
+            if self._app.connect():
+                self._unanswered.clear()
+            if self._controller.connect():
+                self._last_step = -1  # a connection starts with the last value
+                self._controller.write({"subscribe": [self._loop]})
+            if (now_s := time.monotonic()) >= due_s:
+                due_s = max(due_s + self._period_s, now_s - 0.1)
+                self._sample(now_s)
+            ends = {end.socket.fileno(): end for end in (self._app, self._controller) if end.socket}
+            poller = select.poll()
+            for descriptor in ends:
+                poller.register(descriptor, select.POLLIN)
+            wait_ms = max(0.0, due_s - time.monotonic()) * 1000
+            for descriptor, _ in poller.poll(wait_ms if len(ends) == 2 else min(wait_ms, _RECONNECT_MS)):
+                take = self._on_reply if ends[descriptor] is self._app else self._on_delivery
+                for line in ends[descriptor].read():
+                    take(line)
+
+    def _sample(self, now_s: float) -> None:
+        self._step += 1
+        self._sent_s[self._step % _REMEMBERED_STEPS] = now_s
+        if self._app.write({"loop": self._loop, "step": self._step, "x": [value_at(self._step)]}):
+            self._unanswered.append(self._step)
+            self.counts["sent"] += 1
+
+    def _on_reply(self, line: dict[str, Any]) -> None:
+        self.counts["answered"] += 1
+        if not self._unanswered or line.get("step") != self._unanswered.popleft():
+            self.wrong["reply"] += 1
+
+    def _on_delivery(self, line: dict[str, Any]) -> None:
+        if line.get("loop") != self._loop:
+            return
+        if "event" in line:
+            self.counts[line["event"]] += 1
+            return
+        step, sent_s = line["step"], self._sent_s[line["step"] % _REMEMBERED_STEPS]
+        age_ms = line["time_ms"] - 1000 * sent_s
+        checks = {
+            "corrupt": line["x"] != [value_at(step)] or step > self._step,
+            "repeated": step == self._last_step,
+            "reordered": step < self._last_step,
+            "old": age_ms > line["age_ms"] + _AGE_MARGIN_MS,
+        }
+        self.wrong.update(name for name, failed in checks.items() if failed)
+        self.counts["delivered"] += 1
+        self._last_step, self.peak_age_ms = step, max(self.peak_age_ms, age_ms)
+        if sent_s >= self._since_s and not self._flowing.is_set():
+            self._flowed_s = time.monotonic()
+            self._flowing.set()
