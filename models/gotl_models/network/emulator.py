@@ -142,7 +142,8 @@ class Bridge:
         self.air.send(now_ms, loop, self.uplink, len(send.frame), on_arrival, on_done)
 
     def _listens_to(self) -> tuple[int, int, int] | None:
-        return self.settings and (self.settings.channel, self.settings.pan, self.settings.address)
+        settings = self.settings
+        return (settings.channel, settings.pan, settings.address) if settings else None
 
     def _say(self, message: bridge.BridgeMessage) -> None:
         self.write(enframe(bridge.encode(message)))

@@ -186,13 +186,12 @@ def _roughly(start: Network, objective: Objective, batch: Batch) -> Network:
         scaled = {key: getattr(start, key) * recorded_ms / modelled_ms for key in times}
         timings += [start.changed(delay_ms=round(float(delay_ms), 3)), _with(start, scaled)]
     shares = (0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7)
-    losses: list[dict[str, float]] = [{"loss": share, "burst_share": 0} for share in (0, *shares)]
-    losses += [{"loss": 0, "burst_share": share, "burst_ms": ms} for share in shares for ms in (30, 100, 400)]
-    nearest = min(timings, key=partial(objective.distance, batch=batch))
-    return min(
-        [nearest] + [nearest.changed(**loss) for loss in losses],
-        key=partial(_doubt, objective=objective, batch=batch),
-    )
+    doubt = partial(_doubt, objective=objective, batch=batch)
+    # Timing and loss are chosen together, or a slow channel's collisions would be taken for plain loss.
+    steady = [timing.changed(loss=share, burst_share=0) for timing in timings for share in (0, *shares)]
+    nearest = min(timings + steady, key=doubt)
+    bursty = [nearest.changed(loss=0, burst_share=share, burst_ms=ms) for share in shares for ms in (40, 250)]
+    return min([nearest, *bursty], key=doubt)
 
 
 def _with(start: Network, values: dict[str, float]) -> Network:

@@ -86,11 +86,11 @@ class Objective:
         self._recorded_cells = self._tally(self._cell, everything, [recorded])
 
         # A sender's timeout hides late ACKs. Where delays tell the same story, only prompt ones are used.
-        self._rtt_weight = np.ones((*_SHAPE, len(_RTT_EDGES))) * (self._idle_rtt_ms > 0)
+        rtt_weight = np.ones((*_SHAPE, len(_RTT_EDGES))) * (self._idle_rtt_ms > 0)
         if self._recorded[:, _DELAYS].sum() > 0.5 * self._recorded[:, _DELIVERED].sum():
-            self._rtt_weight[2:] = 0.0
-            self._rtt_weight[..., _EARLY_RTT_EDGES:] = 0.0
-        self._rtt_weight = self._rtt_weight.reshape(-1, len(_RTT_EDGES))
+            rtt_weight[2:] = 0.0
+            rtt_weight[..., _EARLY_RTT_EDGES:] = 0.0
+        self._rtt_weight = rtt_weight.reshape(-1, len(_RTT_EDGES))
 
         # Under heavy blind load, runs of losses show only which radios are ill placed, which the model omits.
         _, others, _ = np.indices(_SHAPE).reshape(3, -1)
