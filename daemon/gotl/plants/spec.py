@@ -111,7 +111,7 @@ class PlantSpec(Table):
     def _check_format(cls, given: Any) -> Any:
         # Checked first, because a newer file would otherwise be blamed for its unknown keys.
         for key, version in given.items() if isinstance(given, dict) else ():
-            if key.lower() == "format" and version != FORMAT:
+            if key.lower() == "format" and str(version) != str(FORMAT):
                 raise ValueError(f"this gotl reads plant format {FORMAT}, not {version!r}; upgrade gotl")
         return given
 

@@ -117,9 +117,9 @@ def tables(title: str, outcomes: Sequence[Outcome]) -> list[Table]:
     columns = [
         "Policy",
         "Median MSE",
-        "95th percentile",
+        "95% below",
         "Peak",
-        "Longest gap, ms",
+        "Max gap, ms",
         "Steps off limits",
         "Lost loops",
         "Admitted",

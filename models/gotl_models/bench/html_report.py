@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from gotl_models.bench.report import Plot, Section, Table, verdict
+from gotl_models.bench.report import LONG_CELL, Plot, Section, Table, verdict
 from gotl_models.sim.scenario import RUNAWAY_MSE
 
 _STYLE = """
@@ -44,7 +44,7 @@ def html_report(method: str, sections: list[Section]) -> str:
 
 def _table(table: Table) -> str:
     def cell(text: str) -> str:
-        kind = "missed" if text == verdict(False) else "text" if len(text) > 24 else "figure"
+        kind = "missed" if text == verdict(False) else "text" if len(text) > LONG_CELL else "figure"
         return f'<td class="{kind}">{escape(text)}</td>'
 
     head = "".join(f"<th>{escape(column)}</th>" for column in table.columns)
@@ -84,7 +84,7 @@ def _lines(axes: Axes, plot: Plot) -> None:
         axes.plot(plot.loops, curve.y, line, label=curve.name, color=_colour(i), ms=4, lw=1.2 if i else 2.5)
         if curve.interval:
             low, high = np.transpose(curve.interval)
-            axes.fill_between(plot.loops, low, high, color=_colour(i), alpha=0.15, linewidth=0)
+            axes.vlines(plot.loops, low, high, color=_colour(i), alpha=0.5)
     if plot.logarithmic:
         axes.set(yscale="log", ylim=(1, RUNAWAY_MSE))
     axes.set(xlabel="loops", ylabel=plot.measure, xticks=plot.loops)

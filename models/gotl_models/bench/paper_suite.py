@@ -12,6 +12,9 @@ _GUARDED = "paper-lqg, paper-pid in gotl"
 _UNGUARDED = "paper-lqg, paper-pid"
 _SIMPLE = ("VoU", "zero-wait", "ACP")
 
+Finding = tuple[str, str, bool]
+"""What the paper found, what was measured here, and whether they agree."""
+
 
 def paper(bench: Bench) -> Section:
     name, network = next(iter(bench.networks.items()))
@@ -36,8 +39,15 @@ def paper(bench: Bench) -> Section:
         section.tables.append(_table(title, grid, lambda result: number(result.p95_mse)))
         _add_traffic(section, plant.upper(), grid)
     _add_churn(section, churn)
-    checks = _findings(bench, grids, churn)
-    section.add_checks("The paper's findings", checks, f"The learned policy is: {bench.reference[0]}.")
+    rows = [
+        [claim, measured, "yes" if holds else "no"]
+        for claim, measured, holds in _findings(bench, grids, churn)
+    ]
+    note = f"The learned policy is: {bench.reference[0]}. A cell is one plant at one load."
+    section.tables.append(Table("The paper's findings", ["Finding", "Here", "Reproduces"], rows, note))
+    if bench.authors:
+        checks = [_near_authors(bench, grids, label) for label in (_GUARDED, _UNGUARDED)]
+        section.add_checks("The paper's method, as gotl trains it", checks)
     return section
 
 
@@ -97,7 +107,7 @@ def _add_churn(section: Section, churn: Grid) -> None:
     section.plots.append(Plot(title, "median MSE, 95% interval", [], _medians(churn), True))
 
 
-def _findings(bench: Bench, grids: dict[str, Grid], churn: Grid) -> list[Check]:
+def _findings(bench: Bench, grids: dict[str, Grid], churn: Grid) -> list[Finding]:
     learned = bench.reference[0]
 
     def cells(label: str, loads: tuple[int, ...]) -> list[Result]:
@@ -107,10 +117,10 @@ def _findings(bench: Bench, grids: dict[str, Grid], churn: Grid) -> list[Check]:
         rows = zip(*(cells(label, loads) for label in labels), strict=True)
         return [min(row, key=lambda result: result.median_mse) for row in rows]
 
-    def everywhere(what: str, holds: list[bool]) -> Check:
-        return Check(what, "in every cell", f"in {sum(holds)} of {len(holds)}", all(holds))
+    def everywhere(what: str, holds: list[bool]) -> Finding:
+        return what, f"in {sum(holds)} of {len(holds)} cells", all(holds)
 
-    def beats(what: str, winner: list[Result], loser: list[Result]) -> Check:
+    def beats(what: str, winner: list[Result], loser: list[Result]) -> Finding:
         return everywhere(what, [ratio > 1 for ratio in ratios(loser, winner)])
 
     crowded, shared = (3, 4, 5), (2, 3, 4, 5)
@@ -119,7 +129,7 @@ def _findings(bench: Bench, grids: dict[str, Grid], churn: Grid) -> list[Check]:
         for pair in zip(cells("VoU", shared), cells("zero-wait", shared), strict=True)
     ]
     (gain,) = ratios(churn["VoU"], churn[learned])
-    checks = [
+    return [
         everywhere(
             "Sending everything loses most loops, at 2-5",
             [shown(r) == "lost" for r in cells("send all", shared)],
@@ -142,16 +152,12 @@ def _findings(bench: Bench, grids: dict[str, Grid], churn: Grid) -> list[Check]:
         beats(
             "A simple scheme beats the learned policy with 1 loop", best(_SIMPLE, (1,)), cells(learned, (1,))
         ),
-        Check("Under churn, VoU's MSE over the learned policy's", "1.3 or more", number(gain), gain >= 1.3),
+        ("Under churn, VoU's MSE is 1.3 times the learned policy's", f"{number(gain)} times", gain >= 1.3),
     ]
-    for label in (_UNGUARDED, _GUARDED) if bench.authors else ():
-        worst = max(ratios(cells(label, PAPER_LOADS), cells(learned, PAPER_LOADS)))
-        checks.append(
-            Check(
-                f"{label} over the authors' weights, worst of 1-5",
-                "1.25 or less",
-                number(worst),
-                worst <= 1.25,
-            )
-        )
-    return checks
+
+
+def _near_authors(bench: Bench, grids: dict[str, Grid], label: str) -> Check:
+    each = (ratios(grid[label], grid[bench.reference[0]])[: len(PAPER_LOADS)] for grid in grids.values())
+    worst = max(map(max, each))
+    what = f"{label}: MSE over the authors' weights, worst of 1-5 loops"
+    return Check(what, "1.25 or less", number(worst), worst <= 1.25)

@@ -8,6 +8,9 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+LONG_CELL = 24  # a longer cell is text, not a figure
+_PIPE_WIDTH = 400
+
 
 @dataclass(frozen=True)
 class Table:
@@ -71,17 +74,32 @@ def number(value: float) -> str:
 
 def print_tables(tables: Iterable[Table]) -> None:
     console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 400  # a file or a pipe gets whole rows
+    room = console.width if console.is_terminal else _PIPE_WIDTH
     for table in tables:
-        shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-        for i, column in enumerate(table.columns):
-            figures = all(len(row[i]) < 24 for row in table.rows)
-            shown.add_column(Text(column), justify="right" if i and figures else "left", overflow="fold")
+        shown = RichTable(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
+        widths = _widths(table, room)
+        for i, (column, width) in enumerate(zip(table.columns, widths, strict=True)):
+            figures = i > 0 and all(len(row[i]) <= LONG_CELL for row in table.rows)
+            shown.add_column(
+                Text(column), justify="right" if figures else "left", overflow="fold", width=width
+            )
         for row in table.rows:
             shown.add_row(*map(Text, row))
+        console.width = max(room, sum(widths) + 2 * len(widths) - 1)
         console.print(Text(table.title, "bold"), shown, sep="\n")
-        console.print(Text(table.note + "\n" if table.note else ""))
+        console.print(Text(table.note + "\n" if table.note else ""), soft_wrap=True)
+
+
+def _widths(table: Table, room: int) -> list[int]:
+    """To fit, headings wrap and then long texts. A figure never does: the table runs over the edge instead."""
+    columns = list(zip(table.columns, *table.rows, strict=True))
+    room -= 2 * len(columns) - 1
+    widths = [max(map(len, column)) for column in columns]
+    if sum(widths) > room:
+        widths = [max(map(len, (*heading.split(), *cells))) for heading, *cells in columns]
+    while sum(widths) > room and max(widths) > LONG_CELL:
+        widths[widths.index(max(widths))] -= 1
+    return widths
 
 
 def markdown(table: Table) -> str:

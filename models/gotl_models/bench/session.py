@@ -51,7 +51,9 @@ class Bench:
         runs: int | None = None,
     ) -> Grid:
         trials = {
-            label: [Trial(case, who, runs or self.runs, self.effort, self._is_rival(who)) for case in cases]
+            label: [
+                Trial(case, who, runs or self.runs, self._effort(case), self._is_rival(who)) for case in cases
+            ]
             for label, who in entrants.items()
         }
         new = list({trial: None for row in trials.values() for trial in row if trial not in self._known})
@@ -64,6 +66,10 @@ class Bench:
                 advance(len(some))
         self.records += [(title, t.case, label, self._known[t]) for label, row in trials.items() for t in row]
         return {label: [self._known[trial] for trial in row] for label, row in trials.items()}
+
+    def _effort(self, case: Case) -> float:
+        """Under churn the loops of a run share their luck, so tuning needs more runs."""
+        return self.effort * (3 if case.churn_s else 1)
 
     def _is_rival(self, who: Entrant | BestOf) -> bool:
         """The candidate may be a user's class, whose code no cache key covers."""
