@@ -125,9 +125,7 @@ class _Story:
             )
         self._say(f"The trainer notices: its network is now wrong by {noticed['delivery']:.0%}. It refits.")
         fitted = self._trainer_says("network_refitted", _TRAINING_PATIENCE_S)
-        self._say(
-            f"The new fit is within {fitted['delivery']:.0%}. It tunes the default model to that, while the loops run on."
-        )
+        self._say(f"The new fit is within {fitted['delivery']:.0%}. It tunes the default model to that.")
         offered = self._trainer_says("model_offered", _TRAINING_PATIENCE_S)
         before = self._mse(changed_at)
         self._say(

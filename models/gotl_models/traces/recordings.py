@@ -25,9 +25,9 @@ MAX_BYTES = 128 * 2**20
 """Of packed batches. Beyond it the newest are read, since a recording that is left on grows for days."""
 
 _SILENCE_MS = 10_000.0
-_LIFE = ("site", "loop", "life")  # one run of one sensor; the table's runs span the loops of a site
-_SAMPLE = (*_LIFE, "step")
 
+Life = tuple[str, int, int]
+"""A site, a loop and one run of its sensor. The table's runs, unlike these, span the loops of a site."""
 Stored = tuple[str | None, bytes]
 """A batch, with the site that it came in under, if that is known apart from its own word."""
 
@@ -53,17 +53,16 @@ def read_recorded_files(files: Iterable[Path], source: str) -> pl.DataFrame:
 
 def join_batches(batches: Iterable[Stored], source: str) -> pl.DataFrame | None:
     """None if they hold no samples."""
-    sides = _unpack(batches)
-    if "sample" not in sides:
-        return None
-    rows = sides["sample"].unique(_SAMPLE, keep="first").sort(_SAMPLE)
-    if "arrival" in sides:
-        rows = _with_arrivals(rows, sides["arrival"].unique(_SAMPLE, keep="first").sort(_SAMPLE))
-    if "control" in sides:
-        # A restarted controller's first inputs are filed under the old run; the earlier row is the true one.
-        inputs = sides["control"].sort("time_ms").unique(_SAMPLE, keep="first")
-        rows = rows.join(inputs.select(*_SAMPLE, "u"), _SAMPLE, "left")
-    return conform(pl.concat(_with_runs(site) for site in rows.partition_by("site")), source)
+    sites = defaultdict(list)
+    for (site, loop, life), sides in _lives(batches):
+        rows = sides["sample"]
+        if "arrival" in sides:
+            rows = _with_arrivals(rows, sides["arrival"])
+        if "control" in sides:
+            rows = rows.join(sides["control"].select("step", "u"), "step", "left")
+        sites[site].append(rows.drop("batch").with_columns(loop=loop, life=life))
+    tables = [_with_runs(site, pl.concat(sites.pop(site), how="diagonal_relaxed")) for site in list(sites)]
+    return conform(pl.concat(tables, how="diagonal_relaxed"), source) if tables else None
 
 
 def _stored(files: Iterable[Path]) -> Iterator[Stored]:
@@ -98,34 +97,36 @@ class _Pile:
     counts: list[int] = field(default_factory=list)
 
 
-def _unpack(batches: Iterable[Stored]) -> dict[str, pl.DataFrame]:
-    piles: dict[tuple[str, bytes, tuple[object, ...]], _Pile] = {}
+def _lives(batches: Iterable[Stored]) -> Iterator[tuple[Life, dict[str, pl.DataFrame]]]:
+    """The rows of each kind, by step. One life at a time, which takes a fraction of the memory of one join."""
+    lives: dict[Life, dict[tuple[bytes, str, str, int, int], _Pile]] = defaultdict(dict)
     epochs_ms: dict[bytes, list[float]] = defaultdict(list)
     for site, batch in batches:
         (boot, seq), header, parts = open_batch(batch)
         epochs_ms[boot].append(header.epoch_ms)
         for series, part in zip(header.series, parts, strict=True):
-            shape = series.kind, series.loop, series.run, series.model, series.width, series.vectors
-            pile = piles.setdefault((site or header.site, boot, shape), _Pile(series))
+            piles = lives[site or header.site, series.loop, series.run]
+            shape = boot, series.kind, series.model, series.width, series.vectors
+            pile = piles.get(shape) or piles.setdefault(shape, _Pile(series))
             pile.parts.append(part)
             pile.seqs.append(seq)
             pile.counts.append(series.rows)
     # One offset for a whole boot, so that a step of the wall clock does not tear a loop's times apart.
     clocks = {boot: (number, np.median(each)) for number, (boot, each) in enumerate(epochs_ms.items())}
-    frames = defaultdict(list)
-    for (site, boot, _), pile in piles.items():
-        number, epoch_ms = clocks[boot]
-        frame = _frame(pile.series, records_of(pile.series, b"".join(pile.parts)))
-        frames[pile.series.kind].append(
-            frame.with_columns(
-                pl.col("time_ms") + epoch_ms,
-                site=pl.lit(site),
-                loop=pl.lit(pile.series.loop, pl.Int64),
-                life=pl.lit(pile.series.run, pl.Int64),
-                batch=pl.Series(np.repeat(pile.seqs, pile.counts) + (number << 33)),
+    for life in list(lives):
+        frames = defaultdict(list)
+        for (boot, kind, *_), pile in lives.pop(life).items():
+            number, epoch_ms = clocks[boot]
+            frame = _frame(pile.series, records_of(pile.series, b"".join(pile.parts)))
+            batch_numbers = pl.Series(np.repeat(pile.seqs, pile.counts) + (number << 33))
+            frames[kind].append(frame.with_columns(pl.col("time_ms") + epoch_ms, batch=batch_numbers))
+        if "sample" in frames:
+            # A restarted controller's first inputs are filed under the old run; the earlier row is the true one.
+            ordered = {kind: pl.concat(each).sort("step", "time_ms") for kind, each in frames.items()}
+            yield (
+                life,
+                {kind: rows.filter(pl.col("step").is_first_distinct()) for kind, rows in ordered.items()},
             )
-        )
-    return {kind: pl.concat(each) for kind, each in frames.items()}
 
 
 def _frame(series: Series, records: np.ndarray) -> pl.DataFrame:
@@ -150,23 +151,24 @@ def _frame(series: Series, records: np.ndarray) -> pl.DataFrame:
 
 def _with_arrivals(rows: pl.DataFrame, arrivals: pl.DataFrame) -> pl.DataFrame:
     arrivals = arrivals.select(
-        *_SAMPLE, "age_ms", heard="batch", sampled_ms=pl.col("time_ms") - pl.col("age_ms")
+        "step", "age_ms", heard="batch", sampled_ms=pl.col("time_ms") - pl.col("age_ms")
     )
-    rows = rows.join(arrivals, _SAMPLE, "left", maintain_order="left")
+    rows = rows.join(arrivals, "step", "left", maintain_order="left")
     time_ms, heard = pl.col("time_ms"), pl.col("heard")
-    step_ms = (time_ms.diff() / pl.col("step").diff()).median().over(_LIFE)
+    step_ms = (time_ms.diff() / pl.col("step").diff()).median()
     # The receiver's silence proves a loss only where its record has no gap.
-    watched = (heard.backward_fill() - heard.forward_fill()).over(_LIFE).is_between(0, 1)
+    watched = (heard.backward_fill() - heard.forward_fill()).is_between(0, 1)
     missed = pl.when(watched & pl.col("frame_bytes").is_not_null()).then(False)
-    return rows.with_columns(
+    rows = rows.with_columns(
         delivered=pl.coalesce(pl.when(heard.is_not_null()).then(True), "delivered", missed),
         delay_steps=pl.when(step_ms > 0).then((pl.col("age_ms") / step_ms).floor() + 1),
         # On the receiver's clock the loops line up, however wrong their hosts' clocks are.
-        time_ms=time_ms + (pl.col("sampled_ms") - time_ms).median().over(_LIFE).fill_null(0.0),
+        time_ms=time_ms + (pl.col("sampled_ms") - time_ms).median().fill_null(0.0),
     )
+    return rows.drop("age_ms", "heard", "sampled_ms")
 
 
-def _with_runs(rows: pl.DataFrame) -> pl.DataFrame:
+def _with_runs(site: str, rows: pl.DataFrame) -> pl.DataFrame:
     """Cut one site's time into runs: after a silence, and wherever a loop starts its steps again."""
     lives = rows.group_by("loop", "life").agg(first=pl.col("time_ms").min(), last=pl.col("time_ms").max())
     starts_ms: list[float] = []
@@ -177,7 +179,7 @@ def _with_runs(rows: pl.DataFrame) -> pl.DataFrame:
             starts_ms.append(first_ms)
         ended_ms[loop] = max(last_ms, ended_ms.get(loop, -np.inf))
     began = (datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=min(abs(ms), 1e14)) for ms in starts_ms)
-    names = [f"{rows['site'][0]}/{time:%Y-%m-%dT%H:%M:%S}Z/{i}" for i, time in enumerate(began, 1)]
+    names = [f"{site}/{time:%Y-%m-%dT%H:%M:%S}Z/{i}" for i, time in enumerate(began, 1)]
     index = np.searchsorted(starts_ms, rows["time_ms"].to_numpy(), "right") - 1
     rows = rows.with_columns(
         run=pl.Series(names).gather(index), time_ms=rows["time_ms"] - np.take(starts_ms, index)
