@@ -69,6 +69,11 @@ class Network(Table):
     delay_ms: Ms = 0.0
     jitter_ms: Ms = 0.0
 
+    @field_validator("receivers", "rest_after", mode="before")
+    @classmethod
+    def _any_case(cls, word: object) -> object:
+        return word.lower() if isinstance(word, str) else word
+
     @field_validator("format")
     @classmethod
     def _known_format(cls, version: int) -> int:
@@ -108,7 +113,7 @@ def _values(name: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     if len(values) < len(given):
         raise GotlError(f"{path} gives a key twice in different spellings; keep one")
     # Checked first, because a newer file would otherwise be blamed for its unknown keys.
-    if values.get("format", FORMAT) != FORMAT:
+    if str(values.get("format", FORMAT)) != str(FORMAT):
         raise GotlError(f"{path}: {_wrong_format(values['format'])}")
     base = values.pop("base", None)
     if base is None:
