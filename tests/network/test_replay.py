@@ -3,6 +3,7 @@ import pytest
 
 from gotl_models.network.replay import OUTCOME, replay
 from gotl_models.network.score import score_network
+from gotl_models.network.sends import sends_of
 from gotl_models.network.spec import load_network
 from gotl_protocol.errors import GotlError
 from support.admit_patterns import pattern, patterns
@@ -71,3 +72,17 @@ def test_the_score_tells_the_right_network_from_wrong_ones():
         20 / 15.7, rel=0.1
     )
     assert not score_network(TESTBED.changed(loss=1), recorded).close
+
+
+@pytest.mark.parametrize(
+    ("reason", "model", "blind"),
+    [
+        (None, None, True),
+        ("policy", "random,share=0.3", True),
+        ("max_rate", "all", False),
+        ("policy", None, False),
+    ],
+)
+def test_admission_is_blind_unless_the_table_names_something_that_reacts(reason, model, blind):
+    table = pattern(1, 50).with_columns(reason=pl.lit(reason, pl.String), model=pl.lit(model, pl.String))
+    assert sends_of(table, 0.1, 0).open_loop is blind

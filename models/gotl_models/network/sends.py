@@ -17,6 +17,9 @@ _DATA_BYTES = SAMPLE_OVERHEAD_BYTES + 8  # one float64
 # Traces do not hold the size of an ACK. Those of the GO RL TL testbed are known by their data frames.
 _PAPER_DATA_BYTES = 21
 _PAPER_ACK_BYTES = 9
+_BLIND = pl.col("reason").is_null() | (
+    (pl.col("reason") == "policy") & pl.col("model").fill_null("").str.contains(r"^(all|random)(,|$)")
+)
 _BETWEEN_RUNS_MS = 100_000.0
 
 
@@ -27,7 +30,7 @@ class Sends:
     frames: pl.DataFrame
     step_ms: float
     open_loop: bool
-    """False if the table gives reasons: then a policy or the guard, which react to losses, chose the frames."""
+    """False if the table says that a policy or the guard, which react to losses, chose the frames."""
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -76,7 +79,7 @@ def sends_of(table: pl.DataFrame, tick_jitter_ms: float, seed: int) -> Sends:
         ack_bytes=pl.when(asked).then(ack_bytes).otherwise(0).cast(pl.Int64),
     )
     step_ms = float(np.median(rows["recorded_step_ms"].to_numpy()))
-    return Sends(frames.sort("at_ms"), step_ms, table["reason"].is_null().all())
+    return Sends(frames.sort("at_ms"), step_ms, bool(table.select(_BLIND.all()).item()))
 
 
 def _ticks(table: pl.DataFrame) -> pl.DataFrame:
