@@ -113,6 +113,8 @@ class _Story:
         self._say(
             f"MSE {mse:.1f}. The trainer's network predicts delivery to within {checked['delivery']:.0%}."
         )
+        if not checked["matches"]:
+            self._say("That is already a poor match: on a busy machine the emulated radio runs late.")
 
         (self.rig.folder / "network.toml").write_text(f'base = "testbed"\nloss = {_ADDED_LOSS}\n')
         self.rig.processes["radio"].send_signal(signal.SIGHUP)

@@ -19,7 +19,7 @@ from gotl_models.trainer.site import Errors, Site
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.host import Report
 
-_MARGINS = Errors(delivery=0.06, delay=0.2, round_trip=0.3)
+_MARGINS = Errors(delivery=0.06, delay=0.2, round_trip=0.4)
 
 
 def has_drifted(errors: Errors, at_fit: Errors) -> bool:

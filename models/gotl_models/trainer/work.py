@@ -36,8 +36,10 @@ def refit(
     archive: Path, site: str, after_id: int, start: dict[str, Any] | None, effort: float
 ) -> tuple[dict[str, Any], Errors]:
     first = Network(**start) if start else None
-    fit = fit_network(_table(archive, site, after_id), start=first, effort=effort, any_load=True)
-    return fit.network.model_dump(), _errors(fit.held_out)
+    table = _table(archive, site, after_id)
+    network = fit_network(table, start=first, effort=effort, any_load=True).network
+    # On the whole window, as later checks are: the held-out part can be too short to show every error.
+    return network.model_dump(), _errors(score_network(network, table))
 
 
 def train(
