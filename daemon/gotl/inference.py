@@ -38,6 +38,7 @@ def _open(model: bytes) -> tuple[ModelCard, Infer]:
     # Pool threads spin between calls, which costs most of a core at 100 Hz.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # they pay off only for large tensors
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     card = parse_card(session.get_modelmeta().custom_metadata_map.get(CARD_KEY, ""))
     _, input_count, output_count = OBSERVATIONS[card.observation]
@@ -55,10 +56,13 @@ def _open(model: bytes) -> tuple[ModelCard, Infer]:
     pack = struct.Struct(f"{input_count}f").pack_into
     unpack = struct.Struct(f"{output_count}f").unpack
     source, result = observation.data.cast("B"), q.data.cast("B")
+    # Between samples the caches go cold. The Python wrapper, and the options that a call without any
+    # makes for itself, are then over a quarter of its time.
+    run, run_options = session._sess.run_with_iobinding, onnxruntime.RunOptions()
 
     def infer(inputs: list[float]) -> list[float]:
         pack(source, 0, *inputs)
-        session.run_with_iobinding(binding)
+        run(binding._iobinding, run_options)
         return list(unpack(result))
 
     return card, infer

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gotl.config import MAX_KEYS_PER_LOOP, ReceiverConfig
+from gotl.credentials import readable
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.keys import Key, Keyring, parse_key
 
@@ -11,7 +12,7 @@ _MAX_BYTES = 4096
 
 def load_key(path: Path) -> Key:
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
+        with readable(path).open(encoding="utf-8-sig", errors="replace") as file:
             return parse_key(file.read(_MAX_BYTES), str(path))
     except FileNotFoundError as error:
         raise GotlError(

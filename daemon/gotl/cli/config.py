@@ -2,20 +2,27 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from gotl.cli.daemons import KeyFile, Link, Loops, Socket
 from gotl_protocol.errors import UsageError
 
+if TYPE_CHECKING:
+    from gotl.config import ReceiverConfig, SensorConfig
+
+File = Annotated[Path | None, typer.Argument(help="The daemon's TOML file.")]
+SameAsFile = Annotated[Path | None, typer.Option(help="The same as FILE.")]
+Role = Annotated[
+    Literal["sensor", "receiver"] | None, typer.Option(help="Default: sensor if a loop is named.")
+]
+
 
 def check(
-    file: Annotated[Path | None, typer.Argument(help="The daemon's TOML file.")] = None,
-    config: Annotated[Path | None, typer.Option(help="The same as FILE.")] = None,
-    role: Annotated[
-        Literal["sensor", "receiver"] | None, typer.Option(help="Default: sensor if a loop is named.")
-    ] = None,
+    file: File = None,
+    config: SameAsFile = None,
+    role: Role = None,
     loop: Loops = None,
     socket: Socket = None,
     link: Link = None,
@@ -23,36 +30,20 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not TOML.")] = False,
 ) -> None:
     """Check a daemon's settings and the keys, models and codec that they name, and print them in full."""
-    from gotl.codecs import load_codec
-    from gotl.config import LoopConfig, ReceiverConfig, SensorConfig, load_config
-    from gotl.services.appsocket import group_id
-    from gotl.services.receiver import ReceiverService
-    from gotl.services.sensor import SensorService
-    from gotl.tomlfile import fold_key, read_toml
+    from gotl.config import LoopConfig, SensorConfig
 
-    path = file or config
-    if path is None and socket is None:
+    if file is None and config is None and socket is None:
         raise UsageError("name the file to check: gotl config check FILE")
     flags = {"loop": loop, "socket": socket, "link": link, "key_file": key_file}
-    keys = set(map(fold_key, read_toml(path))) if path else set()
-    settings: SensorConfig | ReceiverConfig
-    if role == "sensor" or (role is None and (loop or keys & {"loop", "loops", *LoopConfig.model_fields})):
-        settings = load_config(SensorConfig, path, flags)
-        SensorService.load(settings)
-        values = settings.model_dump(exclude_none=True)
+    settings = read_settings(file or config, role, flags)
+    check_files(settings)
+    values = settings.model_dump(exclude_none=True)
+    if isinstance(settings, SensorConfig):
+        own = set(LoopConfig.model_fields)
         values["loops"] = {
-            str(each): settings.for_loop(each).model_dump(
-                include=set(LoopConfig.model_fields), exclude_none=True
-            )
+            str(each): settings.for_loop(each).model_dump(include=own, exclude_none=True)
             for each in settings.loops
         }
-    else:
-        settings = load_config(ReceiverConfig, path, flags)
-        ReceiverService.load(settings)
-        values = settings.model_dump(exclude_none=True)
-    load_codec(settings.codec)
-    if settings.socket_group is not None:
-        group_id(settings.socket_group)
     if as_json:
         import orjson
 
@@ -60,6 +51,37 @@ def check(
     else:
         print(f"# Valid settings for gotl {'sensor' if isinstance(settings, SensorConfig) else 'receiver'}.")
         print(*(f"{key} = {_toml(value)}" for key, value in values.items()), sep="\n")
+
+
+def read_settings(
+    path: Path | None, role: str | None, flags: dict[str, Any]
+) -> "SensorConfig | ReceiverConfig":
+    from gotl.config import LoopConfig, ReceiverConfig, SensorConfig, load_config
+    from gotl.tomlfile import fold_key, read_toml
+
+    keys = set(map(fold_key, read_toml(path))) if path else set()
+    if role == "sensor" or (
+        role is None and (flags["loop"] or keys & {"loop", "loops", *LoopConfig.model_fields})
+    ):
+        return load_config(SensorConfig, path, flags)
+    return load_config(ReceiverConfig, path, flags)
+
+
+def check_files(settings: "SensorConfig | ReceiverConfig") -> None:
+    """Load what the settings name, as the daemon would."""
+    from gotl.codecs import load_codec
+    from gotl.config import SensorConfig
+    from gotl.services.appsocket import group_id
+    from gotl.services.receiver import ReceiverService
+    from gotl.services.sensor import SensorService
+
+    if isinstance(settings, SensorConfig):
+        SensorService.load(settings)
+    else:
+        ReceiverService.load(settings)
+    load_codec(settings.codec)
+    if settings.socket_group is not None:
+        group_id(settings.socket_group)
 
 
 def _toml(value: Any) -> str:

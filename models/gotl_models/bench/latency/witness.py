@@ -68,10 +68,11 @@ class Witness:
         """`sent`, `answered` and `delivered` samples, and `stale` and `live` events."""
         self.wrong: Counter[str] = Counter()
         """`reply`, `corrupt`, `repeated`, `reordered`, or `old`: older than its line says."""
-        self.peak_age_ms = 0.0
         self._app, self._controller = _End(sensor), _End(receiver)
         self._loop, self._period_s = loop, 1 / rate_hz
-        self._step, self._last_step = 0, -1
+        # Steps come from the clock, so that the last value of an earlier witness is not taken for one of ours.
+        self._step = self._first_step = int(time.monotonic() * 10_000)
+        self._last_step = -1
         self._sent_s = [0.0] * _REMEMBERED_STEPS
         self._unanswered: deque[int] = deque()
         self._since_s = self._flowed_s = math.inf
@@ -140,11 +141,11 @@ class Witness:
             "corrupt": line["x"] != [value_at(step)] or step > self._step,
             "repeated": step == self._last_step,
             "reordered": step < self._last_step,
-            "old": age_ms > line["age_ms"] + _AGE_MARGIN_MS,
+            "old": step > self._first_step and age_ms > line["age_ms"] + _AGE_MARGIN_MS,
         }
         self.wrong.update(name for name, failed in checks.items() if failed)
         self.counts["delivered"] += 1
-        self._last_step, self.peak_age_ms = step, max(self.peak_age_ms, age_ms)
-        if sent_s >= self._since_s and not self._flowing.is_set():
+        self._last_step = step
+        if step > self._first_step and sent_s >= self._since_s and not self._flowing.is_set():
             self._flowed_s = time.monotonic()
             self._flowing.set()
