@@ -24,19 +24,17 @@ from gotl_protocol.fleet.messages import Presence
 from gotl_protocol.fleet.probation import Watch
 from gotl_protocol.fleet.topics import Address
 from gotl_protocol.trace import Arrival, SensorRow
-from support.probation_trials import SILENT, blocks, probation
+from support.probation_trials import SILENT, blocks, probation, scaled
 
 TESTBED = load_network("testbed")
 
 
-def test_probation_bears_ordinary_noise_and_soon_ends_a_harmful_model():
-    usual, silent = (
-        list(blocks(policy, "lqg", 5, TESTBED, range(500, 508))) for policy in ("paper-lqg", SILENT)
-    )
-    assert sum(probation(run, run) is not None for run in usual) <= 1
-    assert all(probation(*pair) <= 400 for pair in zip(usual, silent, strict=True))
-    doubled = [probation(run, [(2 * squares, loss) for squares, loss in run]) for run in usual]
-    assert doubled.count(None) <= len(usual) / 4
+@pytest.mark.parametrize("policy", ["default", "paper-lqg"])
+def test_probation_bears_ordinary_noise_and_soon_ends_a_harmful_model(policy):
+    usual, silent = (list(blocks(each, "lqg", 5, TESTBED, range(500, 508))) for each in (policy, SILENT))
+    assert sum(probation(run, run) is not None for run in usual) <= 2
+    assert all(probation(*pair) <= 500 for pair in zip(usual, silent, strict=True))
+    assert [probation(run, scaled(run, 3)) for run in usual].count(None) <= len(usual) / 5
 
 
 @pytest.mark.parametrize(

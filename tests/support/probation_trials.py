@@ -9,7 +9,7 @@ from gotl.plants.spec import load_plant
 from gotl.policies import load_policy
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
-from gotl_protocol.fleet.probation import BLOCK_SAMPLES, Watch
+from gotl_protocol.fleet.probation import BLOCK_SAMPLES, LEAST_BASELINE_BLOCKS, Watch
 
 BASELINE_BLOCKS = 120
 PROBATION_SAMPLES = 3000
@@ -46,20 +46,31 @@ def probation(before, after, baseline_blocks=BASELINE_BLOCKS):
     return None
 
 
-def main(policies=("default", "paper-lqg", "threshold,level=3"), seeds=range(1000, 1020)):
-    for loops, loss in ((3, 0.0), (5, 0.0), (8, 0.0), (4, 0.2)):
-        network = load_network("testbed").changed(loss=loss)
-        for plant in ("lqg", "pid"):
-            silent = list(blocks(SILENT, plant, loops, network, seeds))
-            for policy in policies:
-                runs = list(blocks(policy, plant, loops, network, seeds))
-                alarms = [sum(probation(run, run, past) is not None for run in runs) for past in (120, 32)]
-                took = [probation(*pair) or np.inf for pair in zip(runs, silent, strict=True)]
-                print(
-                    f"{loops} {plant} loops, {loss:.0%} loss, {policy}: {alarms[0]} false alarms in {len(runs)} "
-                    f"({alarms[1]} on the shortest baseline); a silent model lasts {np.median(took):.0f} samples, "
-                    f"and passes {np.isinf(took).sum()} times"
-                )
+def scaled(run, factor):
+    return [(factor * squares, loss) for squares, loss in run]
+
+
+def main():
+    seeds = range(2000, 2020)
+    for policy in ("default", "paper-lqg"):
+        for loops, loss in ((3, 0.0), (5, 0.0), (8, 0.0), (4, 0.2)):
+            network = load_network("testbed").changed(loss=loss)
+            runs, silent = (
+                [run for plant in ("lqg", "pid") for run in blocks(each, plant, loops, network, seeds)]
+                for each in (policy, SILENT)
+            )
+            cases = {
+                "unchanged": [probation(run, run) for run in runs],
+                "unchanged, shortest baseline": [probation(run, run, LEAST_BASELINE_BLOCKS) for run in runs],
+                "error doubled": [probation(run, scaled(run, 2)) for run in runs],
+                "error tripled": [probation(run, scaled(run, 3)) for run in runs],
+                "never sends": [probation(*pair) for pair in zip(runs, silent, strict=True)],
+            }
+            print(f"{policy}, {loops} loops, {loss:.0%} loss, {len(runs)} probations")
+            for name, results in cases.items():
+                took = list(filter(None, results))
+                after = f", after {np.median(took):.0f} samples" if took else ""
+                print(f"  {name}: {len(took) / len(runs):.1%} go back{after}")
 
 
 if __name__ == "__main__":

@@ -27,9 +27,9 @@ from gotl_protocol.errors import GotlError, UsageError
 from gotl_protocol.observation.extended import EXTENDED_INPUTS
 
 START_POLICY = "paper-lqg"
-_LOOPS = range(3, 7)  # fewer make too few frames to notice anything soon, and more collapse START_POLICY
+_LOOPS = range(4, 7)  # START_POLICY copes with fewer, and more collapse it
 _ADDED_LOSS = 0.15
-_LIMIT = 20.0
+_LIMIT = 40.0
 _LOST = 100 * _LIMIT  # left alone, the plant gets there in half a second
 _LEAST_GAIN = 1.15
 _LOOK_S = 0.25
@@ -114,7 +114,7 @@ class _Story:
             f"MSE {mse:.1f}. The trainer's network predicts delivery to within {checked['delivery']:.0%}."
         )
         if not checked["matches"]:
-            self._say("That is already a poor match: on a busy machine the emulated radio runs late.")
+            self._say("Overall it is already a poor match: on a busy machine the emulated radio runs late.")
 
         (self.rig.folder / "network.toml").write_text(f'base = "testbed"\nloss = {_ADDED_LOSS}\n')
         self.rig.processes["radio"].send_signal(signal.SIGHUP)

@@ -14,11 +14,11 @@ BLOCK_SAMPLES = 25
 LEAST_BASELINE_BLOCKS = 32
 _BASELINE_BLOCKS = 120
 
-_ERROR_TOLERANCE = math.log(1.2)
+_ERROR_TOLERANCE = math.log(1.25)
 # These are in units of the baseline's own scatter.
-_ERROR_SLACK = 0.25
-_ERROR_STEP = 1.0
-_ERROR_ALARM = 12.0
+_ERROR_SLACK = 0.5
+_ERROR_STEP = 1.25
+_ERROR_ALARM = 16.0
 _LEAST_SCATTER = 0.25
 # One block this far above the worst of the baseline is not given the benefit of the doubt.
 _RUNAWAY = math.log(1e4)
