@@ -12,7 +12,6 @@ from gotl.links.dispatch import check_link_url, split_address
 from gotl.tomlfile import Table, fold_key, read_toml, validate
 from gotl_protocol.errors import GotlError, UsageError
 from gotl_protocol.guard import DEFAULT_MAX_SILENCE
-from gotl_protocol.loop import DEFAULT_HEARTBEAT_MS
 from gotl_protocol.signal import MAX_COMPONENTS
 from gotl_protocol.wire.frames import MAX_LOOP
 from gotl_protocol.wire.receiver import DEFAULT_MAX_DELAY_MS, DEFAULT_STALE_AFTER
@@ -102,7 +101,7 @@ class LoopConfig(Table):
     max_rate_hz: Annotated[float, _Number, Field(ge=0.02)] | None = None
     limits: Limits = Field(default_factory=list)
     max_silence: Annotated[int, _Number, Field(ge=1, le=10**9)] = DEFAULT_MAX_SILENCE
-    heartbeat_ms: Annotated[float, _Number, Field(ge=10, le=60_000)] = DEFAULT_HEARTBEAT_MS
+    heartbeat_ms: Annotated[float, _Number, Field(ge=10, le=60_000)] | None = None
 
 
 class SensorConfig(LoopConfig, DaemonConfig):

@@ -15,6 +15,10 @@ from gotl_protocol.window import NO_SAMPLE, RING, TIMED_OUT, Window, expire, mar
 NO_FRAME, SAMPLE, REPEAT, KEEPALIVE = range(4)
 
 DEFAULT_HEARTBEAT_MS = 200.0
+# Heartbeats would be most of a slow loop's frames, so on a lossy channel they may come this much less often.
+HEARTBEAT_STRETCH = 3
+_STRETCH_FROM_LOSS, _STRETCH_UNTIL_LOSS = 0.08, 0.02
+_STRETCH_AFTER_STEPS = 20
 # Whatever the policy says, the sender asks often enough for bitmaps to cover every frame and show a dead link.
 ASK_EVERY_FRAMES = 24
 ASK_EVERY_MS = 1000.0
@@ -30,6 +34,8 @@ class Loop:
     monitor: bool = False  # the goal is a faithful copy of the signal, not a plant held at its set point
     hold: bool = False  # keep a sample back while the radio is busy; needs a link that reports `on_done`
     heartbeat_ms: float = DEFAULT_HEARTBEAT_MS
+    may_stretch: bool = True
+    stretch_seq: int = -1  # from this frame on, frames announce a stretched heartbeat; -1 while they do not
     # The one waiting slot always holds the newest sample.
     waiting: bool = False
     waiting_ask: bool = False
@@ -74,7 +80,7 @@ def settle(loop: Loop, decision: Decision, now_ms: float) -> tuple[bool, int]:
             loop.admitted_tick < 0
             or signal.tick - loop.admitted_tick >= loop.guard.max_silence
             # The heartbeat would carry this sample before the next one comes, only staler.
-            or now_ms + signal.period_ms >= loop.last_frame_ms + loop.heartbeat_ms
+            or now_ms + signal.period_ms >= _heartbeat_due_ms(loop)
         )
         admitted, reason = review(loop.guard, signal, decision, overdue, loop.window.loss, now_ms)
         loop.waiting = admitted
@@ -90,7 +96,7 @@ def settle(loop: Loop, decision: Decision, now_ms: float) -> tuple[bool, int]:
 
 def next_deadline_ms(loop: Loop) -> float:
     """When `next_frame` will next have something to send, if nothing else happens first."""
-    due_ms = loop.send_at_ms if loop.waiting else loop.last_frame_ms + loop.heartbeat_ms
+    due_ms = loop.send_at_ms if loop.waiting else _heartbeat_due_ms(loop)
     if loop.radio_busy:
         return max(due_ms, loop.last_frame_ms + _DONE_TIMEOUT_MS)
     return due_ms
@@ -106,6 +112,7 @@ def next_frame(loop: Loop, now_ms: float) -> tuple[int, int, bool]:
         return NO_FRAME, 0, False
     signal, window = loop.signal, loop.window
     expire(window, now_ms)
+    _review_stretch(loop)
     if loop.waiting:
         kind, ask = SAMPLE, loop.waiting_ask or _ask_is_due(window, now_ms)
     elif signal.tick > window.confirmed_tick:
@@ -148,9 +155,23 @@ def on_done(loop: Loop, on_air: bool, now_ms: float) -> None:
 
 def on_new_peer(loop: Loop) -> None:
     """The receiver may have restarted, so the newest sample counts as unconfirmed and is due at once."""
-    loop.window.confirmed_tick = -1
+    loop.window.confirmed_tick = loop.stretch_seq = -1
     loop.last_frame_ms = -math.inf
     loop.radio_busy = False
+
+
+def _heartbeat_due_ms(loop: Loop) -> float:
+    # A receiver that had not heard of the stretch would take the longer silence for a dead link.
+    stretched = 0 <= loop.stretch_seq <= loop.window.confirmed_seq
+    return loop.last_frame_ms + loop.heartbeat_ms * (HEARTBEAT_STRETCH if stretched else 1)
+
+
+def _review_stretch(loop: Loop) -> None:
+    slow = loop.signal.tick >= _STRETCH_AFTER_STEPS and 5 * loop.signal.period_ms >= loop.heartbeat_ms
+    if not (slow and loop.may_stretch) or loop.window.loss < _STRETCH_UNTIL_LOSS:
+        loop.stretch_seq = -1
+    elif loop.stretch_seq < 0 and loop.window.loss > _STRETCH_FROM_LOSS:
+        loop.stretch_seq = loop.window.next_seq
 
 
 def _ask_is_due(window: Window, now_ms: float) -> bool:

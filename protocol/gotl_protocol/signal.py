@@ -13,6 +13,7 @@ _SCALE_UP = 1.006
 _SCALE_DOWN = 0.986
 # This many values in a row on one side of a statistic mean that the signal has changed its ways.
 _SHIFT_STEPS = 32
+_AT_REST = 0.003  # share of the mean move; the tail of a transient is below it
 _HUGE = 1e150  # statistics see values cut to this, so that no sum or ratio overflows
 
 
@@ -24,13 +25,13 @@ class Component:
     sent: float = 0.0
     reference: float = 0.0
     level: float = 0.0  # x less the set point: the reference if the app gives one, else an estimate
-    mean: float = 0.0
+    centre: float = 0.0  # running mean
     spread: float = 0.0  # mean size of `level`
     scale: float = 0.0  # size of a small move between samples; zero until the signal first moves
     mean_move: float = 0.0  # over a long time, with rests and jumps
     moves: int = 0
     scale_run: int = 0  # moves in a row above (+) or below (-) the scale
-    side_run: int = 0  # values in a row above (+) or below (-) the mean
+    side_run: int = 0  # values in a row above (+) or below (-) the centre
 
 
 @dataclass(slots=True)
@@ -81,15 +82,15 @@ def squared_deviation(signal: Signal) -> float:
 
 
 def _restart(part: Component, value: float) -> None:
-    part.x = part.previous = part.sent = part.mean = value
+    part.x = part.previous = part.sent = part.centre = value
     part.spread = part.scale = part.mean_move = 0.0
     part.moves = part.scale_run = part.side_run = 0
 
 
 def _track_scale(part: Component, tick: int) -> None:
     move = abs(part.x - part.previous)
-    part.mean_move += (move - part.mean_move) / min(tick + 1, 512)
-    if move < 1 / _HUGE:
+    part.mean_move += (move - part.mean_move) / min(tick + 1, 256)
+    if move < 1 / _HUGE + _AT_REST * part.mean_move:
         return  # a resting or quantised signal says nothing about its noise
     part.moves += 1
     if part.moves == 1:
@@ -109,18 +110,18 @@ def _track_scale(part: Component, tick: int) -> None:
 def _track_level(part: Component, tick: int, has_reference: bool) -> None:
     # Excursions are cut short, so that one of them does not drag the statistics along.
     reach = 3 * part.spread + 3 * part.scale
-    offset = part.x - part.mean
+    offset = part.x - part.centre
     part.side_run = _extend(part.side_run, offset > 0)
     if abs(part.side_run) > _SHIFT_STEPS:
-        part.mean += offset / 16
+        part.centre += offset / 16
     else:
-        part.mean += max(-reach, min(offset, reach)) / min(tick + 1, 256)
+        part.centre += max(-reach, min(offset, reach)) / min(tick + 1, 256)
     if has_reference:
         part.level = part.x - part.reference
-    elif abs(part.mean) < part.spread + part.scale:
+    elif abs(part.centre) < part.spread + part.scale:
         part.level = part.x  # most set points are zero, and the mean of a noisy signal only wanders about it
     else:
-        part.level = part.x - part.mean
+        part.level = part.x - part.centre
     part.spread += (min(abs(part.level), reach) - part.spread) / min(tick + 1, 128)
 
 

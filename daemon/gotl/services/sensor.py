@@ -20,7 +20,7 @@ from gotl_protocol.codebook import SymbolCodec
 from gotl_protocol.codecs import Codec, CodecError
 from gotl_protocol.decision import REASONS
 from gotl_protocol.errors import GotlError
-from gotl_protocol.loop import Loop
+from gotl_protocol.loop import DEFAULT_HEARTBEAT_MS, Loop
 from gotl_protocol.policies.base import Policy
 from gotl_protocol.shadow import Shadow
 from gotl_protocol.trace import SensorRow, Tap
@@ -276,5 +276,6 @@ class SensorService(Service[SensorConfig, SensorFiles]):
             guard.low[i], guard.high[i] = low, high
         loop.monitor = settings.goal == "monitor"
         loop.hold = settings.hold and self.link.reports_done
-        loop.heartbeat_ms = max(settings.heartbeat_ms, 1000 / guard.max_rate_hz)
+        loop.heartbeat_ms = max(settings.heartbeat_ms or DEFAULT_HEARTBEAT_MS, 1000 / guard.max_rate_hz)
+        loop.may_stretch = settings.heartbeat_ms is None
         endpoint.shadow = Shadow(*own.shadow, loop) if own.shadow else None

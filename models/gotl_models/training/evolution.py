@@ -24,13 +24,14 @@ from gotl_protocol.observation.extended import EXTENDED_INPUTS, INPUT_NAMES
 
 Genes = NDArray[np.float64]
 
-HIDDEN = 16
+HIDDEN = 24
 TRAINED_RANGE = 300.0
 FIRST_TRAINING_SEED = 2**32  # benchmarks report on seeds below this
 
 _TRIALS_PER_JOB = 8
-# One lost plant would swamp a generation, so a trial's say is limited. It is still the loudest.
-_LARGEST_DIFFERENCE = 0.4
+# A difference counts against the usual size for its case, and only up to a few times that. Otherwise noisy
+# cases, or one lost plant, would drown out the rest.
+_LOUDEST, _QUIETEST = 3.0, 0.08
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,17 @@ def evolve(
     """Improve `genes` on `cases`. The result depends on the seed, but not on how the work is spread."""
     rng = np.random.default_rng(settings.seed)
     momentum, power = np.zeros_like(genes), 0.0
+    usual = np.full(len(cases), 0.1)  # size of a case's differences
     for generation in range(settings.generations):
         changes = rng.standard_normal((settings.trials, len(genes)))
-        trials = [
-            (cases[rng.integers(len(cases))], int(rng.integers(FIRST_TRAINING_SEED, 2**62)), change)
-            for change in settings.sigma * changes
-        ]
+        chosen = rng.integers(len(cases), size=settings.trials)
+        seeds = rng.integers(FIRST_TRAINING_SEED, 2**62, settings.trials).tolist()
+        trials = list(zip((cases[i] for i in chosen), seeds, settings.sigma * changes, strict=True))
         jobs = [(genes, trials[i : i + _TRIALS_PER_JOB]) for i in range(0, len(trials), _TRIALS_PER_JOB)]
         differences = np.concatenate(mapper(_differences, jobs))
-        gradient = np.tanh(differences / _LARGEST_DIFFERENCE) @ changes
+        says = np.tanh(differences / (_LOUDEST * usual[chosen] + _QUIETEST))
+        usual[chosen] += 0.1 * (np.minimum(np.abs(differences), _LOUDEST * usual[chosen]) - usual[chosen])
+        gradient = says @ changes
         momentum += 0.2 * (gradient - momentum)
         power += (np.mean(gradient**2) - power) / min(generation + 1, 50)
         rate = settings.learning_rate * min(1.0, 1.5 * (1 - generation / settings.generations))
@@ -136,4 +139,8 @@ def first_genes(seed: int) -> Genes:
         line = np.array([weights.get(name, 0.0) for name in INPUT_NAMES] + [0.0 if row == 0 else -1.0])
         hidden[2 * unit : 2 * unit + 2] = line, -line
         output[row, 2 * unit : 2 * unit + 2] = 1.0, -1.0
+    # Some units are silent unless the loop is a monitor, so that the two goals learn apart.
+    for unit in range(HIDDEN - 6, HIDDEN):
+        hidden[unit, INPUT_NAMES.index("monitor")] += 8.0
+        hidden[unit, -1] -= 7.5
     return np.concatenate([hidden.ravel(), output.ravel()])

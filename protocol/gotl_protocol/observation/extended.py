@@ -37,7 +37,7 @@ _LARGEST_RATIO = 1e4
 def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     """Fill `inputs`, and return how many scales the signal has moved since the last sample sent."""
     signal, window = loop.signal, loop.window
-    part = signal.components[_most_urgent(signal) if signal.count > 1 else 0]
+    part = signal.components[_most_urgent(signal, loop.monitor) if signal.count > 1 else 0]
     per_scale = 1 / part.scale if part.scale > 0.0 else 0.0
     change = abs(part.x - part.sent) * per_scale
     # A monitor has no set point: what counts is the distance from the receiver's last value.
@@ -53,7 +53,7 @@ def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     # The constants only bring each input near the range -1 to 1.
     inputs[6] = min(abs(part.side_run), 32) / 12 - 0.5
     inputs[7] = min(_squash(part.spread * per_scale), 4.0) - 1.5
-    inputs[8] = min(_squash(part.mean_move * per_scale), 3.0) - 1.2
+    inputs[8] = min(_squash(part.mean_move * per_scale), 4.0) - 1.2
     inputs[9] = float(loop.monitor)
     inputs[10] = float(signal.count > 1)
 
@@ -82,12 +82,14 @@ def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     return change
 
 
-def _most_urgent(signal: Signal) -> int:
+def _most_urgent(signal: Signal, monitor: bool) -> int:
     chosen, most = 0, 0.0
     for i in range(signal.count):
         part = signal.components[i]
         if part.scale > 0.0:
-            urgency = (abs(part.level) + abs(part.x - part.sent)) / (part.spread + part.scale)
+            urgency = (abs(part.x - part.sent) + (0.0 if monitor else abs(part.level))) / (
+                part.spread + part.scale
+            )
             if urgency > most:
                 chosen, most = i, urgency
     return chosen

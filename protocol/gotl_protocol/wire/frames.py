@@ -20,6 +20,8 @@ BYE: Final = 4
 HELLO: Final = 5
 WELCOME: Final = 6
 NUDGE: Final = 7
+KIND: Final = 0x07
+STRETCHED: Final = 0x08
 ASK: Final = 0x10
 
 MAX_FRAME_BYTES = 116
@@ -29,7 +31,7 @@ MAX_RUN = 2**31 - 1
 TICKS_PER_MS = 4
 HALF_RANGE = 2**15
 
-HEADER = struct.Struct("<BHH")  # version, ask and kind; loop; counter
+HEADER = struct.Struct("<BHH")  # version, flags and kind; loop; counter
 MIN_FRAME_BYTES = HEADER.size + TAG_BYTES
 _SAMPLE_HEADER = struct.Struct("<BHHHH")  # and then step, stamp
 _SYNC_HEADER = struct.Struct("<BHHH")  # and then stamp
@@ -63,7 +65,7 @@ def parse_header(frame: bytes) -> tuple[int, int, int]:
     first, loop, counter = HEADER.unpack_from(frame)
     if first >> 5 != VERSION:
         raise BadFrame("version")
-    return first & 0x0F, loop, counter
+    return first & KIND, loop, counter
 
 
 def widen(low: int, near: int, ahead: int = HALF_RANGE) -> int:
@@ -89,6 +91,7 @@ class Channel:
 
     def __init__(self, key: Key, loop: int, sensor_random: bytes, receiver_random: bytes) -> None:
         self.key = key
+        self.stretched = False  # what the frames sealed next say of the heartbeat
         self._loop = loop
         self._up = key.cipher(b"sensor to receiver", sensor_random + receiver_random)
         self._down = key.cipher(b"receiver to sensor", sensor_random + receiver_random)
@@ -101,7 +104,7 @@ class Channel:
         if age_ms is not None:
             kind = LATE
             payload = _AGE.pack(min(age_ms / 1000, _FLOAT16_MAX)) + payload
-        first = VERSION << 5 | kind | (ASK if ask else 0)
+        first = VERSION << 5 | kind | (ASK if ask else 0) | (STRETCHED if self.stretched else 0)
         head = _SAMPLE_HEADER.pack(first, self._loop, counter & _LOW, step & _LOW, stamp & _LOW)
         in_full = _IN_FULL.pack(run, step, stamp)
         return head + self._up.encrypt(_NONCE.pack(kind, counter), payload, head + in_full)
@@ -115,7 +118,7 @@ class Channel:
         stamp = widen(stamp, near_stamp, _STAMP_AHEAD_TICKS)
         if step < 0:
             return None
-        kind = first & 0x0F
+        kind = first & KIND
         bound = frame[: _SAMPLE_HEADER.size] + _IN_FULL.pack(run, step, stamp)
         try:
             payload = self._up.decrypt(_NONCE.pack(kind, counter), frame[_SAMPLE_HEADER.size :], bound)
@@ -130,7 +133,7 @@ class Channel:
     def seal_sync(
         self, counter: int, ask: bool, run: int, step: int, stamp: int, least_rtt_ms: float
     ) -> bytes:
-        first = VERSION << 5 | SYNC | (ASK if ask else 0)
+        first = VERSION << 5 | SYNC | (ASK if ask else 0) | (STRETCHED if self.stretched else 0)
         head = _SYNC_HEADER.pack(first, self._loop, counter & _LOW, stamp & _LOW)
         body = _SYNC_BODY.pack(run, step & 0xFFFFFFFF, step >> 32, min(least_rtt_ms, _FLOAT16_MAX))
         return head + self._up.encrypt(nonce(SYNC, counter), body, head + _IN_FULL.pack(0, 0, stamp))

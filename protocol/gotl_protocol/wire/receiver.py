@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from gotl_protocol.codecs import Codec, CodecError
+from gotl_protocol.loop import HEARTBEAT_STRETCH
 from gotl_protocol.trace import Arrival
 from gotl_protocol.window import Seen, bitmap_before, is_new, mark_seen
 from gotl_protocol.wire import frames
@@ -61,6 +62,7 @@ class Session:
     step: int
     counter: int
     least_rtt_ms: float = 0.0
+    stretch: int = 1  # of the heartbeat
 
 
 @dataclass(slots=True)
@@ -190,6 +192,7 @@ class ReceiverEndpoint:
         if counter >= session.counter:
             session.counter, session.run, session.step = counter, run, step
             session.least_rtt_ms = least_rtt_ms
+            session.stretch = HEARTBEAT_STRETCH if frame[0] & frames.STRETCHED else 1
         if delay_ms > (_CATCH_UP_DELAY_MS if now_ms < self._catch_up_until_ms else self.max_delay_ms):
             slot.dropped["too_old"] += 1
             slot.too_old_since_last += 1
@@ -335,7 +338,8 @@ class ReceiverEndpoint:
         return not self._is_silent(slot, heartbeats, now_ms)
 
     def _is_silent(self, slot: Slot, heartbeats: float, now_ms: float) -> bool:
-        return slot.current is None or now_ms - slot.heard_ms > heartbeats * slot.current.heartbeat_ms
+        session = slot.current
+        return session is None or now_ms - slot.heard_ms > heartbeats * session.heartbeat_ms * session.stretch
 
     def _on_bye(self, slot: Slot, session: Session, now_ms: float) -> None:
         if session in slot.pending:

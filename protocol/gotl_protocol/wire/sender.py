@@ -255,6 +255,7 @@ class SenderEndpoint:
             self._sync(channel, core.open_keepalive(loop, True, now_ms), True, now_ms)
             loop.last_frame_ms = last_frame_ms
         kind, seq, ask = core.next_frame(loop, now_ms)
+        channel.stretched = loop.stretch_seq >= 0
         if kind == core.KEEPALIVE:
             self._sync(channel, seq, ask, now_ms)
         elif kind != core.NO_FRAME:
@@ -321,7 +322,7 @@ class SenderEndpoint:
             window.confirmed_tick = confirmed_tick
             return
         self._unanswered_ms = math.inf
-        if self._held is not None or sent.frame[0] & 0x0F == frames.SYNC:
+        if self._held is not None or sent.frame[0] & frames.KIND == frames.SYNC:
             self._held = sent
         if self.state != UP:
             self._enter(UP, "peer_up", key=sent.channel.key.id.hex(), rtt_ms=round(window.srtt_ms, 2))
