@@ -170,7 +170,8 @@ def test_a_secret_closed_to_the_daemon_comes_from_systemd_but_never_an_outdated_
     assert load_key(original).id == own_id
     monkeypatch.setattr(credentials.os, "access", lambda *_: False)  # root may read any file
     assert load_key(original).id == copy_id
-    os.utime(copy, (0, 0))
+    before_ns = original.stat().st_ctime_ns
+    wait_for(lambda: rig.new_key("secrets/tank.key").stat().st_ctime_ns != before_ns)
     with pytest.raises(GotlError, match="restart the daemon, or run: chgrp gotl-keys"):
         load_key(original)
     original.unlink()

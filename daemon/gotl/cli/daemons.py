@@ -1,8 +1,10 @@
 """`gotl sensor` and `gotl receiver`. An option that is not given is None, so that the config file applies."""
 
 import signal
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from types import SimpleNamespace
+from typing import Annotated, Any, cast
 
 from typer import Option
 
@@ -96,6 +98,8 @@ def receiver(
 
 def _run(role: str, flags: dict[str, Any]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload during start-up must not end the process
+    # pydantic's search for plugins costs 1.6 MB, and its own switch for that leaves the imports in.
+    sys.modules.setdefault("pydantic.plugin._loader", cast(Any, SimpleNamespace(get_plugins=tuple)))
     from gotl.config import ReceiverConfig, SensorConfig, load_config
     from gotl.services.extensions import extensions_for
     from gotl.services.receiver import ReceiverService

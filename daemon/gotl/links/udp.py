@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, cast
 
 from gotl.links.base import LinkListener
+from gotl.links.dispatch import host_bytes
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.frames import MAX_FRAME_BYTES
 
@@ -83,7 +84,7 @@ class UdpLink:
             self._socket = None
 
     def _look_up(self, flags: int) -> tuple[socket.AddressFamily, Any]:
-        found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_DGRAM, flags=flags)
+        found = socket.getaddrinfo(host_bytes(self._host), self._port, type=socket.SOCK_DGRAM, flags=flags)
         # IPv4 first, so that both ends take the same meaning of a name such as localhost.
         family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
         return family, address
