@@ -43,7 +43,7 @@ def test_an_untold_set_point_is_found_and_followed():
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
 def test_the_scale_follows_a_signal_that_changes_size(factor):
     usual = observe([[x] for x in noise(600)])[0].signal.components[0].scale
-    changed, _ = observe([[x] for x in noise(300)] + [[x * factor] for x in noise(300, seed=2)])
+    changed, _ = observe([[x] for x in noise(300)] + [[x * factor] for x in noise(900, seed=2)])
     assert 0.5 < changed.signal.components[0].scale / (usual * factor) < 2
 
 

@@ -220,3 +220,23 @@ def test_closing_sends_the_resting_value_and_says_goodbye():
     assert world.steps() == [0, 2]
     assert world.receiver.loops[1].state == "stopped"
     assert not world.announced[-1][1]
+
+
+@pytest.mark.parametrize(
+    ("period_ms", "may_stretch", "gap_ms"), [(100, True, 600), (100, False, 200), (10, True, 200)]
+)
+def test_only_a_slow_loop_on_a_lossy_link_stretches_its_heartbeat(period_ms, may_stretch, gap_ms):
+    world = World()
+    sender = world.connected(policy=Never(), may_stretch=may_stretch)
+    world.delays = lambda frame, up: [] if up and world.random.random() < 0.25 else [4.0]
+    world.stream(sender, 30_000 // period_ms, period_ms)
+    world.delays = lambda frame, up: [4.0]
+    before = len(world.up)
+    world.run(6000)
+    assert len(world.up) - before == pytest.approx(6000 / gap_ms, abs=2)
+    assert [live for _, live in world.announced] == [True]
+    world.delays = lambda frame, up: []
+    cut_ms = world.now_ms
+    world.run(4000)
+    _, (stale_ms, live) = world.announced
+    assert not live and 4 * gap_ms <= stale_ms - cut_ms <= 5 * gap_ms + 100

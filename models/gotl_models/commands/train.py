@@ -2,6 +2,7 @@
 
 import enum
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -62,12 +63,13 @@ def train(
     plants = [load_plant(name) for name in plant or ()]
     channel = load_network(network) if network else None
 
-    from gotl_models.jobs import jobs
-    from gotl_models.traces.sources import read_sources
-    from gotl_models.training.custom import train_custom, train_general
-
     name, verdict = out.stem, []
-    with replacing(out) as scratch, jobs(cluster) as mapper:
+    with replacing(out) as scratch, ExitStack() as stack:
+        from gotl_models.jobs import jobs
+        from gotl_models.traces.sources import read_sources
+        from gotl_models.training.custom import train_custom, train_general
+
+        mapper = stack.enter_context(jobs(cluster))
         if not traces:
             model = train_general(effort=effort, seed=seed, name=name, mapper=mapper)
         elif method is Method.PAPER:

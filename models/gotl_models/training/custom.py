@@ -35,7 +35,7 @@ from gotl_protocol.errors import GotlError
 
 _GENERAL = Settings(generations=900, trials=96, sigma=0.08, learning_rate=0.025)
 _FINE = Settings(generations=300, trials=80, sigma=0.08, learning_rate=0.015)
-_GENERAL_CASES, _OWN_CASES = 256, 48
+_GENERAL_CASES, _OWN_CASES = 400, 48
 _TEST_RUNS = 200
 _WORTH_A_SWAP = 1.03
 

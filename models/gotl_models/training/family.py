@@ -14,7 +14,7 @@ T = TypeVar("T")
 WARMUP_S = 2.0
 CHURN_S = (10.0, 5.0)
 
-_KINDS = (*["linear"] * 4, "held", "tank", "cart-pole", "walk", "walk", "jumps", "jumps", "smooth")
+_KINDS = (*["linear"] * 4, "held", "tank", "cart-pole", "walk", "walk", "drift", "jumps", "smooth")
 _LOOP_STEPS = 10_000  # in one run, over all its loops
 _LEAST_STEPS, _MOST_STEPS = 1000, 4000
 
@@ -35,36 +35,38 @@ class Case:
 
 
 def general_cases(count: int, rng: np.random.Generator) -> list[Case]:
-    """What the default model has to cope with. Nearly half are the paper's loops on the fitted testbeds."""
+    """What the default model has to cope with. Over a third are the paper's loops on the fitted testbeds."""
     testbeds = [load_network("testbed"), load_network("testbed-strict")]
     standard = load_network("ieee802154")
     paper = [load_plant("lqg"), load_plant("pid")]
     cases = []
     for kind in np.arange(count) / count:
-        if kind < 0.45:
+        if kind < 0.38:
             loops = _pick(rng, (1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 10))
             kinds = _pick(rng, (paper[:1], paper[1:], paper))
             network, churn = _pick(rng, testbeds), loops >= 4 and rng.random() < 0.25
             case = Case(network, _team(kinds, loops), churn, hold=rng.random() < 0.85)
-        elif kind < 0.57:
+        elif kind < 0.49:
             # A real serial line adds jitter of its own, which must not pass for congestion.
             jitter_ms = standard.in_jitter_ms + _pick(rng, (0.0, 0.0, 1.0))
             network = standard.changed(receivers=_pick(rng, ("shared", "per-loop")), in_jitter_ms=jitter_ms)
             case = Case(network, _team([_pick(rng, paper)], _pick(rng, (1, 1, 2, 3, 5, 10, 15, 20, 30))))
-        elif kind < 0.65:
+        elif kind < 0.58:
             network = _impaired(_pick(rng, (standard, standard, *testbeds)), rng)
             growth = 1.2 ** min(
-                1.0, 40 / (network.delay_ms + network.burst_share * 10 * network.burst_ms + 1)
+                1.0, 55 / (network.delay_ms + network.burst_share * 10 * network.burst_ms + 1)
             )
             plant = _changed(_pick(rng, paper), A=growth)
-            case = Case(network, _team([plant], _pick(rng, (1, 2, 3, 5))), hold=rng.random() < 0.7)
+            crowd = 1 if network.data_air_ms > standard.data_air_ms else _pick(rng, (1, 3))
+            case = Case(network, _team([plant], _pick(rng, (1, 2, 3, 5)) * crowd), hold=rng.random() < 0.7)
         else:
             network = _pick(rng, (standard, *testbeds))
             kinds = [any_plant(rng) for _ in range(_pick(rng, (1, 1, 2)))]
             kinds = [_changed(plant, period_ms=kinds[0].period_ms) for plant in kinds]
             loops = _pick(rng, (1, 3, 10, 20) if network is standard else (1, 2, 3, 5, 5, 8, 8))
-            if all(plant.monitor for plant in kinds):
-                loops += _pick(rng, (0, loops))
+            # Monitors and slow loops crowd a channel only in larger numbers.
+            if all(plant.monitor for plant in kinds) or kinds[0].period_ms > 20:
+                loops = min(loops * _pick(rng, (1, 2, 3)), 30)
             case = Case(network, _team(kinds, loops), hold=rng.random() < 0.85)
         cases.append(case)
     return cases
@@ -87,7 +89,7 @@ def cases_for(
 
 def any_plant(rng: np.random.Generator) -> PlantSpec:
     """A plant or a monitored signal of some kind, at some period."""
-    period_ms = _pick(rng, (2.0, 5.0, 10.0, 10.0, 10.0, 10.0, 20.0, 50.0))
+    period_ms = _pick(rng, (2.0, 2.0, 5.0, 10.0, 10.0, 10.0, 10.0, 10.0, 20.0, 50.0, 120.0))
     kind = _pick(rng, _KINDS)
     sensor = {"quantum": _pick(rng, (0, 0, 0, 0.5, 2)), "missed": _pick(rng, (0, 0, 0, 0.1))}
     if kind in ("tank", "cart-pole"):
@@ -96,19 +98,22 @@ def any_plant(rng: np.random.Generator) -> PlantSpec:
             plant = _changed(plant, set_point={"values": [2.4, 2.6, 2.3], "every_s": 7, "told": False})
         return plant
     values: dict[str, Any] = {"period_ms": period_ms, "noise": 1.0, "sensor": sensor}
+    speed = min(1.0, period_ms / 10)
     if kind == "linear":
         # Whatever the period, the plant grows no faster in time than the paper's does.
-        values |= {"A": _pick(rng, (rng.uniform(0.85, 1.2), 1.2)) ** min(1.0, period_ms / 10), "B": 1.0}
+        values |= {"A": _pick(rng, (rng.uniform(0.85, 1.2), 1.2)) ** speed, "B": _pick(rng, (speed, 1.0))}
         values["controller"] = {"kind": "lqg", "R": _pick(rng, (0.1, 1.0, 10.0))}
-        if rng.random() < 0.15:
+        if rng.random() < 0.2:
             values |= {"noise": _pick(rng, (0.0, 0.05)), "A": min(values["A"], 1.02), "sensor": {}}
             values["disturbance"] = {"size": 10.0, "every_s": period_ms * rng.uniform(0.05, 0.2)}
     elif kind == "held":
-        speed = min(1.0, period_ms / 10)
         values |= {"A": rng.uniform(0.95, 1.02) ** speed, "B": speed}
         values["controller"] = {"kind": "pid", "estimator": "hold", "Kp": rng.uniform(0.05, 0.15)}
     elif kind == "walk":
         values["A"] = _pick(rng, (0.95, 0.99, 1.0))
+    elif kind == "drift":
+        values |= {"A": 0.998, "noise": rng.uniform(0.05, 0.5), "sensor": {"noise": rng.uniform(0.1, 0.5)}}
+        values["disturbance"] = {"size": 0.4, "every_s": 0.2 * period_ms, "lasts_s": 0.07 * period_ms}
     elif kind == "jumps":
         values |= {
             "A": 1.0,
@@ -118,7 +123,11 @@ def any_plant(rng: np.random.Generator) -> PlantSpec:
         values["disturbance"] = {"size": 10.0, "every_s": period_ms * rng.uniform(0.02, 0.15)}
     else:
         turn = rng.uniform(0.02, 0.2)
-        values |= {"A": [[0.999, turn], [-turn, 0.96]], "noise": [0, 1], "weights": [1, 0.2]}
+        values |= {
+            "A": [[0.999, turn], [-turn, _pick(rng, (0.99, 0.97)) - turn**2]],
+            "noise": [0, 1],
+            "weights": [1, _pick(rng, (0.2, 1))],
+        }
     if "controller" in values and rng.random() < 0.3:
         steps = {"values": [0, *rng.uniform(-25, 25, 3)], "every_s": rng.uniform(0.3, 0.8) * period_ms}
         values["set_point"] = steps | {"told": rng.random() < 0.4}
