@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import product
 
 import numpy as np
 import polars as pl
@@ -29,11 +30,11 @@ _SETTINGS = DqnSettings(
     checkpoints=5,
 )
 _CANDIDATES = 12
-_COSTS = (16.0, 11.0, 23.0, 32.0)
+_COSTS = (23.0, 16.0, 32.0)
 _LOADS = (1, 2, 3, 4, 5)
 _RUN_STEPS = 5000
-_CHECKPOINT_RUNS = 4
-_FINAL_RUNS = 24
+_CHECKPOINT_RUNS = 2
+_FINAL_RUNS = 16
 _FIRST_SEED = 7_000_000  # far from the seeds that benchmarks report on
 
 
@@ -94,16 +95,20 @@ class _Judge:
         self._traces_unit = traces_unit
 
     def typical_mse(self, mlp: Mlp, runs: range) -> float:
-        """The geometric mean over loops, runs and loads. Unlike a median, it counts runaways."""
-        loops = []
+        """The geometric mean over loops, runs and loads. Unlike a median, it counts runaways.
+
+        Half the runs have no guard and no holding, so that the network must spare the channel by itself.
+        """
+        policies = []
         for plant in self._plants:
             # The network sees deviations in multiples of the noise, so a plant's units do not matter.
             unit = math.hypot(*np.broadcast_to(plant.noise, plant.states)) or self._traces_unit
             card = ModelCard(name="trial", observation="paper", unit=unit, trained_range=CLIP, method="paper")
-            loops.append(LoopSpec(plant, Sender(load_model(to_onnx(mlp, card), "in training"))))
+            policies.append((plant, load_model(to_onnx(mlp, card), "in training")))
         seconds = _RUN_STEPS * min(plant.period_ms for plant in self._plants) / 1000
         logs = []
-        for load in _LOADS:
+        for load, sender in product(_LOADS, (Sender, Sender.as_published)):
+            loops = [LoopSpec(plant, sender(policy)) for plant, policy in policies]
             scenario = Scenario(self._network, (loops * load)[:load], seconds, warmup_s=seconds / 5)
             mse = scenario.scores(_FIRST_SEED + run for run in runs).mse
             logs.append(np.nanmean(np.log(mse + np.finfo(float).tiny)))
