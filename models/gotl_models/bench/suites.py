@@ -19,7 +19,7 @@ _RIVAL = "best tuned rival"
 _RIVAL_NOTE = (
     "Rivals have gotl's frames and are tuned for each case, sparse ACKs, holding and guard included."
 )
-_REST_S = 2.0
+_REST_S = 5.0  # a repeat can be lost too, so 'always' needs time for many of them
 
 
 def headline(bench: Bench) -> Section:
@@ -231,15 +231,17 @@ def _versus(
 
 def _resting(bench: Bench, case: Case) -> Check:
     scenario = bench.candidate.scenario(case)
-    long = 1000 * _REST_S / case.groups[0].plant.period_ms
-    rests = arrived = 0
+    period_s = case.groups[0].plant.period_ms / 1000
+    rests, waits_s = 0, []
     for seed in reported_seeds(-(-bench.runs // 5)):
         for rows in scenario.log(seed):
             for delays in np.split(rows["delay_steps"], np.flatnonzero(np.diff(rows["x"][:, 0])) + 1):
-                if len(delays) >= long:
-                    rests, arrived = rests + 1, arrived + bool(delays.any())
+                if len(delays) * period_s >= _REST_S:
+                    rests += 1
+                    waits_s += [(step + delays[step]) * period_s for step in np.flatnonzero(delays)[:1]]
     what = f"{case.name}, 30% loss: rests of {_REST_S:g} s or more whose value arrived"
-    return Check(what, "all", f"{arrived:,} of {rests:,}", 0 < rests == arrived)
+    measured = f"{len(waits_s):,} of {rests:,}, within {max(waits_s, default=0):.1f} s"
+    return Check(what, "all", measured, 0 < rests == len(waits_s))
 
 
 def _at_least(what: str, target: float, value: float) -> Check:
@@ -251,9 +253,9 @@ def _at_most(what: str, target: float, value: float) -> Check:
 
 
 SUITES: dict[str, Callable[[Bench], Section]] = {
-    "paper": paper,
     "headline": headline,
     "ablation": ablation,
     "plants": plants,
     "networks": networks,
+    "paper": paper,
 }

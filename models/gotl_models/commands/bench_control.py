@@ -97,18 +97,19 @@ def control(
     with ExitStack() as stack:
         page = stack.enter_context(replacing(html)) if html else None
         bench.cluster = stack.enter_context(jobs(cluster)) if cluster else None
-        sections = [run(bench) for name, run in SUITES.items() if name in names or "all" in names]
+        sections = [SUITES[name](bench) for name in (SUITES if "all" in names else dict.fromkeys(names))]
         if page:
             from gotl_models.bench.html_report import html_report
 
             page.write_text(html_report(method, sections), encoding="utf-8")
-    tables = [table for section in sections for table in section.tables]
     if as_json:
         print(json.dumps(_document(bench, method, sections), indent=1))
     elif as_markdown:
-        print(method + "\n", *map(markdown, tables), sep="\n")
+        print(method)
+        for section in sections:
+            print(f"\n## {section.title}\n", *map(markdown, section.tables), sep="\n", end="")
     else:
-        print_tables(tables)
+        print_tables(table for section in sections for table in section.tables)
         print(method)
 
 
