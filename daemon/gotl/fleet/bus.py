@@ -12,6 +12,7 @@ from typing import Any
 
 import aiomqtt
 
+from gotl.credentials import readable
 from gotl.fleet.config import BrokerConfig, FleetConfig, parse_broker
 from gotl.fleet.keys import read_public_key
 from gotl.fleet.tasks import first_of
@@ -164,7 +165,7 @@ def _password(config: BrokerConfig) -> str | None:
     if config.password_file is None:
         return None
     try:
-        return config.password_file.read_text("utf-8-sig").strip("\r\n")
+        return readable(config.password_file).read_text("utf-8-sig").strip("\r\n")
     except (OSError, UnicodeError) as error:
         raise GotlError(f"cannot read password_file {config.password_file}: {error}") from error
 
