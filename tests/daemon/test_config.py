@@ -79,7 +79,8 @@ def test_config_check_prints_settings_that_load_again(rig):
     text = BASE + 'policy = "all"\n[loops.4]\nlimits = [0, inf]'
     config = load(rig.folder, text)
     result = run_gotl("config", "check", rig.folder / "gotl.toml")
-    assert tomllib.loads(result.stdout)["heartbeat_ms"] == 200
+    assert tomllib.loads(result.stdout)["max_silence"] == 20
+    assert "heartbeat_ms" in result.stdout.partition("# Not set:")[2]
     assert load(rig.folder, result.stdout).for_loop(4).limits == config.for_loop(4).limits
 
 

@@ -51,6 +51,7 @@ def check(
     else:
         print(f"# Valid settings for gotl {'sensor' if isinstance(settings, SensorConfig) else 'receiver'}.")
         print(*(f"{key} = {_toml(value)}" for key, value in values.items()), sep="\n")
+        print("# Not set:", ", ".join(key for key, value in settings if value is None) or "nothing")
 
 
 def read_settings(

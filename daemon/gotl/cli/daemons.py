@@ -8,6 +8,10 @@ from typing import Annotated, Any, cast
 
 from typer import Option
 
+# pydantic's search for plugins costs 1.6 MB, and its own switch for that leaves the imports in.
+# This is not in `_run`, because typer uses pydantic on the options before that.
+sys.modules.setdefault("pydantic.plugin._loader", cast(Any, SimpleNamespace(get_plugins=tuple)))
+
 ConfigFile = Annotated[Path | None, Option(help="TOML file with any of these options as keys; flags win.")]
 Loops = Annotated[
     list[str] | None, Option(metavar="ID", help="Loop id, 0 to 65535. Repeat for several loops.")
@@ -98,8 +102,6 @@ def receiver(
 
 def _run(role: str, flags: dict[str, Any]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload during start-up must not end the process
-    # pydantic's search for plugins costs 1.6 MB, and its own switch for that leaves the imports in.
-    sys.modules.setdefault("pydantic.plugin._loader", cast(Any, SimpleNamespace(get_plugins=tuple)))
     from gotl.config import ReceiverConfig, SensorConfig, load_config
     from gotl.services.extensions import extensions_for
     from gotl.services.receiver import ReceiverService

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from typing import Any, cast
+from typing import Any
 
 from gotl.links.base import LinkListener
 from gotl.links.dispatch import host_bytes
@@ -54,7 +54,7 @@ class UdpLink:
             self._drops["link_down"] += 1
             return False
         try:
-            self._socket.sendto(frame, cast(Any, peer) or self._address)
+            self._socket.sendto(frame, peer or self._address)  # type: ignore[arg-type]
         except OSError as error:
             self._drops["queue_full" if isinstance(error, BlockingIOError) else "unreachable"] += 1
             return False

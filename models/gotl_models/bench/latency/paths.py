@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter
+from typing import Any, cast
 
 import aiomqtt
 import uvloop
@@ -176,5 +177,6 @@ def zenoh_peers(rig: Rig) -> Iterator[Timer]:
         publisher = session([], address).declare_publisher(
             _TOPIC, express=True, congestion_control=zenoh.CongestionControl.BLOCK
         )
-        rig.wait_for(lambda: publisher.matching_status.matching, "the Zenoh peers to meet")
+        # Its type stubs call the status a bool, which it is not.
+        rig.wait_for(lambda: cast(Any, publisher.matching_status).matching, "the Zenoh peers to meet")
         yield _one_way(DELIVERY, publisher.put, subscriber.recv)

@@ -74,7 +74,7 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             rig.check()
             for daemon, past in readings.items():
                 past.append((resident_mb(daemon.process.pid), descriptors(daemon.process.pid)))
-            advance(time.monotonic() - lap_s)
+            advance(min(time.monotonic(), began_s + minutes * 60) - lap_s)
         for daemon in readings:
             wrong["internal_error"] += (
                 (rig.folder / f"{daemon.name}.log").read_text().count('"internal_error"')
