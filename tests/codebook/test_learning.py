@@ -1,5 +1,5 @@
 import json
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -156,6 +156,10 @@ def test_the_figures_name_every_series(tmp_path, monkeypatch):
 def test_the_few_bit_code_cuts_the_payload_and_the_error_of_congested_loops():
     from gotl_models.codebook.continuous import compare
 
-    rows = {row["codec"]: row for row in compare(0, 0.1) if row["loops"] == 3}
+    rows = {
+        row["codec"]: row
+        for row in islice(compare(0, 0.1), 10)
+        if (row["policy"], row["loops"]) == ("all", 3)
+    }
     assert rows["float64"]["payload_bytes"] >= 4 * rows["log12"]["payload_bytes"]
     assert rows["log12"]["mse"] < rows["float64"]["mse"]

@@ -1,6 +1,7 @@
 """What the codecs do to control error, on a 12-state plant that congests the channel. All simulated."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,15 @@ _RUNS = 30
 
 
 def compare(seed: int, effort: float) -> Iterator[dict[str, Any]]:
-    """Every sample is offered for sending, so that only the codec differs between rows."""
-    plant, network, policy = load_plant("quadrotor"), load_network("testbed"), load_policy("all")
+    """Each codec when every sample is sent, and under the shipped model."""
+    plant, network = load_plant("quadrotor"), load_network("testbed")
     seeds = range(seed, seed + max(round(_RUNS * effort), 1))
-    for loops in (1, 3, 5):
+    for name, loops in product(("all", "default"), (1, 3, 5)):
+        policy = load_policy(name)
         for codec, bits in _BITS.items():
             scores = Scenario(network, [LoopSpec(plant, Sender(policy, bits=bits))] * loops).scores(seeds)
             yield {
+                "policy": name,
                 "loops": loops,
                 "codec": codec,
                 "payload_bytes": payload_bytes(plant.states, bits),

@@ -62,7 +62,8 @@ def codebook(
     if as_json:
         print(json.dumps(rows))
         return
-    columns = dict.fromkeys(key for line in lines for key in line)
+    keys = dict.fromkeys(key for line in lines for key in line)
+    columns = [key for key in keys if len({line.get(key) for line in lines}) > 1]
     table = Table(*(column.replace("_", " ") for column in columns), box=None)
     for line in lines:
         table.add_row(*(line.get(column, "") for column in columns))
