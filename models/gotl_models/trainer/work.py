@@ -8,12 +8,15 @@ import polars as pl
 
 from gotl.policies import RULES, SHIPPED, LoadedPolicy, load_policy
 from gotl_models.jobs import jobs
+from gotl_models.mlp import from_onnx
 from gotl_models.network.fit import MIN_FRAMES, fit_network
 from gotl_models.network.score import Score, score_network
 from gotl_models.network.spec import Network
 from gotl_models.traces.recordings import join_batches
 from gotl_models.trainer.archive import read_archive
 from gotl_models.trainer.site import Errors
+from gotl_models.training.custom import train_custom
+from gotl_models.training.evolution import from_mlp
 from gotl_protocol.errors import GotlError
 
 _MAX_WINDOW_BYTES = 16 * 2**20
@@ -53,10 +56,8 @@ def train(
     cluster: str | None,
 ) -> tuple[bytes, float, bool]:
     """Return a model, its gain over the running policy, and whether that gain is beyond chance."""
-    from gotl_models.training.custom import train_custom
-
     rival = find_policy(running, known)
-    start = rival if rival.card and rival.card.observation == "extended" else None
+    start = rival if rival.model and from_mlp(from_onnx(rival.model)) is not None else None
     with jobs(cluster) as mapper:
         trained = train_custom(
             _table(archive, site, after_id),
