@@ -104,14 +104,16 @@ def _run(role: str, flags: dict[str, Any]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload during start-up must not end the process
     from gotl.config import ReceiverConfig, SensorConfig, load_config
     from gotl.services.extensions import extensions_for
-    from gotl.services.receiver import ReceiverService
-    from gotl.services.sensor import SensorService
 
     path = flags.pop("config")
     service: SensorService | ReceiverService
     if role == "sensor":
+        from gotl.services.sensor import SensorService
+
         service = SensorService(lambda: load_config(SensorConfig, path, flags))
     else:
+        from gotl.services.receiver import ReceiverService
+
         service = ReceiverService(lambda: load_config(ReceiverConfig, path, flags))
     service.extensions = extensions_for(service)
     service.run()

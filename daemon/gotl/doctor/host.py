@@ -90,7 +90,9 @@ def check_port(link: str, daemon_pid: int | None) -> Iterator[Finding]:
         and not (is_pty and held & _PTY_MASTERS)
     ]
     if holders:
-        yield Finding(FAIL, "port", f"{', '.join(holders)} has {device} open; stop it, or give its --socket")
+        yield Finding(
+            FAIL, "port", f"{', '.join(holders[:3])} has {device} open; stop it, or give its --socket"
+        )
     else:
         unseen = " of this user" if os.geteuid() else ""
         yield Finding(OK, "port", f"{device} is there, and no other program{unseen} has it open")

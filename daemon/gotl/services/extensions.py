@@ -1,11 +1,15 @@
 """The optional parts of a daemon. Each is imported only if the settings ask for it."""
 
+from typing import TYPE_CHECKING
+
 from gotl.services.base import Extension
-from gotl.services.receiver import ReceiverService
-from gotl.services.sensor import SensorService
+
+if TYPE_CHECKING:
+    from gotl.services.receiver import ReceiverService
+    from gotl.services.sensor import SensorService
 
 
-def extensions_for(service: SensorService | ReceiverService) -> list[Extension]:
+def extensions_for(service: "SensorService | ReceiverService") -> list[Extension]:
     extensions: list[Extension] = []
     if service.config.metrics:
         from gotl.services.metrics import Metrics

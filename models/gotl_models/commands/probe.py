@@ -58,6 +58,9 @@ def probe(
             write_table(read_recordings(Path(folder)), scratch)
         then = f"gotl network fit {out} --out network.toml"
     else:
+        if out.exists() and not out.is_dir():
+            raise UsageError(f"--out {out} is a file; give a folder, or a name that ends in .parquet")
+        out.mkdir(parents=True, exist_ok=True)
         levels = plan.run(out)
         then = f"gotl traces import {out} --out probe.parquet"
     rows = [

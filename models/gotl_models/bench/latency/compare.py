@@ -69,7 +69,7 @@ def compare(policy: str, rounds: int, advance: Advance) -> Comparison:
                 missing[name] = str(error)
 
         times: dict[tuple[str, str], tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-        used_s = 0.0
+        used_s = memory_mb = 0.0
         # All paced rounds come first: a burst changes the period that a sensor has learned.
         for hot, (count, period_s) in enumerate(((_PACED_BLOCK, _PERIOD_S), (_HOT_BLOCK, 0.0))):
             for first in range(0, rounds * count, count):
@@ -80,13 +80,14 @@ def compare(policy: str, rounds: int, advance: Advance) -> Comparison:
                         times[measure, name][hot].extend(taken)
                     if name == subject and not hot:
                         used_s += cpu_s(sensor.process.pid) - before_s
+                        memory_mb = resident_mb(sensor.process.pid)
                 advance(not hot)
         rows = [
             Row(*key, *_quantiles_us(paced), *_quantiles_us(hot))
             for key, (paced, hot) in sorted(times.items(), key=lambda item: item[0][0])
         ]
         share = used_s / (rounds * _PACED_BLOCK * _PERIOD_S)
-        return Comparison(subject, rows, missing, share, resident_mb(sensor.process.pid), ready_s)
+        return Comparison(subject, rows, missing, share, memory_mb, ready_s)
 
 
 def _restart_s(daemon: Daemon) -> float:

@@ -52,7 +52,12 @@ def of_latency(found: Comparison) -> Iterator[Verdict]:
                 ratio <= most,
             )
     yield "Sensor at 100 Hz: CPU", f"{found.core_share:.1%} of a core", "under 3%", found.core_share < 0.03
-    yield "Sensor: resident memory", f"{found.resident_mb:.1f} MB", "under 90 MB", found.resident_mb < 90
+    yield (
+        "Sensor at 100 Hz: resident memory",
+        f"{found.resident_mb:.1f} MB",
+        "under 90 MB",
+        found.resident_mb < 90,
+    )
     yield "Sensor: start to ready", f"{found.ready_s:.2f} s", "within 0.5 s", found.ready_s <= 0.5
 
 
