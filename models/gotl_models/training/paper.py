@@ -30,7 +30,7 @@ _SETTINGS = DqnSettings(
     checkpoints=5,
 )
 _CANDIDATES = 12
-_COSTS = (23.0, 16.0, 32.0)
+_COSTS = (20.0, 24.0, 16.0)
 _LOADS = (1, 2, 3, 4, 5)
 _RUN_STEPS = 5000
 _CHECKPOINT_RUNS = 2
@@ -95,7 +95,7 @@ class _Judge:
         self._traces_unit = traces_unit
 
     def typical_mse(self, mlp: Mlp, runs: range) -> float:
-        """The geometric mean over loops, runs and loads. Unlike a median, it counts runaways.
+        """The geometric mean over every loop of every run and load. Unlike a median, it counts runaways.
 
         Half the runs have no guard and no holding, so that the network must spare the channel by itself.
         """
@@ -111,5 +111,5 @@ class _Judge:
             loops = [LoopSpec(plant, sender(policy)) for plant, policy in policies]
             scenario = Scenario(self._network, (loops * load)[:load], seconds, warmup_s=seconds / 5)
             mse = scenario.scores(_FIRST_SEED + run for run in runs).mse
-            logs.append(np.nanmean(np.log(mse + np.finfo(float).tiny)))
-        return math.exp(np.mean(logs))
+            logs.extend(np.log(mse + np.finfo(float).tiny).ravel())
+        return math.exp(np.nanmean(logs))
