@@ -84,7 +84,7 @@ def _differences(job: tuple[Genes, list[tuple[Case, int, Genes]]]) -> list[float
     genes, trials = job
     differences = []
     for case, seed, change in trials:
-        scenario = _template(case)
+        scenario = _template(case, len(genes))
         tallies = [scenario.tally(seed, flatten(to_mlp(genes + d), 0)[1]) for d in (change, -change)]
         more, less = team_error(Scores(np.stack(tallies)))
         differences.append(more - less)
@@ -92,18 +92,19 @@ def _differences(job: tuple[Genes, list[tuple[Case, int, Genes]]]) -> list[float
 
 
 @functools.lru_cache(512)
-def _template(case: Case) -> Scenario:
-    return scenario_of(case, load_model(to_model(first_genes(0), "candidate", {}), "candidate"))
-
-
-# The genes are the hidden layer and two rows over it, each with its bias: the advantage of admitting over
-# dropping, and of asking for an ACK over not asking. Only such differences between Q values matter.
-_SPLIT = HIDDEN * (EXTENDED_INPUTS + 1)
+def _template(case: Case, gene_count: int) -> Scenario:
+    return scenario_of(case, load_model(to_model(np.zeros(gene_count), "candidate", {}), "candidate"))
 
 
 def to_mlp(genes: Genes) -> Mlp:
-    hidden = genes[:_SPLIT].reshape(HIDDEN, -1).astype(np.float32)
-    admit, ask = genes[_SPLIT:].reshape(2, -1)
+    """The genes are the hidden layer and two rows over it, each row with its bias.
+
+    The two are the advantage of admitting over dropping, and of asking for an ACK over not asking: only
+    such differences between Q values matter.
+    """
+    split = (len(genes) - 2) // (EXTENDED_INPUTS + 3) * (EXTENDED_INPUTS + 1)
+    hidden = genes[:split].reshape(-1, EXTENDED_INPUTS + 1).astype(np.float32)
+    admit, ask = genes[split:].reshape(2, -1)
     output = np.array([0 * admit, admit, admit + ask], np.float32)
     return Mlp(tuple(Layer(rows[:, :-1], rows[:, -1]) for rows in (hidden, output)))
 
@@ -120,8 +121,9 @@ def to_model(genes: Genes, name: str, notes: dict[str, JsonValue]) -> bytes:
 
 
 def from_mlp(mlp: Mlp) -> Genes | None:
-    """The genes of a network of our shape; None for any other."""
-    if [layer.weight.shape for layer in mlp.layers] != [(HIDDEN, EXTENDED_INPUTS), (3, HIDDEN)]:
+    """The genes of a network with our inputs and one plain hidden layer; None for any other."""
+    first = mlp.layers[0]
+    if len(mlp.layers) != 2 or first.weight.shape[1] != EXTENDED_INPUTS or first.norm_scale is not None:
         return None
     hidden, output = (np.column_stack([layer.weight, layer.bias]) for layer in mlp.layers)
     return np.concatenate([hidden.ravel(), np.diff(output, axis=0).ravel()], dtype=np.float64)
