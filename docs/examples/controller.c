@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/un.h>
+#include <time.h>
 
 #define OLDEST_MS 500 /* what the plant can bear; under 1000 */
 
@@ -15,6 +16,13 @@
 static double number(const char *line, const char *key) {
     const char *value = strstr(line, key) + strlen(key);
     return strtod(value + strspn(value, ":[ "), NULL);
+}
+
+/* Includes the time for which the line has lain unread. */
+static double age_ms(const char *line) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return number(line, "\"age_ms\"") + now.tv_sec * 1e3 + now.tv_nsec / 1e6 - number(line, "\"time_ms\"");
 }
 
 int main(int argc, char **argv) {
@@ -34,7 +42,7 @@ int main(int argc, char **argv) {
             int gone = feof(lines) || errno != EAGAIN;
             puts("safe");
             if (gone) errx(1, "the daemon has gone");
-        } else if (strstr(line, "\"x\"") && number(line, "\"age_ms\"") <= OLDEST_MS) {
+        } else if (strstr(line, "\"x\"") && age_ms(line) <= OLDEST_MS) {
             printf("%.0f %.17g\n", number(line, "\"step\""), -0.8 * number(line, "\"x\""));
         } else if (!strstr(line, "\"live\"")) {
             puts("safe"); /* a stale event, or an old sample */
