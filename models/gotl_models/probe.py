@@ -17,6 +17,7 @@ from gotl_protocol.errors import GotlError
 SHARES = (0.03, 0.06, 0.1, 0.15, 0.25, 0.4, 0.65, 1.0)
 _BLOCK_STEPS = 300  # long enough for queues to fill
 _REST_SHARE = 0.1  # of a block, for them to drain, so that its frames are counted with it
+_ACKS_TO_SETTLE = 20  # with fewer, the smoothed round trip still tells of the block before
 _PATIENCE_S = 10.0
 _LAST_ACKS_S = 1.0
 # A heartbeat would be a frame that the traces do not show.
@@ -78,7 +79,7 @@ class Probe:
                     new = rig.status(loop)
                     level.frames += new["frames"] - old["frames"]
                     level.confirmed = min(level.frames, level.confirmed + new["delivered"] - old["delivered"])
-                    if new["delivered"] > old["delivered"]:
+                    if new["delivered"] - old["delivered"] >= _ACKS_TO_SETTLE:
                         level.smoothed_rtts_ms.append(new["rtt_ms"])
                 advance(1)
             time.sleep(_LAST_ACKS_S)
