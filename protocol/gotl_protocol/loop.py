@@ -126,7 +126,8 @@ def next_frame(loop: Loop, now_ms: float) -> tuple[int, int, bool]:
     loop.last_frame_ms = loop.sent_ms = now_ms
     loop.earlier_sent_tick, loop.sent_tick = loop.sent_tick, signal.tick
     for i in range(signal.count):
-        signal.components[i].sent = signal.components[i].x
+        part = signal.components[i]
+        part.earlier_sent, part.sent = part.sent, part.x
     return kind, open_frame(window, signal.tick, ask, now_ms), ask
 
 

@@ -23,6 +23,7 @@ class Component:
     previous: float = 0.0
     before_previous: float = 0.0
     sent: float = 0.0
+    earlier_sent: float = 0.0
     reference: float = 0.0
     level: float = 0.0  # x less the set point: the reference if the app gives one, else an estimate
     centre: float = 0.0  # running mean
@@ -82,7 +83,7 @@ def squared_deviation(signal: Signal) -> float:
 
 
 def _restart(part: Component, value: float) -> None:
-    part.x = part.previous = part.sent = part.centre = value
+    part.x = part.previous = part.sent = part.earlier_sent = part.centre = value
     part.spread = part.scale = part.mean_move = 0.0
     part.moves = part.scale_run = part.side_run = 0
 

@@ -24,6 +24,7 @@ _SEND_ALL, _RANDOM, _FIXED_RATE, _DEADBAND, _THRESHOLD, _ACP, _VOU = range(7)
 _MAX_INPUTS = max(inputs for _, inputs, _ in OBSERVATIONS.values())
 _MEMO_FROM_WEIGHTS = 1000
 _MEMO_ROWS = 1 << 19
+_GLIMPSE_EVERY = 31  # a prime, so that the loops take turns
 
 
 @dataclass(slots=True)
@@ -55,11 +56,17 @@ class Workspace(NamedTuple):
     weights: Floats
     scratch: Floats
     memo: NDArray[np.float64]  # rows of a key and two outputs
+    glimpses: Floats  # some of the inputs seen, for training; a row that is still unused starts with NaN
+    decisions: NDArray[np.int64]  # just their count
 
 
-def new_workspace(weights: Floats) -> Workspace:
+def new_workspace(weights: Floats, glimpses: int = 0) -> Workspace:
     rows = _MEMO_ROWS if len(weights) >= _MEMO_FROM_WEIGHTS else 1
-    return Workspace(weights, np.zeros(SCRATCH_FLOATS, np.float32), np.zeros((rows, 3)))
+    scratch, unused = (
+        np.zeros(SCRATCH_FLOATS, np.float32),
+        np.full((glimpses, _MAX_INPUTS), np.nan, np.float32),
+    )
+    return Workspace(weights, scratch, np.zeros((rows, 3)), unused, np.zeros(1, np.int64))
 
 
 def rule_brain(policy: Policy) -> Brain:
@@ -87,6 +94,11 @@ def decide(brain: Brain, loop: Loop, now_ms: float, work: Workspace) -> Decision
     if brain.kind == NETWORK:
         size = observe(brain.observation, brain.unit, loop, now_ms, brain.inputs)
         _infer(brain, work)
+        work.decisions[0] += 1
+        if len(work.glimpses) > 0 and work.decisions[0] % _GLIMPSE_EVERY == 0:
+            row = work.glimpses[work.decisions[0] // _GLIMPSE_EVERY % len(work.glimpses)]
+            for i in range(brain.shape.widths[0]):
+                row[i] = brain.inputs[i]
         return choose(brain.observation, brain.q, size > brain.trained_range, loop)
     if brain.kind == _SEND_ALL:
         return _send_all(rules.send_all, loop, now_ms)

@@ -135,9 +135,9 @@ class Scenario:
 
         return Scores(np.stack(in_parallel(one, seeds)))
 
-    def tally(self, seed: int, weights: Floats | None = None) -> Any:
-        """One run's sums for each loop. `weights` stand in for `self.weights`, as training needs."""
-        return self._run(seed, weights, _NO_LOG[: len(self.loops)])["tally"].copy()
+    def tally(self, seed: int, work: Workspace | None = None) -> Any:
+        """One run's sums for each loop. Training passes `work`, with other weights of the same shapes."""
+        return self._run(seed, work, _NO_LOG[: len(self.loops)])["tally"].copy()
 
     def log(self, seed: int) -> list[Any]:
         """One run's samples: an array of `Row` for each loop."""
@@ -151,10 +151,10 @@ class Scenario:
         engine.start(run, seed)
         return run
 
-    def _run(self, seed: int, weights: Floats | None, log: Any) -> Any:
+    def _run(self, seed: int, work: Workspace | None, log: Any) -> Any:
         run = self._start(seed, log)
         members: Any = run.members
-        work = self._workspace() if weights is None else new_workspace(weights)
+        work = work or self._workspace()
         asked = engine.resume(run, work, engine.FINISHED, Decision(False))
         python = np.flatnonzero(members["brain"]["kind"] == PYTHON)
         policies = {i: (self.loops[i].sender.policy.make(), members[i].loop) for i in python}

@@ -7,6 +7,7 @@ learn from. Each trial runs a random change of the weights and its opposite on o
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,9 @@ from pydantic import JsonValue
 
 from gotl.policies import LoadedPolicy, load_model
 from gotl_models.jobs import Mapper
-from gotl_models.mlp import Layer, Mlp, to_onnx
+from gotl_models.mlp import Floats, Layer, Mlp, to_onnx
 from gotl_models.progress import Advance
+from gotl_models.sim.brains import new_workspace
 from gotl_models.sim.forward import flatten
 from gotl_models.sim.scenario import LoopSpec, Scenario, Scores, Sender, in_parallel
 from gotl_models.training.family import CHURN_S, WARMUP_S, Case
@@ -28,10 +30,15 @@ HIDDEN = 24
 TRAINED_RANGE = 300.0
 FIRST_TRAINING_SEED = 2**32  # benchmarks report on seeds below this
 
-_TRIALS_PER_JOB = 8
+_TRIALS_PER_JOB = 6
 # A difference counts against the usual size for its case, and only up to a few times that. Otherwise noisy
 # cases, or one lost plant, would drown out the rest.
 _LOUDEST, _QUIETEST = 3.0, 0.08
+_GLIMPSES = 384
+_CLOSE_CALLS = 64, 12  # on admitting, and on asking
+_RIDGE = 0.01
+_DAMPING = 1.0
+_WHITEN_EVERY = 10
 
 
 @dataclass(frozen=True)
@@ -48,22 +55,26 @@ def evolve(
 ) -> Genes:
     """Improve `genes` on `cases`. The result depends on the seed, but not on how the work is spread."""
     rng = np.random.default_rng(settings.seed)
-    momentum, power = np.zeros_like(genes), 0.0
+    momentum, spread = np.zeros_like(genes), np.zeros((len(genes), len(genes)))
     usual = np.full(len(cases), 0.1)  # size of a case's differences
     for generation in range(settings.generations):
-        changes = rng.standard_normal((settings.trials, len(genes)))
         chosen = rng.integers(len(cases), size=settings.trials)
         seeds = rng.integers(FIRST_TRAINING_SEED, 2**62, settings.trials).tolist()
-        trials = list(zip((cases[i] for i in chosen), seeds, settings.sigma * changes, strict=True))
-        jobs = [(genes, trials[i : i + _TRIALS_PER_JOB]) for i in range(0, len(trials), _TRIALS_PER_JOB)]
-        differences = np.concatenate(mapper(_differences, jobs))
+        trials = [(cases[i], seed) for i, seed in zip(chosen, seeds, strict=True)]
+        starts = range(0, len(trials), _TRIALS_PER_JOB)
+        jobs = [(genes, settings.sigma, trials[i : i + _TRIALS_PER_JOB]) for i in starts]
+        differences, changes = map(np.concatenate, zip(*mapper(_try, jobs), strict=True))
         says = np.tanh(differences / (_LOUDEST * usual[chosen] + _QUIETEST))
         usual[chosen] += 0.1 * (np.minimum(np.abs(differences), _LOUDEST * usual[chosen]) - usual[chosen])
-        gradient = says @ changes
-        momentum += 0.2 * (gradient - momentum)
-        power += (np.mean(gradient**2) - power) / min(generation + 1, 50)
-        rate = settings.learning_rate * min(1.0, 1.5 * (1 - generation / settings.generations))
-        genes = genes - rate * momentum / (np.sqrt(power) + 1e-12)
+        votes = says[:, None] * changes
+        momentum += 0.3 * (votes.sum(axis=0) - momentum)
+        # Steps are equally long in each direction that matters to some case, be that case common or rare.
+        spread += (votes.T @ votes - spread) / min(generation + 1, 60)
+        if generation % _WHITEN_EVERY == 0:
+            sizes, axes = np.linalg.eigh(spread)
+            whiten = axes / np.sqrt(np.abs(sizes) + _DAMPING * sizes.mean() + 1e-12) @ axes.T
+        rate = min(1.0, 1.5 * (1 - generation / settings.generations), (generation + 1) / _WHITEN_EVERY)
+        genes = genes - rate * settings.learning_rate * (whiten @ momentum)
         advance(1)
     return genes
 
@@ -80,15 +91,40 @@ def scenario_of(case: Case, policy: LoadedPolicy) -> Scenario:
     return Scenario(case.network, [specs[plant] for plant in case.plants], case.seconds, WARMUP_S)
 
 
-def _differences(job: tuple[Genes, list[tuple[Case, int, Genes]]]) -> list[float]:
-    genes, trials = job
-    differences = []
-    for case, seed, change in trials:
-        scenario = _template(case, len(genes))
-        tallies = [scenario.tally(seed, flatten(to_mlp(genes + d), 0)[1]) for d in (change, -change)]
-        more, less = team_error(Scores(np.stack(tallies)))
+def _try(job: tuple[Genes, float, list[tuple[Case, int]]]) -> tuple[list[float], list[Genes]]:
+    """For each trial, how much worse its change did than the opposite, and the part of it that mattered."""
+    genes, sigma, trials = job
+    differences, changes = [], []
+    for case, seed in trials:
+        change = np.random.default_rng(seed).standard_normal(len(genes))
+        works = [new_workspace(flatten(to_mlp(genes + s * change), 0)[1], _GLIMPSES) for s in (sigma, -sigma)]
+        more, less = team_error(Scores(np.stack([_template(case, len(genes)).tally(seed, w) for w in works])))
+        seen = np.concatenate([work.glimpses[:, :EXTENDED_INPUTS] for work in works])
         differences.append(more - less)
-    return differences
+        changes.append(_felt_part(genes, change, seen[np.isfinite(seen[:, 0])]))
+    return differences, changes
+
+
+def _felt_part(genes: Genes, change: Genes, seen: Floats) -> Genes:
+    """Project `change` on the directions that move a close decision among the inputs `seen`.
+
+    The rest of it cannot have affected this case. Left in, it would be noise to all the other cases.
+    """
+    hidden, heads = _layers(genes)
+    inputs = np.column_stack([seen, np.ones(len(seen))])
+    units = np.column_stack([np.maximum(inputs @ hidden.T, 0), np.ones(len(seen))])
+    admit, ask = heads @ units.T
+    slopes = []
+    for head, margins in enumerate((np.abs(admit), np.abs(ask) + 1e3 * (admit < 0))):
+        close = np.argsort(margins)[: _CLOSE_CALLS[head]]
+        by_hidden = ((units[close, :-1] > 0) * heads[head, :-1])[:, :, None] * inputs[close, None, :]
+        by_heads = np.zeros((len(close), *heads.shape))
+        by_heads[:, head] = units[close]
+        slopes.append(np.hstack([part.reshape(len(close), -1) for part in (by_hidden, by_heads)]))
+    jacobian = np.vstack(slopes)
+    gram = jacobian @ jacobian.T
+    gram += _RIDGE * np.trace(gram) * np.eye(len(gram))
+    return np.asarray(np.linalg.solve(gram, jacobian @ change) @ jacobian)
 
 
 @functools.lru_cache(512)
@@ -102,11 +138,14 @@ def to_mlp(genes: Genes) -> Mlp:
     The two are the advantage of admitting over dropping, and of asking for an ACK over not asking: only
     such differences between Q values matter.
     """
-    split = (len(genes) - 2) // (EXTENDED_INPUTS + 3) * (EXTENDED_INPUTS + 1)
-    hidden = genes[:split].reshape(-1, EXTENDED_INPUTS + 1).astype(np.float32)
-    admit, ask = genes[split:].reshape(2, -1)
+    hidden, (admit, ask) = _layers(genes.astype(np.float32))
     output = np.array([0 * admit, admit, admit + ask], np.float32)
     return Mlp(tuple(Layer(rows[:, :-1], rows[:, -1]) for rows in (hidden, output)))
+
+
+def _layers(genes: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    split = (len(genes) - 2) // (EXTENDED_INPUTS + 3) * (EXTENDED_INPUTS + 1)
+    return genes[:split].reshape(-1, EXTENDED_INPUTS + 1), genes[split:].reshape(2, -1)
 
 
 def to_model(genes: Genes, name: str, notes: dict[str, JsonValue]) -> bytes:

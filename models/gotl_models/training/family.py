@@ -14,7 +14,7 @@ T = TypeVar("T")
 WARMUP_S = 2.0
 CHURN_S = (10.0, 5.0)
 
-_KINDS = (*["linear"] * 4, "held", "tank", "cart-pole", "walk", "walk", "drift", "jumps", "smooth")
+_KINDS = (*["linear"] * 4, "held", "tank", "cart-pole", "walk", "walk", "drift", "jumps", "smooth", "smooth")
 _LOOP_STEPS = 10_000  # in one run, over all its loops
 _LEAST_STEPS, _MOST_STEPS = 1000, 4000
 
@@ -41,17 +41,17 @@ def general_cases(count: int, rng: np.random.Generator) -> list[Case]:
     paper = [load_plant("lqg"), load_plant("pid")]
     cases = []
     for kind in np.arange(count) / count:
-        if kind < 0.38:
-            loops = _pick(rng, (1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 10))
+        if kind < 0.4:
+            loops = _pick(rng, (1, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 10))
             kinds = _pick(rng, (paper[:1], paper[1:], paper))
             network, churn = _pick(rng, testbeds), loops >= 4 and rng.random() < 0.25
             case = Case(network, _team(kinds, loops), churn, hold=rng.random() < 0.85)
-        elif kind < 0.49:
+        elif kind < 0.5:
             # A real serial line adds jitter of its own, which must not pass for congestion.
             jitter_ms = standard.in_jitter_ms + _pick(rng, (0.0, 0.0, 1.0))
             network = standard.changed(receivers=_pick(rng, ("shared", "per-loop")), in_jitter_ms=jitter_ms)
             case = Case(network, _team([_pick(rng, paper)], _pick(rng, (1, 1, 2, 3, 5, 10, 15, 20, 30))))
-        elif kind < 0.58:
+        elif kind < 0.59:
             network = _impaired(_pick(rng, (standard, standard, *testbeds)), rng)
             growth = 1.2 ** min(
                 1.0, 55 / (network.delay_ms + network.burst_share * 10 * network.burst_ms + 1)
@@ -135,7 +135,7 @@ def any_plant(rng: np.random.Generator) -> PlantSpec:
 
 
 def _impaired(network: Network, rng: np.random.Generator) -> Network:
-    kind = rng.integers(3)
+    kind = rng.integers(4)
     if kind == 0:
         return network.changed(loss=rng.uniform(0.05, 0.3))
     if kind == 1:

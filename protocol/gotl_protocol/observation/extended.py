@@ -8,6 +8,7 @@ import math
 
 from gotl_protocol.loop import ASK_EVERY_MS, Loop
 from gotl_protocol.signal import Signal
+from gotl_protocol.window import RING, TIMED_OUT
 
 INPUT_NAMES = (
     # x
@@ -26,7 +27,9 @@ INPUT_NAMES = (
     # T
     *("periods_per_round_trip", "queueing", "loss", "recent_loss"),
     # the radio's reports
-    *("holding", "radio_busy", "contention", "lag", "last_lag"),
+    *("holding", "radio_busy", "contention", "lag", "last_lag", "periods_per_frame"),
+    # the fate of the last frame
+    *("change_if_lost", "last_lost"),
 )
 EXTENDED_INPUTS = len(INPUT_NAMES)
 
@@ -68,7 +71,7 @@ def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     inputs[18] = min((now_ms - loop.sent_ms) / rtt_ms, 3.0) - 2.0
     inputs[19] = min((now_ms - window.last_ask_ms) / ASK_EVERY_MS, 1.0) * 2 - 1
 
-    inputs[20] = math.log(0.2 + min(rtt_ms / max(signal.period_ms, 1e-3), 20.0))
+    inputs[20] = _in_periods(rtt_ms, signal)
     inputs[21] = min(max(window.srtt_ms / rtt_ms - 1, 0.0), 3.0) - 0.5
     inputs[22] = math.sqrt(window.loss) * 5 - 1.5
     inputs[23] = (window.recent_loss - window.loss) * 5
@@ -79,6 +82,12 @@ def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     inputs[26] = (math.sqrt(loop.contention) * 3 - 1.5) * loop.hold
     inputs[27] = (loop.lag * 2 - 1.5) * loop.hold
     inputs[28] = loop.excess
+    timed = loop.least_service_ms < math.inf
+    inputs[29] = _in_periods(loop.least_service_ms, signal) if timed else 0.0
+
+    confirmed = window.confirmed_tick >= loop.sent_tick
+    inputs[30] = inputs[4] if confirmed else _squash(abs(part.x - part.earlier_sent) * per_scale) - 1.5
+    inputs[31] = float(window.fate[(window.next_seq - 1) % RING] >= TIMED_OUT)
     return change
 
 
@@ -93,6 +102,10 @@ def _most_urgent(signal: Signal, monitor: bool) -> int:
             if urgency > most:
                 chosen, most = i, urgency
     return chosen
+
+
+def _in_periods(time_ms: float, signal: Signal) -> float:
+    return math.log(0.2 + min(time_ms / max(signal.period_ms, 1e-3), 20.0))
 
 
 def _squash(ratio: float) -> float:
