@@ -15,6 +15,7 @@ NORM_EPSILON = 1e-5
 # Old enough for every ONNX Runtime that a gateway may have.
 _OPSET = 17
 _IR_VERSION = 9
+_TYPES: dict[int, str] = {onnx.TensorProto.FLOAT: "<f4", onnx.TensorProto.INT8: "i1"}
 
 Floats = NDArray[np.float32]
 
@@ -25,6 +26,7 @@ class Layer:
     bias: Floats
     norm_scale: Floats | None = None  # of a layer norm after the ReLU
     norm_bias: Floats | None = None
+    step: Floats | None = None  # if quantised: each row of weights is this times whole numbers of 8 bits
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Mlp:
     """Every layer but the last is followed by a ReLU."""
 
     layers: tuple[Layer, ...]
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the input and of every layer."""
+        return [self.layers[0].weight.shape[1], *(len(layer.bias) for layer in self.layers)]
 
     def __call__(self, observation: ArrayLike) -> Floats:
         """The outputs for one observation, or for a batch with one in each row."""
@@ -43,6 +50,11 @@ class Mlp:
                 values = values / np.sqrt((values * values).mean(-1, keepdims=True) + NORM_EPSILON)
                 values = values * layer.norm_scale + layer.norm_bias
         return values @ self.layers[-1].weight.T + self.layers[-1].bias
+
+
+def row_steps(weight: Floats, kind: type[np.int8 | np.int16]) -> Floats:
+    """For each row, the step at which its largest weight just fits the integer type."""
+    return np.asarray(np.maximum(abs(weight).max(axis=1), 1e-20) / np.iinfo(kind).max, np.float32)
 
 
 def to_onnx(mlp: Mlp, card: ModelCard) -> bytes:
@@ -63,6 +75,11 @@ def to_graph(mlp: Mlp, metadata: dict[str, str]) -> onnx.ModelProto:
 
     for number, layer in enumerate(mlp.layers, 1):
         add("Gemm", (layer.weight, layer.bias), transB=1)
+        if layer.step is not None:
+            name = nodes[-1].input[1]
+            wholes, parts = np.rint(layer.weight / layer.step[:, None]), [f"{name}q", f"{name}s"]
+            arrays[-2:-1] = map(numpy_helper.from_array, (wholes.astype(np.int8), layer.step), parts)
+            nodes.insert(-1, helper.make_node("DequantizeLinear", parts, [name], axis=0))
         if number < len(mlp.layers):
             add("Relu")
             if layer.norm_scale is not None and layer.norm_bias is not None:
@@ -88,14 +105,18 @@ def from_onnx(data: bytes) -> Mlp:
     try:
         graph = onnx.load_from_string(data).graph
         arrays = {
-            tensor.name: np.frombuffer(tensor.raw_data, np.float32).reshape(tensor.dims).copy()
+            tensor.name: np.frombuffer(tensor.raw_data, _TYPES[tensor.data_type]).reshape(tensor.dims).copy()
             for tensor in graph.initializer
         }
         layers: list[Layer] = []
+        steps: dict[str, Floats] = {}
         for node in graph.node:
             operands = [arrays[name] for name in node.input[1:]]
-            if node.op_type == "Gemm":
-                layers.append(Layer(*operands))
+            if node.op_type == "DequantizeLinear":
+                steps[node.output[0]] = operands[0]
+                arrays[node.output[0]] = arrays[node.input[0]] * operands[0][:, None]
+            elif node.op_type == "Gemm":
+                layers.append(Layer(operands[0], operands[1], step=steps.get(node.input[1])))
             elif node.op_type == "LayerNormalization":
                 layers[-1] = replace(layers[-1], norm_scale=operands[0], norm_bias=operands[1])
         mlp = Mlp(tuple(layers))
