@@ -52,9 +52,9 @@ class Mlp:
         return values @ self.layers[-1].weight.T + self.layers[-1].bias
 
 
-def row_steps(weight: Floats, kind: type[np.int8 | np.int16]) -> Floats:
-    """For each row, the step at which its largest weight just fits the integer type."""
-    return np.asarray(np.maximum(abs(weight).max(axis=1), 1e-20) / np.iinfo(kind).max, np.float32)
+def row_steps(weight: Floats, bits: int) -> Floats:
+    """For each row, the step at which its largest weight just fits a signed integer of this size."""
+    return np.asarray(np.maximum(abs(weight).max(axis=1), 1e-20) / (2 ** (bits - 1) - 1), np.float32)
 
 
 def to_onnx(mlp: Mlp, card: ModelCard) -> bytes:
