@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
-import gotl_models.compress.advice  # noqa: F401  # the compiled simulator stays in the usual cache folder
 from gotl.inference import open_model
 from gotl.policies import load_policy
 from gotl_models.commands.compress import advise, compress
+from gotl_models.compress import ladder
 from gotl_models.compress.shrink import quantise, truncate
 from gotl_models.mlp import Layer, Mlp, from_onnx, to_onnx
 from gotl_protocol.errors import GotlError, UsageError
@@ -17,8 +17,9 @@ STATES = np.random.default_rng(0).normal(size=(2000, WEIGHTS.widths[0])).astype(
 
 
 @pytest.fixture(autouse=True)
-def results_folder(tmp_path, monkeypatch):
+def short_and_apart(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(ladder, "_STATES_PER_LOAD", 400)
 
 
 @pytest.fixture
