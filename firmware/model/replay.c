@@ -128,7 +128,8 @@ int main(void) {
     FILE *file = fopen("events.bin", "rb");
     if (!file) return perror("events.bin"), 1;
     meter_start();
-    for (size_t count; (count = fread(events, sizeof *events, sizeof events / sizeof *events, file));) replay(count);
+    for (size_t count; (count = fread(events, sizeof *events, sizeof events / sizeof *events, file));)
+        replay(count);
     printf("%lu %lu %lu %lu %lu %lu\n", steps, different, (unsigned long)(instructions / steps), most_instructions,
            (unsigned long)sizeof loop, stack_bytes);
     return fclose(file);

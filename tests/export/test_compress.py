@@ -76,7 +76,7 @@ def test_compress_keeps_the_old_file_when_nothing_is_small_enough(tmp_path):
 def test_advice_follows_the_budget_and_the_load(answer, tmp_path):
     out, crowded = tmp_path / "advised.onnx", {"network": "testbed", "loops": 8}
     roomy = answer(advise, chip="NRF52840", out=out, **crowded)
-    assert roomy["advised"] == load_policy(str(out)).card.name
+    assert roomy["advised"] == load_policy(str(out)).card.name == DEFAULT.card.name
     tiny = answer(advise, ram="500", **crowded)
     assert load_policy(tiny["advised"]).model is None
     assert tiny["on_other_seeds"]["median_mse"] > roomy["on_other_seeds"]["median_mse"]

@@ -126,7 +126,7 @@ def advise(
         for o in found
         if o.size.flash_bytes <= flash_bytes and (o.size.ram_bytes if flash else sum(o.size)) <= ram_bytes
     ]
-    chosen = recommend(fitting, tolerance / 100)
+    chosen = recommend(fitting, source, tolerance / 100)
     check = score(chosen.entrant, case, runs, FIRST_REPORTED_SEED)
     if out and chosen.model:
         write_atomic(out, chosen.model.data)

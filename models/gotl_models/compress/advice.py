@@ -56,11 +56,13 @@ def options(model: Model, case: Case, runs: int) -> list[Option]:
     return found
 
 
-def recommend(fitting: list[Option], tolerance: float) -> Option:
+def recommend(fitting: list[Option], original: Model, tolerance: float) -> Option:
     """Of those nearly as good as the best, the smallest rule, or else the model that is least changed.
 
-    Truncation suits a model to one plant and load, so it is not done to save bytes that are there.
+    If the original fits, its smaller forms are left out: among so many, one would beat it by luck.
     """
+    if any(option.model is original for option in fitting):
+        fitting = [option for option in fitting if option.model is None or option.model is original]
     best = min((option.score for option in fitting), key=lambda scored: scored.rank)
     near = [option for option in fitting if option.score.is_near(best, tolerance)]
     rules = [option for option in near if option.model is None]
