@@ -278,7 +278,9 @@ class SenderEndpoint:
         if self._is_near(self._held):
             if since_ms < _RTT_NEWS_MS:
                 return False
-            return abs(self._least_rtt.value - self._told_rtt_ms) > 1.0 + self._told_rtt_ms / 4
+            # A fall is news, since the handshake may have met a crowded channel. A rise may be only queueing.
+            fell_ms = self._told_rtt_ms - self._least_rtt.value
+            return fell_ms > max(1.0, self._told_rtt_ms / 16) or -fell_ms > 1.0 + self._told_rtt_ms / 4
         return not self._is_near(self._synced) or since_ms > self.loop.window.timeout_ms
 
     def _is_near(self, sent: _Sent | None) -> bool:
