@@ -27,8 +27,10 @@ $(BIN)/uv:
 
 .venv/.gateway: pyproject.toml uv.lock | $(BIN)/uv
 	$(SYNC) --no-dev
+	$(BIN)/python -m compileall -q protocol daemon models
 	touch $@
 
 .venv/.development: pyproject.toml uv.lock | $(BIN)/uv
 	$(SYNC) --all-extras
+	$(BIN)/python -m compileall -q protocol daemon models
 	touch $@
