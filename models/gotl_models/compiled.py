@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import sys
 import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,12 +12,31 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.core import event
 from numba.extending import overload, register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OURS = ("gotl_protocol", "gotl_models")
 _registered: set[Callable[..., Any]] = set()
+
+
+class _Notice(event.Listener):  # type: ignore[misc]
+    """Explains the silence of a first run to someone at a terminal."""
+
+    told = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.told and started.data["dispatcher"].py_func.__module__.startswith(_OURS):
+            self.told = True
+            print("Compiling, for up to a minute. Later runs reuse the result.", file=sys.stderr)
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+if os.isatty(2):
+    event.register("numba:compile", _Notice())
 
 
 @overload(float)  # type: ignore[untyped-decorator]

@@ -1,7 +1,9 @@
 """The entry point: loads the one command that was asked for and turns errors into single lines."""
 
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from importlib import import_module
 from typing import Annotated, NoReturn
@@ -17,6 +19,18 @@ _EXTRA_OF = dict.fromkeys(
 
 
 def main() -> None:
+    try:
+        _run()
+    except SystemExit as end:
+        # The command has cleaned up by now. Python would still wait for its threads, which may be compiling.
+        interrupted = end.code in (128 + signal.SIGINT, 128 + signal.SIGTERM)
+        if interrupted and sum(not thread.daemon for thread in threading.enumerate()) > 1:
+            sys.stdout.flush()
+            os._exit(int(end.code or 0))
+        raise
+
+
+def _run() -> None:
     words = sys.argv[1:]
     if not words or (len(words) == 1 and words[0] in GROUPS):
         words.append("--help")

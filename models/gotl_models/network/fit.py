@@ -1,10 +1,9 @@
 """Fitting a network to traces by CMA-ES, replaying their frames through each candidate."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from gotl_models.network.replay import inputs_of, play
 from gotl_models.network.score import Score, compare, with_loads
 from gotl_models.network.sends import Floats, Sends, sends_of
 from gotl_models.network.spec import MAX_QUEUE_FRAMES, Network, load_network
+from gotl_models.threads import worker_threads
 from gotl_protocol.errors import GotlError
 
 with warnings.catch_warnings():
@@ -112,7 +112,7 @@ def fit_network(
     sizes = np.geomspace(*_BATCH_FRAMES, generations).astype(int)
     plan = [sizes[:trial]] * len(starts) + [sizes[trial:]]
     work = sum(int(stage.sum()) for stage in plan)
-    with ThreadPoolExecutor(threads or min(os.cpu_count() or 1, 8)) as pool:
+    with worker_threads(threads) as pool:
         roughly = partial(_roughly, objective=objective, batch=objective.batch(_BATCH_FRAMES[1], rng))
         searches = [_Search(network, objective, pool, rng) for network in pool.map(roughly, starts)]
         for index, stage in enumerate(plan):
@@ -222,7 +222,7 @@ def _check_support(sends: Sends) -> None:
     if known < MIN_FRAMES:
         raise GotlError(
             f"the traces are too short for a fit: {known:,} frames of known delivery, "
-            f"and it needs {MIN_FRAMES:,}; record for longer"
+            f"and it needs {MIN_FRAMES:,}; record for longer, or use a shipped network"
         )
     if all(sends.frames[name].is_not_nan().sum() < 100 for name in ("delay_steps", "rtt_ms")):
         raise GotlError(

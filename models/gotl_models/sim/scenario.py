@@ -1,9 +1,7 @@
 """Describing an experiment, running it for some seeds, and reading its scores."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -21,6 +19,7 @@ from gotl_models.sim import engine
 from gotl_models.sim.brains import NETWORK, PYTHON, Brain, Workspace, new_workspace, rule_brain
 from gotl_models.sim.forward import Shape, flatten
 from gotl_models.sim.state import Member, Row
+from gotl_models.threads import worker_threads
 from gotl_protocol.decision import Decision
 from gotl_protocol.errors import GotlError
 from gotl_protocol.guard import DEFAULT_MAX_SILENCE, Guard
@@ -213,11 +212,8 @@ class Scenario:
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Map over threads, one for each core; the compiled simulator releases the GIL."""
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    try:
+    with worker_threads() as pool:
         return list(pool.map(function, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 @lru_cache(maxsize=8)  # tuning builds hundreds of scenarios on one network
