@@ -16,6 +16,7 @@ from gotl_models.traces.table import write_table
 from gotl_models.training.custom import train_custom, train_general
 from gotl_models.training.evolution import first_genes, to_model
 from gotl_models.training.identify import identify_plants
+from support.manual import DOCS
 
 TESTBED = load_network("testbed")
 
@@ -35,6 +36,13 @@ def test_plants_and_controllers_are_recovered_from_x_and_u():
     law = pid.controller
     assert np.ravel([pid.B, law.Kp, law.Ki]) == pytest.approx([0.5, 2.3, 1.2], rel=0.05)
     assert (lqg.controller.Ki, law.estimator) == (((0.0,),), "predict")
+
+
+def test_copies_of_a_four_state_plant_are_one_plant():
+    beam = str(DOCS / "examples/beam.toml")
+    [found] = identify_plants(traces(beam, beam, beam, policy="default").filter(pl.col("step") < 2000))
+    assert np.ravel(found.A) == pytest.approx(np.ravel(load_plant(beam).A), abs=0.25)
+    assert found.controller.Kp[0] == pytest.approx(load_plant(beam).controller.Kp[0], rel=0.25)
 
 
 def test_no_plant_is_claimed_without_inputs_or_under_lasting_disturbances():

@@ -4,6 +4,9 @@ The plant is a least-squares fit of x[k] = A x[k-1] + B u[k] + w. The delays say
 had at each step, so its estimate can be rebuilt, and its gains are a second least-squares fit.
 """
 
+import math
+from dataclasses import dataclass
+
 import numpy as np
 import polars as pl
 from pydantic import ValidationError
@@ -17,24 +20,44 @@ _LEAST_STEPS, _MOST_STEPS = 300, 5000
 _LARGEST_UNEXPLAINED = 0.1  # share of the input's variance
 
 
+@dataclass(frozen=True)
+class _Stretch:
+    """Consecutive steps of one loop that follow a linear law: `wanted` = [A B] `given` + noise."""
+
+    rows: pl.DataFrame
+    x: np.ndarray
+    u: np.ndarray
+    calm: np.ndarray
+    given: np.ndarray
+    wanted: np.ndarray
+    noise: np.ndarray
+
+    @property
+    def period_ms(self) -> float:
+        return float(np.median(np.diff(self.rows["time_ms"].to_numpy())))
+
+
 def identify_plants(table: pl.DataFrame) -> list[PlantSpec]:
     """The distinct plants among some loops spread over the table; empty if none can be recovered."""
     known = table.filter(pl.col("u").is_not_null())
-    stretch = (pl.col("step").diff() != 1).fill_null(True).cum_sum().over("run", "loop")
+    number = (pl.col("step").diff() != 1).fill_null(True).cum_sum().over("run", "loop")
     stretches = (
-        known.with_columns(stretch=stretch)
+        known.with_columns(stretch=number)
         .filter(pl.len().over("run", "loop", "stretch") >= _LEAST_STEPS)
         .partition_by("run", "loop", "stretch")
     )
-    plants: list[PlantSpec] = []
-    for rows in stretches[:: max(1, len(stretches) // _MOST_LOOPS)]:
-        plant = _identify(rows.head(_MOST_STEPS))
-        if plant and not any(_alike(plant, other) for other in plants):
-            plants.append(plant)
-    return plants
+    chosen = stretches[:: max(1, len(stretches) // _MOST_LOOPS)]
+    groups: list[list[_Stretch]] = []
+    for stretch in filter(None, (_stretch(rows.head(_MOST_STEPS)) for rows in chosen)):
+        group = next((group for group in groups if _same_plant(stretch, group[0])), None)
+        if group is None:
+            groups.append([stretch])
+        else:
+            group.append(stretch)
+    return list(filter(None, map(_identify, groups)))
 
 
-def _identify(rows: pl.DataFrame) -> PlantSpec | None:
+def _stretch(rows: pl.DataFrame) -> _Stretch | None:
     if any(rows[column].list.len().n_unique() > 1 for column in ("x", "u")):
         return None
     x, u = np.array(rows["x"].to_list()), np.array(rows["u"].to_list())
@@ -46,28 +69,68 @@ def _identify(rows: pl.DataFrame) -> PlantSpec | None:
     calm = (offset <= 30 * np.quantile(offset, 0.25, axis=0) + 10 * np.median(offset, axis=0)).all(axis=1)
     calm &= (np.abs(x) < np.abs(x).max(axis=0)).all(axis=1)
     usable = calm[1:] & calm[:-1]
-    fit = _regress(np.hstack([x[:-1], u[1:]])[usable], x[1:][usable])
+    given, wanted = np.hstack([x[:-1], u[1:]])[usable], x[1:][usable]
+    fit = _regress(given, wanted)
     if fit is None or not _is_white(fit[1]):
         return None
-    a, b, noise = fit[0][:, :n], fit[0][:, n:], fit[1].std(axis=0)
+    return _Stretch(rows, x, u, calm, given, wanted, fit[1].std(axis=0))
+
+
+def _dynamics(stretches: list[_Stretch]) -> np.ndarray:
+    """[A B], fitted to all of `stretches` at once."""
+    given, wanted = np.vstack([s.given for s in stretches]), np.vstack([s.wanted for s in stretches])
+    fit = _regress(given, wanted, strict=False)
+    assert fit is not None  # each stretch is long enough by itself
+    return fit[0]
+
+
+def _same_plant(one: _Stretch, other: _Stretch) -> bool:
+    """Whether one fit explains both as well as their own do, but for chance.
+
+    Under feedback one loop pins A down poorly, so copies of a plant would otherwise pass for different ones.
+    """
+    if (one.x.shape[1], one.u.shape[1]) != (other.x.shape[1], other.u.shape[1]):
+        return False
+    if not np.allclose(one.noise, other.noise, rtol=0.3, atol=0):
+        return False
+    if not math.isclose(one.period_ms, other.period_ms, rel_tol=0.1):
+        return False
+    both = _dynamics([one, other])
+    for own in (one, other):
+        steps, terms = own.given.shape
+        missed = np.square(own.wanted - own.given @ both.T).mean(axis=0)
+        # By chance the excess is at most chi-squared in `terms`, over `steps`.
+        if (missed > own.noise**2 * (1 + (12 + 3 * terms) / steps)).any():
+            return False
+    return True
+
+
+def _identify(group: list[_Stretch]) -> PlantSpec | None:
+    """The plant that all these stretches follow, with the one controller that they are taken to share."""
+    rows = pl.concat(stretch.rows for stretch in group)
+    x, u = np.vstack([s.x for s in group]), np.vstack([s.u for s in group])
+    # No difference may reach from one stretch into the next.
+    calm = np.concatenate([np.r_[False, s.calm[1:]] for s in group])
+    n = x.shape[1]
+    a, b = np.hsplit(_dynamics(group), [n])
     told = rows["reference"].null_count() == 0
     reference = np.array(rows["reference"].to_list()) if told else np.zeros_like(x)
-    delays = rows["delay_steps"].fill_null(0).to_numpy()
     laws = [
-        _law(_estimates(x, u, delays, a, b, how) - reference, u, calm, how) for how in ("predict", "hold")
+        _law(np.vstack([_estimates(s, a, b, how) for s in group]) - reference, u, calm, how)
+        for how in ("predict", "hold")
     ]
     unexplained, controller = min(laws, key=lambda law: law[0])
     if unexplained > _LARGEST_UNEXPLAINED:
         return None
     centre = np.median(reference if told else x, axis=0)
     if not told:
-        centre[np.abs(centre) < np.median(offset, axis=0)] = 0.0
+        centre[np.abs(centre) < np.median(np.abs(x - centre), axis=0)] = 0.0
     spread = x[calm].std(axis=0)
     values = {
-        "period_ms": float(np.median(np.diff(rows["time_ms"].to_numpy()))),
+        "period_ms": group[0].period_ms,
         "A": a.tolist(),
         "B": b.tolist(),
-        "noise": noise.tolist(),
+        "noise": np.mean([s.noise for s in group], axis=0).tolist(),
         "initial": centre.tolist(),
         "clip": float(1e5 * spread.max() + np.abs(centre).max()),
         "weights": (spread.max() ** 2 / spread**2).tolist(),
@@ -81,10 +144,9 @@ def _identify(rows: pl.DataFrame) -> PlantSpec | None:
     return plant if _settles(plant, 100 * n * spread.max() ** 2) else None
 
 
-def _estimates(
-    x: np.ndarray, u: np.ndarray, delays: np.ndarray, a: np.ndarray, b: np.ndarray, estimator: str
-) -> np.ndarray:
+def _estimates(stretch: _Stretch, a: np.ndarray, b: np.ndarray, estimator: str) -> np.ndarray:
     """Row k: what the controller took x[k-1] to be when it computed u[k]. NaN until it has a sample."""
+    x, u, delays = stretch.x, stretch.u, stretch.rows["delay_steps"].fill_null(0).to_numpy()
     newest = np.full(len(x) + 1, -1)
     arrived = np.flatnonzero(delays > 0)
     np.maximum.at(newest, np.minimum(arrived + delays[arrived], len(x)), arrived)
@@ -117,6 +179,7 @@ def _law(e: np.ndarray, u: np.ndarray, calm: np.ndarray, estimator: str) -> tupl
             return np.inf, {}
         misses = np.abs(change - terms @ fit[0].T).sum(axis=1)
         kept = misses <= np.quantile(misses, 0.8)
+    assert fit is not None
     kp, ki, kd = (fit[0][:, i * n : (i + 1) * n] for i in range(3))
     # A sum that is only fitting error would wind up in the simulator.
     if estimator == "predict" and np.abs(ki).max() < 0.03 * np.abs(kp).max():
@@ -156,14 +219,3 @@ def _settles(spec: PlantSpec, largest_error: float) -> bool:
         step_plant(plant)
         receive(plant.controller, plant.controller.step, plant.measured)
     return squared_error(plant) < largest_error
-
-
-def _alike(one: PlantSpec, other: PlantSpec) -> bool:
-    def numbers(plant: PlantSpec) -> list[np.ndarray]:
-        gains = plant.controller.Kp if plant.controller else 0
-        return [np.array(part) for part in (plant.period_ms, plant.A, plant.B, plant.noise, gains)]
-
-    return all(
-        p.shape == q.shape and np.abs(p - q).max() <= 0.1 * np.abs(p).max()
-        for p, q in zip(numbers(one), numbers(other), strict=True)
-    )
