@@ -13,7 +13,7 @@ _STEPS = 5000
 
 def simulate(
     plant: Annotated[
-        str, typer.Argument(metavar="PLANT", help="A plant file, or lqg, pid, cart-pole or tank.")
+        str, typer.Argument(metavar="PLANT", help="A plant file, or lqg, pid, cart-pole, tank or quadrotor.")
     ],
     network: Annotated[str, typer.Option(metavar="NAME|FILE.toml", help="The radio model.")] = "ieee802154",
     policy: Annotated[
