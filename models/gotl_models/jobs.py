@@ -2,20 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Protocol, TypeVar
-
-import typer
+from typing import Any, Protocol, TypeVar
 
 from gotl_models.sim.scenario import in_parallel
 from gotl_protocol.errors import GotlError
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-ClusterOption = Annotated[
-    str | None,
-    typer.Option(metavar="tcp://HOST:PORT", help="A Dask scheduler whose workers have this gotl installed."),
-]
 
 _WAIT_S = 10
 

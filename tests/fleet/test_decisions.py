@@ -106,6 +106,22 @@ def test_a_third_of_the_fleet_going_back_takes_the_rest_along_even_after_a_resta
     assert sensors.site.record.order.serial > serial and sensors.site.record.order.fleet.version == 1
 
 
+def test_a_disk_that_fails_stops_a_promotion_but_no_rollback(tmp_path):
+    registry = Registry(TrainerConfig(broker="mqtt://localhost", state_dir=tmp_path), lambda event, **_: None)
+    site = Sensors(1).site
+    site.hear("gw00/sensor-1", site.daemons["gw00/sensor-1"], time.time())
+    registry.promote(site, registry.add(site, load_policy("default")).number)
+    (tmp_path / "sites").rename(tmp_path / "away")
+    site.roll_back("worse", time.time())
+    registry.save(site)
+    with pytest.raises(GotlError, match="no rollout starts"):
+        registry.promote(site, 1)
+    assert site.record.order.canary is None
+    (tmp_path / "away").rename(tmp_path / "sites")
+    registry.save(site)
+    assert not registry.unsaved and "rolled_back" in (tmp_path / "sites/default.json").read_text()
+
+
 def test_no_rollout_starts_without_its_canaries():
     site = Sensors(2).site
     with pytest.raises(GotlError, match="no sensor"):

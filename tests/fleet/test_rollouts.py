@@ -133,9 +133,20 @@ def test_the_last_good_model_survives_a_kill_and_damage_to_the_disk():
         second = constant_model("second", admit=True)
         folder = fleet.folder / "gw/default.sensor-1"
         with plants(sensor):
-            for number, model in enumerate((constant_model("first", admit=True), second), 1):
-                offer(fleet, model, number)
-                sensor.wait_event("model_kept", number)
+            offer(fleet, constant_model("first", admit=True), 1)
+            wait_for(
+                lambda: (
+                    (folder / "state.copy").exists() and b'"good":{' in (folder / "state.copy").read_bytes()
+                )
+            )
+            # A record that cannot be written at first is written once it can be.
+            (folder / "state").unlink()
+            (folder / "state").mkdir()
+            offer(fleet, second, 2)
+            sensor.wait_event("model_kept", 2)
+            assert "a restart would forget" in " ".join(sensor.status()["notes"])
+            (folder / "state").rmdir()
+            wait_for((folder / "state").exists)
             offer(fleet, constant_model("third", admit=True), 3, probation_samples=10**9)
             wait_for(lambda: runs(sensor) == "third")
         sensor.kill()

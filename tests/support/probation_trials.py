@@ -66,6 +66,11 @@ def main():
                 "error tripled": [probation(run, scaled(run, 3)) for run in runs],
                 "never sends": [probation(*pair) for pair in zip(runs, silent, strict=True)],
             }
+            if policy != "default":
+                better = (
+                    run for plant in ("lqg", "pid") for run in blocks("default", plant, loops, network, seeds)
+                )
+                cases["replaced by default"] = [probation(*pair) for pair in zip(runs, better, strict=True)]
             print(f"{policy}, {loops} loops, {loss:.0%} loss, {len(runs)} probations")
             for name, results in cases.items():
                 took = list(filter(None, results))

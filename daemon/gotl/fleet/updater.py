@@ -23,6 +23,7 @@ from gotl_protocol.wire.sender import SenderEndpoint
 
 _TICK_S = 0.05
 _IDLE_S = 10.0
+_SAVE_AGAIN_S = 2.0
 _REFUSALS_KEPT = 16
 
 
@@ -41,6 +42,7 @@ class Updater:
         self._next: tuple[Release, LoadedPolicy] | None = None
         self._on_trial: list[int] = []
         self._damage = self._disk_problem = ""
+        self._save_again_s = math.inf
         record = store.read_record()
         if record is None:
             self._note_damage("the record of stored models is damaged")
@@ -256,17 +258,19 @@ class Updater:
         self._record = self._record.model_copy(update=values)
 
     async def _save(self) -> None:
-        if self._record == self._saved:
+        if self._record == self._saved and time.monotonic() < self._save_again_s:
             return
         self._saved = self._record
         try:
             await asyncio.to_thread(
                 self._store.write_record, self._saved, self._next[0] if self._next else None
             )
-            self._disk_problem = ""
+            self._disk_problem, self._save_again_s = "", math.inf
         except (GotlError, OSError) as error:
+            if not self._disk_problem:
+                self._service.report("model_store_failed", error=str(error))
+            self._save_again_s = time.monotonic() + _SAVE_AGAIN_S
             self._disk_problem = f"a restart would forget the model's state: {error}"
-            self._service.report("model_store_failed", error=str(error))
 
     def _note_damage(self, text: str) -> None:
         self._damage = f"{text}, so an earlier policy runs until the broker gives it again"

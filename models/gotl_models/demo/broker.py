@@ -1,6 +1,5 @@
 """A private Mosquitto on a loopback port."""
 
-import ctypes
 import getpass
 import os
 import shutil
@@ -11,10 +10,10 @@ import time
 from pathlib import Path
 from typing import Self
 
+from gotl_models.demo.rig import when_orphaned
 from gotl_protocol.errors import GotlError
 
 _START_S = 30.0
-_PR_SET_PDEATHSIG = 1
 
 
 class Mosquitto:
@@ -36,14 +35,13 @@ class Mosquitto:
         self._config.write_text(
             f"user {getpass.getuser()}\nlistener {self.port} 127.0.0.1\n{self.settings}\n"
         )
-        prctl = ctypes.CDLL(None).prctl  # so that the broker ends even if this process is killed outright
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 self._command,
                 stdout=log,
                 stderr=log,
                 process_group=0,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=when_orphaned(signal.SIGKILL),
             )
         deadline_s = time.monotonic() + _START_S
         while self.process.poll() is None and time.monotonic() < deadline_s:

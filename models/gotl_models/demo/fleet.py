@@ -28,10 +28,11 @@ from gotl_protocol.observation.extended import EXTENDED_INPUTS
 
 START_POLICY = "paper-lqg"
 _LOOPS = range(4, 7)  # START_POLICY copes with fewer, and more collapse it
-_ADDED_LOSS = 0.15
+_ADDED_LOSS, _ADDED_DELAY_MS = 0.1, 10
 _LIMIT = 40.0
 _LOST = 100 * _LIMIT  # left alone, the plant gets there in half a second
 _LEAST_GAIN = 1.15
+_STRETCH_STEPS = 200
 _LOOK_S = 0.25
 _PATIENCE_S = 90.0
 _TRAINING_PATIENCE_S = 900.0  # the first run compiles the simulator
@@ -110,24 +111,23 @@ class _Story:
         )
         checked = self._trainer_says("network_checked")
         self.facts["mse_at_start"] = mse = self._mse([0] * count)
-        self._say(
-            f"MSE {mse:.1f}. The trainer's network predicts delivery to within {checked['delivery']:.0%}."
-        )
+        self._say(f"MSE {mse:.1f}. The trainer's network is {_off_by(checked)}.")
         if not checked["matches"]:
-            self._say("Overall it is already a poor match: on a busy machine the emulated radio runs late.")
+            self._say("That is already a poor match: on a busy machine the emulated radio runs late.")
 
-        (self.rig.folder / "network.toml").write_text(f'base = "testbed"\nloss = {_ADDED_LOSS}\n')
+        changed = f'base = "testbed"\nloss = {_ADDED_LOSS}\ndelay_ms = {_ADDED_DELAY_MS}\n'
+        (self.rig.folder / "network.toml").write_text(changed)
         self.rig.processes["radio"].send_signal(signal.SIGHUP)
         changed_at = self._steps()
-        self._say(f"The network changes: interference takes {_ADDED_LOSS:.0%} of all frames.")
+        self._say(
+            f"The network changes: frames take {_ADDED_DELAY_MS} ms longer, and {_ADDED_LOSS:.0%} more are lost."
+        )
         noticed = self._trainer_says("network_changed")
-        if noticed["delivery"] <= checked["delivery"]:
-            raise GotlError(
-                "the trainer refitted for another reason than the loss; the machine may be too busy"
-            )
-        self._say(f"The trainer notices: its network is now wrong by {noticed['delivery']:.0%}. It refits.")
+        if all(noticed[error] <= checked[error] for error in ("delivery", "delay", "round_trip")):
+            raise GotlError("the trainer refitted, but not for the change; the machine may be too busy")
+        self._say(f"The trainer notices: its network is now {_off_by(noticed)}. It refits.")
         fitted = self._trainer_says("network_refitted", _TRAINING_PATIENCE_S)
-        self._say(f"The new fit is within {fitted['delivery']:.0%}. It tunes the default model to that.")
+        self._say(f"The new fit is {_off_by(fitted)}. It tunes the default model to that.")
         offered = self._trainer_says("model_offered", _TRAINING_PATIENCE_S)
         before = self._mse(changed_at)
         self._say(
@@ -206,9 +206,8 @@ class _Story:
 
     def _trainer_says(self, event: str, patience_s: float = _PATIENCE_S) -> dict[str, Any]:
         endings = event, "learning_failed", "model_discarded"
-        first = self._until(lambda: self._logged("trainer", *endings), f"the trainer's {event}", patience_s)[
-            0
-        ]
+        what = f"the trainer's {event}"
+        first, *_ = self._until(lambda: self._logged("trainer", *endings), what, patience_s)
         if first["event"] != event:
             raise GotlError(f"the trainer made no better model: {first.get('error') or first}")
         return first
@@ -237,12 +236,19 @@ class _Story:
         return [len(app.squared_errors) for app in self.apps.loops]
 
     def _mse(self, since: list[int]) -> float:
-        """The median over the loops."""
-        errors = (app.squared_errors[step:] for app, step in zip(self.apps.loops, since, strict=True))
-        return statistics.median(map(statistics.fmean, errors))
+        """The median over loops and stretches of time, so that one stall of this machine does not decide."""
+        return statistics.median(
+            statistics.fmean(app.squared_errors[at : at + _STRETCH_STEPS])
+            for app, step in zip(self.apps.loops, since, strict=True)
+            for at in range(step, len(app.squared_errors) - _STRETCH_STEPS + 1, _STRETCH_STEPS)
+        )
 
     def _say(self, text: str) -> None:
         print(f"{self.now_s:4.0f} s  {text}", file=sys.stderr if self.as_json else sys.stdout, flush=True)
+
+
+def _off_by(errors: dict[str, Any]) -> str:
+    return f"off by {errors['delivery']:.0%} in delivery and {errors['delay']:.0%} in delay"
 
 
 def _guarded(status: dict[str, Any]) -> int:

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,6 +30,11 @@ _START_S = 60.0
 _STOP_S = 3.0
 _PR_SET_PDEATHSIG = 1
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+
+
+def when_orphaned(number: signal.Signals) -> Callable[[], object]:
+    """A `preexec_fn` by which the kernel sends the child this signal, even if we are killed outright."""
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, number)
 
 
 class Rig:
@@ -61,16 +67,15 @@ class Rig:
 
     def start(self, name: str, *words: object) -> subprocess.Popen[bytes]:
         """Run any gotl command, with its output in `folder`/NAME.out and its log in NAME.log."""
-        prctl = ctypes.CDLL(None).prctl
         with (self.folder / f"{name}.out").open("wb") as out, (self.folder / f"{name}.log").open("wb") as log:
             self.processes[name] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "gotl", *map(str, words)],
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=log,
-                # Ctrl-C reaches only us. Should we be killed outright, the kernel ends the child.
+                # Ctrl-C reaches only us.
                 process_group=0,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+                preexec_fn=when_orphaned(signal.SIGTERM),
             )
         return self.processes[name]
 

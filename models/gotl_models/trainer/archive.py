@@ -86,11 +86,11 @@ class Archive:
         for number, stream, seq in gone:
             run("DELETE FROM batches WHERE id = ?", (number,))
             run("UPDATE streams SET evicted = max(evicted, ?) WHERE id = ?", (seq, stream))
-            run(
-                "DELETE FROM streams WHERE id = ?1 AND id < (SELECT max(id) FROM streams) - ?2 "
-                "AND NOT EXISTS (SELECT 1 FROM batches WHERE stream = ?1)",
-                (stream, _STREAMS_REMEMBERED),
-            )
+        run(
+            "DELETE FROM streams WHERE id < (SELECT max(id) FROM streams) - ? "
+            "AND NOT EXISTS (SELECT 1 FROM batches WHERE stream = streams.id)",
+            (_STREAMS_REMEMBERED,),
+        )
         return bool(gone)
 
 

@@ -40,6 +40,8 @@ class Registry:
         self._sites, self._models = config.state_dir / "sites", config.state_dir / "models"
         for folder in (self._sites, self._models):
             folder.mkdir(exist_ok=True)
+        self.unsaved: dict[str, str] = {}
+        """The sites whose record is newer than their file, and why."""
         files = sorted(self._sites.glob("[!.]*.json"))
         self.sites = {file.stem: Site(file.stem, _read_record(file), report) for file in files}
 
@@ -61,7 +63,14 @@ class Registry:
         return self.sites[name]
 
     def save(self, site: Site) -> None:
-        write_atomic(self._sites / f"{site.name}.json", site.record.model_dump_json(indent=1).encode())
+        """A full disk must not hold up a rollback, so a failure is only noted in `unsaved`."""
+        try:
+            write_atomic(self._sites / f"{site.name}.json", site.record.model_dump_json(indent=1).encode())
+            self.unsaved.pop(site.name, None)
+        except (GotlError, OSError) as error:
+            if site.name not in self.unsaved:
+                self._report("site_not_saved", site=site.name, error=str(error))
+            self.unsaved[site.name] = f"a restart would forget the newest state of {site.name}: {error}"
 
     def model_path(self, sha256: str) -> Path:
         return self._models / f"{sha256}.onnx"
@@ -83,6 +92,9 @@ class Registry:
     def promote(self, site: Site, number: int) -> None:
         config, now_s = self._config, time.time()
         canaries = site.choose_canaries(config.canaries, config.canary_share, now_s)
+        self.save(site)
+        if problem := self.unsaved.get(site.name):
+            raise GotlError(f"no rollout starts, since {problem}")
         site.promote(number, canaries, config.probation_samples, now_s)
         self.save(site)
 

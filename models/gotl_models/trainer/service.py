@@ -36,7 +36,9 @@ from gotl_protocol.fleet.topics import EVERYTHING_UP, TRACES, Address, parse_up
 MAX_DAEMONS_PER_SITE = 4096
 _TICK_S = 0.2
 _MAX_QUEUED = 20_000
-_WARNINGS = frozenset(("broker_down", "message_refused", "learning_failed", "model_not_sent", "rolled_back"))
+_WARNINGS = frozenset(
+    ("broker_down", "message_refused", "learning_failed", "model_not_sent", "rolled_back", "site_not_saved")
+)
 
 
 class Request(BaseModel):
@@ -116,7 +118,7 @@ class Trainer:
             for site in self._registry.sites.values():
                 order = site.record.order
                 site.review(time.time())
-                if site.record.order is not order:
+                if site.record.order is not order or site.name in self._registry.unsaved:
                     self._registry.save(site)
 
     def _on_message(self, topic: str, payload: bytes) -> None:
@@ -140,7 +142,7 @@ class Trainer:
                 raise Refused("oversized", f"a site has up to {MAX_DAEMONS_PER_SITE} daemons")
             site.hear(address.name, presence, time.time())
         elif address.site in self._registry.sites:  # someone has cleared a retired daemon's retained presence
-            self._registry.sites[address.site].daemons.pop(address.name, None)
+            self._registry.sites[address.site].forget(address.name)
 
     def _refuse(self, topic: str, error: Refused) -> None:
         self._refused[error.why] += 1
@@ -207,7 +209,9 @@ class Trainer:
             "pid": os.getpid(),
             "broker": self._config.broker,
             "connected": self._bus.up,
-            "problems": list(filter(None, (self._bus.problem, self._intake.problem))),
+            "problems": list(
+                filter(None, (self._bus.problem, self._intake.problem, *self._registry.unsaved.values()))
+            ),
             "stored_bytes": size_bytes,
             "counters": self._intake.counters,
             "refused": self._refused,

@@ -67,6 +67,10 @@ class Site:
             presence = self.daemons[daemon].model_copy(update={"online": False})
         self.daemons[daemon], self._heard_s[daemon] = presence, now_s
 
+    def forget(self, daemon: str) -> None:
+        self.daemons.pop(daemon, None)
+        self._heard_s.pop(daemon, None)
+
     def is_online(self, daemon: str, now_s: float) -> bool:
         return self.daemons[daemon].online and now_s - self._heard_s[daemon] < 3 * PRESENCE_EVERY_S
 
