@@ -1,6 +1,7 @@
 """Traces on their way up, from real daemons to a folder or through a real broker."""
 
 import itertools
+import json
 import os
 import signal
 import subprocess
@@ -21,7 +22,10 @@ from support.daemons import Rig, run_gotl, wait_for
 
 def feed(sensor, steps):
     app = sensor.app()
-    assert all(app.ask({"step": step, "x": step / 8})["step"] == step for step in steps)
+    for at in range(0, len(steps), 50):
+        some = steps[at : at + 50]
+        app.write("\n".join(json.dumps({"step": step, "x": step / 8}) for step in some).encode())
+        assert [app.read()["step"] for _ in some] == list(some)
 
 
 def spool_all(sensor, rows):
