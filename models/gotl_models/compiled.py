@@ -39,7 +39,7 @@ if os.isatty(2):
     event.register("numba:compile", _Notice())
 
 
-@overload(float)  # type: ignore[untyped-decorator]
+@overload(float)
 def _float_of_bool(value):  # type: ignore[no-untyped-def]  # numba wants the signature of the lambda
     return (lambda value: 1.0 if value else 0.0) if isinstance(value, numba.types.Boolean) else None
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gotl_models.compiled import lean_kernel
-from gotl_models.mlp import Floats
 from gotl_models.network.spec import Network
+from gotl_models.sim.brains import Workspace
 from gotl_models.sim.engine import Run, switch, tick
 from gotl_models.sim.scenario import LoopSpec, Scenario
 from gotl_protocol.control import receive
@@ -64,7 +64,7 @@ class Scheduled(Scenario):
         super().__init__(network, loops, seconds, warmup_s)
         self._by_age = by_age
 
-    def _run(self, seed: int, weights: Floats | None, log: Any) -> Any:
+    def _run(self, seed: int, work: Workspace | None, log: Any) -> Any:
         run = self._start(seed, log)
         _schedule(run, self._by_age)
         return run.members

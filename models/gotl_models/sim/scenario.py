@@ -155,7 +155,7 @@ class Scenario:
         members: Any = run.members
         work = work or self._workspace()
         asked = engine.resume(run, work, engine.FINISHED, Decision(False))
-        python = np.flatnonzero(members["brain"]["kind"] == PYTHON)
+        python = np.flatnonzero(members["brain"]["kind"] == PYTHON).tolist()
         policies = {i: (self.loops[i].sender.policy.make(), members[i].loop) for i in python}
         while asked != engine.FINISHED:
             policy, loop = policies[asked]
