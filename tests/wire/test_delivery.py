@@ -109,6 +109,20 @@ def test_age_needs_no_common_clock(drift):
     assert world.arrivals[-1].age_ms == pytest.approx(60, abs=1.5)
 
 
+def test_age_recovers_from_a_slow_handshake_though_the_news_is_lost():
+    world = World(delay_ms=12)
+    sender = world.connected()
+    world.delays = lambda frame, up: [] if up and frame[0] & frames.KIND == frames.SYNC else [4]
+    world.stream(sender, 150)
+    assert world.arrivals[-1].age_ms > 10
+    world.delays = lambda frame, up: [4]
+    world.stream(sender, 150)
+    assert world.arrivals[-1].age_ms == pytest.approx(4, abs=1)
+    before = len(world.up)
+    world.stream(sender, 300)
+    assert len(world.up) == before + 300
+
+
 def test_age_follows_a_path_that_has_become_longer():
     world = World()
     sender = world.connected()

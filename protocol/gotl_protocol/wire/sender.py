@@ -33,7 +33,7 @@ _REFUSALS = {Verdict.LOOP_IN_USE: LOOP_IN_USE, Verdict.CODEC_MISMATCH: CODEC_MIS
 _LATE_MS = 100.0
 _SILENT_MS = 1500.0  # of asking without an answer: about six requests
 _SILENT_HEARTBEATS = 3
-_RTT_NEWS_MS = 5000.0
+_RTT_NEWS_MS, _RTT_RISE_NEWS_MS = 1000.0, 5000.0
 _DONE_LOST_MS = 150.0
 # No radio answers this fast. On such a link a late ACK means that a host paused, and not congestion.
 _WIRED_RTT_MS = 1.5
@@ -99,6 +99,7 @@ class SenderEndpoint:
         self._sample_sent_ms = self._unanswered_ms = math.inf
         self._least_rtt = RecentMinimum(0.0, 0.0)
         self._told_rtt_ms = 0.0
+        self._rtt_unheard = False  # news of it went out, and no ACK has come
         self._in_radio = 0
 
     def offer(
@@ -276,17 +277,21 @@ class SenderEndpoint:
     def _needs_sync(self, now_ms: float) -> bool:
         since_ms = now_ms - self._synced_ms
         if self._is_near(self._held):
-            if since_ms < _RTT_NEWS_MS:
-                return False
-            # A fall is news, since the handshake may have met a crowded channel. A rise may be only queueing.
-            fell_ms = self._told_rtt_ms - self._least_rtt.value
-            return fell_ms > max(1.0, self._told_rtt_ms / 16) or -fell_ms > 1.0 + self._told_rtt_ms / 4
+            return since_ms >= _RTT_NEWS_MS and (self._rtt_unheard or self._has_rtt_news(since_ms))
         return not self._is_near(self._synced) or since_ms > self.loop.window.timeout_ms
+
+    def _has_rtt_news(self, since_ms: float) -> bool:
+        """A fall is news, since the handshake may have met a crowded channel. A rise may be only queueing."""
+        fell_ms = self._told_rtt_ms - self._least_rtt.value
+        if fell_ms > 0:
+            return fell_ms > max(1.0, self._told_rtt_ms / 16)
+        return since_ms >= _RTT_RISE_NEWS_MS and -fell_ms > 1.0 + self._told_rtt_ms / 4
 
     def _is_near(self, sent: _Sent | None) -> bool:
         return sent is not None and sent.run == self.run and self.step - sent.step < HALF_RANGE
 
     def _sync(self, channel: Channel, seq: int, ask: bool, now_ms: float) -> None:
+        self._rtt_unheard |= self._has_rtt_news(math.inf)
         self._told_rtt_ms = self._least_rtt.value
         frame = channel.seal_sync(seq, ask, self.run, max(self.step, 0), ticks(now_ms), self._told_rtt_ms)
         self._transmit(frame, channel, seq, ask, False, now_ms)
@@ -324,6 +329,8 @@ class SenderEndpoint:
             window.confirmed_tick = confirmed_tick
             return
         self._unanswered_ms = math.inf
+        if sent is self._synced:
+            self._rtt_unheard = False
         if self._held is not None or sent.frame[0] & frames.KIND == frames.SYNC:
             self._held = sent
         if self.state != UP:
