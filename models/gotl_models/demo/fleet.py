@@ -29,7 +29,7 @@ from gotl_protocol.observation.extended import EXTENDED_INPUTS
 START_POLICY = "paper-lqg"
 _LOOPS = range(4, 7)  # START_POLICY copes with fewer, and more collapse it
 _ADDED_LOSS, _ADDED_DELAY_MS = 0.1, 10
-_LIMIT = 40.0
+_LIMIT = 80.0
 _LOST = 100 * _LIMIT  # left alone, the plant gets there in half a second
 _LEAST_GAIN = 1.15
 _STRETCH_STEPS = 200
