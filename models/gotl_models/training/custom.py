@@ -33,9 +33,9 @@ from gotl_models.training.family import Case, cases_for, general_cases
 from gotl_models.training.identify import identify_plants
 from gotl_protocol.errors import GotlError
 
-_GENERAL = Settings(generations=750, trials=96, sigma=0.08, learning_rate=0.04)
+_GENERAL = Settings(generations=900, trials=96, sigma=0.08, learning_rate=0.04)
 _FINE = Settings(generations=250, trials=96, sigma=0.06, learning_rate=0.025)
-_GENERAL_CASES, _OWN_CASES = 400, 48
+_GENERAL_CASES, _OWN_CASES = 800, 48
 _TEST_RUNS = 200
 _WORTH_A_SWAP = 1.03
 

@@ -127,7 +127,7 @@ def _felt_part(genes: Genes, change: Genes, seen: Floats) -> Genes:
     return np.asarray(np.linalg.solve(gram, jacobian @ change) @ jacobian)
 
 
-@functools.lru_cache(512)
+@functools.lru_cache(1024)
 def _template(case: Case, gene_count: int) -> Scenario:
     return scenario_of(case, load_model(to_model(np.zeros(gene_count), "candidate", {}), "candidate"))
 
@@ -184,4 +184,7 @@ def first_genes(seed: int) -> Genes:
     for unit in range(HIDDEN - 6, HIDDEN):
         hidden[unit, INPUT_NAMES.index("monitor")] += 8.0
         hidden[unit, -1] -= 7.5
+    # One unit leans towards sending a large change twice. Chance alone would never try that.
+    repeat = {"change_if_lost": 1.0, "change_since_sent": -1.0, "loss": 0.3, "monitor": 2.0}
+    hidden[4], output[0, 4] = [repeat.get(name, 0.0) for name in INPUT_NAMES] + [-3.5], 1.8
     return np.concatenate([hidden.ravel(), output.ravel()])

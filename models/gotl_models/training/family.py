@@ -14,7 +14,19 @@ T = TypeVar("T")
 WARMUP_S = 2.0
 CHURN_S = (10.0, 5.0)
 
-_KINDS = (*["linear"] * 4, "held", "tank", "cart-pole", "walk", "walk", "drift", "jumps", "smooth", "smooth")
+_KINDS = (
+    *["linear"] * 6,
+    "held",
+    "tank",
+    "cart-pole",
+    "walk",
+    "walk",
+    "drift",
+    "jumps",
+    "jumps",
+    "smooth",
+    "smooth",
+)
 _LOOP_STEPS = 10_000  # in one run, over all its loops
 _LEAST_STEPS, _MOST_STEPS = 1000, 4000
 
@@ -35,23 +47,23 @@ class Case:
 
 
 def general_cases(count: int, rng: np.random.Generator) -> list[Case]:
-    """What the default model has to cope with. Over a third are the paper's loops on the fitted testbeds."""
+    """What the default model has to cope with. Nearly a third are the paper's loops on the fitted testbeds."""
     testbeds = [load_network("testbed"), load_network("testbed-strict")]
     standard = load_network("ieee802154")
     paper = [load_plant("lqg"), load_plant("pid")]
     cases = []
     for kind in np.arange(count) / count:
-        if kind < 0.4:
+        if kind < 0.3:
             loops = _pick(rng, (1, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 10))
             kinds = _pick(rng, (paper[:1], paper[1:], paper))
             network, churn = _pick(rng, testbeds), loops >= 4 and rng.random() < 0.25
             case = Case(network, _team(kinds, loops), churn, hold=rng.random() < 0.85)
-        elif kind < 0.5:
+        elif kind < 0.38:
             # A real serial line adds jitter of its own, which must not pass for congestion.
             jitter_ms = standard.in_jitter_ms + _pick(rng, (0.0, 0.0, 1.0))
             network = standard.changed(receivers=_pick(rng, ("shared", "per-loop")), in_jitter_ms=jitter_ms)
             case = Case(network, _team([_pick(rng, paper)], _pick(rng, (1, 1, 2, 3, 5, 10, 15, 20, 30))))
-        elif kind < 0.59:
+        elif kind < 0.47:
             network = _impaired(_pick(rng, (standard, standard, *testbeds)), rng)
             growth = 1.2 ** min(
                 1.0, 55 / (network.delay_ms + network.burst_share * 10 * network.burst_ms + 1)
@@ -60,10 +72,12 @@ def general_cases(count: int, rng: np.random.Generator) -> list[Case]:
             crowd = 1 if network.data_air_ms > standard.data_air_ms else _pick(rng, (1, 3))
             case = Case(network, _team([plant], _pick(rng, (1, 2, 3, 5)) * crowd), hold=rng.random() < 0.7)
         else:
-            network = _pick(rng, (standard, *testbeds))
+            network = _pick(rng, (standard, *testbeds, *testbeds))
             kinds = [any_plant(rng) for _ in range(_pick(rng, (1, 1, 2)))]
             kinds = [_changed(plant, period_ms=kinds[0].period_ms) for plant in kinds]
-            loops = _pick(rng, (1, 3, 10, 20) if network is standard else (1, 2, 3, 5, 5, 8, 8))
+            loops = _pick(rng, (1, 5, 10, 20) if network is standard else (1, 2, 3, 3, 5, 5, 5, 8, 8))
+            if kinds[0].period_ms < 5 and network is not standard:
+                loops = min(loops, _pick(rng, (3, 4, 5)))  # beyond that the guard alone fills the channel
             # Monitors and slow loops crowd a channel only in larger numbers.
             if all(plant.monitor for plant in kinds) or kinds[0].period_ms > 20:
                 loops = min(loops * _pick(rng, (1, 2, 3)), 30)
@@ -89,7 +103,7 @@ def cases_for(
 
 def any_plant(rng: np.random.Generator) -> PlantSpec:
     """A plant or a monitored signal of some kind, at some period."""
-    period_ms = _pick(rng, (2.0, 2.0, 5.0, 10.0, 10.0, 10.0, 10.0, 10.0, 20.0, 50.0, 120.0))
+    period_ms = _pick(rng, (2.0, 2.0, 2.0, 5.0, 10.0, 10.0, 10.0, 10.0, 10.0, 20.0, 50.0, 120.0))
     kind = _pick(rng, _KINDS)
     sensor = {"quantum": _pick(rng, (0, 0, 0, 0.5, 2)), "missed": _pick(rng, (0, 0, 0, 0.1))}
     if kind in ("tank", "cart-pole"):
@@ -128,9 +142,9 @@ def any_plant(rng: np.random.Generator) -> PlantSpec:
             "noise": [0, 1],
             "weights": [1, _pick(rng, (0.2, 1))],
         }
-    if "controller" in values and rng.random() < 0.3:
+    if "controller" in values and rng.random() < 0.35:
         steps = {"values": [0, *rng.uniform(-25, 25, 3)], "every_s": rng.uniform(0.3, 0.8) * period_ms}
-        values["set_point"] = steps | {"told": rng.random() < 0.4}
+        values["set_point"] = steps | {"told": rng.random() < 0.25}
     return PlantSpec.model_validate(values)
 
 

@@ -35,13 +35,16 @@ EXTENDED_INPUTS = len(INPUT_NAMES)
 
 _UNKNOWN_RTT_MS = 15.0
 _LARGEST_RATIO = 1e4
+_RESTING_SCALE = 0.04
 
 
 def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     """Fill `inputs`, and return how many scales the signal has moved since the last sample sent."""
     signal, window = loop.signal, loop.window
     part = signal.components[_most_urgent(signal, loop.monitor) if signal.count > 1 else 0]
-    per_scale = 1 / part.scale if part.scale > 0.0 else 0.0
+    # For a signal that mostly rests, a usual move is news, so the scale is cut towards the mean over all steps.
+    scale = max(min(part.scale, part.mean_move), part.scale * _RESTING_SCALE)
+    per_scale = 1 / scale if scale > 0.0 else 0.0
     change = abs(part.x - part.sent) * per_scale
     # A monitor has no set point: what counts is the distance from the receiver's last value.
     origin = part.sent if loop.monitor else part.x - part.level

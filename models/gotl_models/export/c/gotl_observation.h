@@ -44,7 +44,8 @@ static float flag(bool set) { return from_bits(set * ONE_BITS); }
 
 static float observe(const gotl_loop *loop, word *in) {
     const gotl_component *part = most_urgent(loop);
-    float per_scale = is_positive(part->scale) ? 1 / part->scale : 0;
+    float scale = at_least(cut(part->mean_move, part->scale), part->scale * RESTING_SCALE);
+    float per_scale = is_positive(scale) ? 1 / scale : 0;
     float change = distance(part->x, part->sent);
     float origin = loop->monitor ? part->sent : part->x - part->level, level = part->x - origin;
     float mirror = is_positive(-level) ? -per_scale : per_scale;
