@@ -51,6 +51,16 @@ def test_probation_judges_loss_and_the_error_of_control_loops(judge_error, error
     assert fault in watch.fault and watch.has_passed(250) == (not fault)
 
 
+def test_a_fast_loop_cannot_finish_its_probation_before_the_evidence_is_in():
+    watch = Watch()
+    while not watch.has_baseline:
+        watch.observe(500, 500.0, 0.0)
+    watch.begin_trial(judge_error=True)
+    while not watch.fault:
+        assert not watch.has_passed(3000)
+        watch.observe(500, 500 * 20.0, 0.0)
+
+
 class Sensors:
     def __init__(self, count):
         self.site = Site("default", SiteRecord(), lambda event, **_: None)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 BLOCK_SAMPLES = 25
 LEAST_BASELINE_BLOCKS = 32
 _BASELINE_BLOCKS = 120
+# A fast loop's blocks hold many samples, and evidence comes by the block.
+_LEAST_TRIAL_BLOCKS = 10
 
 _ERROR_TOLERANCE = math.log(1.25)
 # These are in units of the baseline's own scatter.
@@ -93,7 +95,8 @@ class Watch:
     def has_passed(self, samples: int) -> bool:
         """A trial goes on for up to twice as long while evidence of harm is building up."""
         doubt = self._error_evidence > _ERROR_ALARM / 2 or self._loss_evidence > _LOSS_ALARM / 2
-        return not self.fault and self._tried_samples >= samples * (1 + doubt)
+        progress = min(self._tried_samples / samples, len(self._trial) / _LEAST_TRIAL_BLOCKS)
+        return not self.fault and progress >= 1 + doubt
 
     def _judge(self, block: Block, baseline: Block) -> None:
         rise = block.log_error - baseline.log_error
