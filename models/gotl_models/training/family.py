@@ -166,4 +166,4 @@ def _changed(plant: PlantSpec, **values: Any) -> PlantSpec:
 
 
 def _pick(rng: np.random.Generator, choices: Sequence[T]) -> T:
-    return choices[rng.integers(len(choices))]
+    return choices[int(rng.integers(len(choices)))]
