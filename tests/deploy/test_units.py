@@ -82,6 +82,8 @@ def deployed(rig):
         path.parent.mkdir(parents=True)
         ports.append(free_port(socket.SOCK_STREAM))
         words += ["--socket-group", os.getgid(), "--metrics", ports[-1]]
+        if role == "sensor":
+            words += ["--max-rate-hz", 20]  # on an idle link the model drops nothing
         daemons.append(Daemon(words, path, preexec_fn=lambda: prctl(_PR_SET_MDWE, 1, 0, 0, 0)))
     rig.daemons += daemons
     return [daemon.ready() for daemon in daemons], ports
