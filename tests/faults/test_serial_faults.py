@@ -6,6 +6,7 @@ import os
 import random
 import threading
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -178,7 +179,13 @@ def test_port_thieves_are_named_and_outlasted(site, witness):
     assert "ModemManager" in wait_link(site.sensor, "locked")["problems"][0]
     fcntl.flock(radio.slave, fcntl.LOCK_UN)
     wait_link(site.sensor, "up")
-    os.write(radio.slave, b"AT\r\nAT+GCAP\r\n")
+
+    def probe():
+        # The daemon may be writing at this instant, and a tty then turns a non-blocking writer away.
+        with suppress(BlockingIOError):
+            return os.write(radio.slave, b"AT\r\nAT+GCAP\r\n")
+
+    wait_for(probe)
     radio.write(b"AT\r\nOK\r\n")
     flows(witness)
     site.do(radio.unplug)
