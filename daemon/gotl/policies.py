@@ -16,11 +16,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gotl_protocol.card import ModelCard, model_id
 from gotl_protocol.control import Controller
 from gotl_protocol.errors import GotlError, UsageError
 from gotl_protocol.policies.acp import Acp, acp_plus
 from gotl_protocol.policies.base import Policy
+from gotl_protocol.policies.card import ModelCard, model_id
 from gotl_protocol.policies.qnetwork import QPolicy
 from gotl_protocol.policies.rules import Deadband, FixedRate, Random, SendAll, Threshold
 from gotl_protocol.policies.vou import vou, zero_wait
@@ -61,7 +61,7 @@ def load_policy(spec: str, plant: "PlantSpec | None" = None) -> LoadedPolicy:
     """
     shipped = {path.stem: path for path in SHIPPED.glob("*.onnx")}
     if spec.lower() in shipped or spec.lower().endswith(".onnx"):
-        from gotl.inference import read_model
+        from gotl.sensor.inference import read_model
 
         return load_model(read_model(shipped.get(spec.lower(), Path(spec))), spec)
     name, options = parse_spec(spec)
@@ -98,7 +98,7 @@ def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
 
 def load_model(model: bytes, source: str) -> LoadedPolicy:
     # A receiver, or a sensor with a plain rule, never pays for importing ONNX Runtime.
-    from gotl.inference import open_model
+    from gotl.sensor.inference import open_model
 
     card, infer = open_model(model, source)
     return LoadedPolicy(f"{card.name}@{model_id(model)}", lambda: QPolicy(card, infer), card, model)

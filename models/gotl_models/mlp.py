@@ -7,8 +7,8 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
-from gotl_protocol.card import ModelCard, seal
 from gotl_protocol.errors import GotlError
+from gotl_protocol.policies.card import ModelCard, seal
 
 NORM_EPSILON = 1e-5
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gotl.codecs import load_codec
-from gotl_protocol.codebook import Encoders, SymbolCodec
-from gotl_protocol.codecs import MAX_PAYLOAD_BYTES, CodecError
+from gotl.runtime.codecs import load_codec
+from gotl_protocol.codecs.floats import MAX_PAYLOAD_BYTES, CodecError
+from gotl_protocol.codecs.log import round_trip
+from gotl_protocol.codecs.symbols import Encoders, SymbolCodec
 from gotl_protocol.errors import GotlError
-from gotl_protocol.logcode import round_trip
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from gotl_protocol import loop as core
+from gotl_protocol.admission import loop as core
+from gotl_protocol.admission.guard import Guard, rate_cap_hz
 from gotl_protocol.decision import OUT_OF_RANGE, REASONS, Decision
-from gotl_protocol.guard import Guard, rate_cap_hz
 from gotl_protocol.policies.base import decide_safely
 from gotl_protocol.window import on_ack
 

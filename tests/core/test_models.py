@@ -3,15 +3,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gotl.inference import open_model
 from gotl.policies import SHIPPED, load_model, load_policy
+from gotl.sensor.inference import open_model
 from gotl_models.compiled import kernel, pack
 from gotl_models.mlp import from_onnx, to_onnx
 from gotl_models.sim.forward import SCRATCH_FLOATS, flatten, forward
-from gotl_protocol import loop as core
-from gotl_protocol.card import MAX_MODEL_BYTES
+from gotl_protocol.admission import loop as core
 from gotl_protocol.decision import FALLBACK
 from gotl_protocol.errors import GotlError
+from gotl_protocol.policies.card import MAX_MODEL_BYTES
 from gotl_protocol.policies.qnetwork import QPolicy
 
 DEFAULT = load_policy("default")

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gotl_protocol import loop as core
+from gotl_protocol.admission import loop as core
 from gotl_protocol.decision import Decision
-from gotl_protocol.observation.extended import EXTENDED_INPUTS, observe_extended
+from gotl_protocol.policies.observation.extended import EXTENDED_INPUTS, observe_extended
 
 
 def observe(samples, **goal):

@@ -6,8 +6,8 @@ import tomllib
 
 import pytest
 
-from gotl.config import ReceiverConfig, SensorConfig, load_config
-from gotl.keyfile import load_key, load_keyring
+from gotl.runtime.config import ReceiverConfig, SensorConfig, load_config
+from gotl.runtime.keyfile import load_key, load_keyring
 from gotl_protocol.errors import GotlError, UsageError
 from support.daemons import run_gotl
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gotl.services import incidents
-from gotl.services.events import EVENTS
-from gotl.services.metrics import DAEMON_METRICS, LOOP_METRICS
-from gotl_protocol.trace import Arrival
+from gotl.monitoring import incidents
+from gotl.monitoring.events import EVENTS
+from gotl.monitoring.metrics import DAEMON_METRICS, LOOP_METRICS
+from gotl_protocol.records.trace import Arrival
 from support.daemons import PATIENCE_S, free_port, run_gotl, wait_for
 from support.fake_bridge import FakeBridge
 

@@ -3,8 +3,8 @@
 import json
 from collections import Counter
 
-from gotl.services.subscribers import Subscribers
-from gotl_protocol.trace import Arrival
+from gotl.apps.subscribers import Subscribers
+from gotl_protocol.records.trace import Arrival
 
 
 class Controller:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from gotl.config import SensorConfig, load_config
 from gotl.doctor import host, remote
+from gotl.runtime.config import SensorConfig, load_config
 from gotl_models.network.sends import sends_of
 from gotl_models.traces.sources import read_sources
 from support.daemons import GOTL, PATIENCE_S, Rig, free_port, run_gotl, wait_for

@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gotl import credentials
-from gotl.keyfile import load_key
-from gotl.services.metrics import DAEMON_METRICS
+from gotl.monitoring.metrics import DAEMON_METRICS
+from gotl.runtime import credentials
+from gotl.runtime.keyfile import load_key
 from gotl_protocol.errors import GotlError
 from support.daemons import GOTL, PATIENCE_S, Daemon, free_port, wait_for
 from support.programs import need

@@ -11,8 +11,8 @@ from gotl_models.commands.model_export import export
 from gotl_models.compress.shrink import quantise
 from gotl_models.export.footprint import footprint
 from gotl_models.mlp import Layer, Mlp, from_onnx, to_onnx
-from gotl_protocol.card import ModelCard
 from gotl_protocol.errors import GotlError, UsageError
+from gotl_protocol.policies.card import ModelCard
 from support import c_export
 from support.programs import need
 

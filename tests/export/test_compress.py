@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from gotl.inference import open_model
 from gotl.policies import load_policy
+from gotl.sensor.inference import open_model
 from gotl_models.commands.compress import advise, compress
 from gotl_models.compress import ladder
 from gotl_models.compress.shrink import quantise, truncate

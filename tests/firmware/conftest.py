@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from gotl_protocol import bridge
-from gotl_protocol.serial_framing import Deframer, enframe
+from gotl_protocol.radio import bridge
+from gotl_protocol.radio.framing import Deframer, enframe
 from support.programs import need
 
 

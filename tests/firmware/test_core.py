@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import pytest
 
-from gotl_protocol import bridge
-from gotl_protocol.bridge import Configure, Configured, Done, Hello, Outcome, Poll, Received, Send
-from gotl_protocol.serial_framing import enframe
+from gotl_protocol.radio import bridge
+from gotl_protocol.radio.bridge import Configure, Configured, Done, Hello, Outcome, Poll, Received, Send
+from gotl_protocol.radio.framing import enframe
 
 SETTINGS = Configure(channel=26, pan=0xABCD, address=1, power_dbm=0, baud=115200)
 UNIT_US, CCA_US = 320, 128

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gotl_protocol import bridge
-from gotl_protocol.serial_framing import Deframer, enframe
+from gotl_protocol.radio import bridge
+from gotl_protocol.radio.framing import Deframer, enframe
 
 VECTORS = tomllib.loads(Path(__file__).with_name("vectors.toml").read_text())
 

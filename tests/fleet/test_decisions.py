@@ -23,7 +23,7 @@ from gotl_protocol.fleet.batch import BatchBuilder, BatchId
 from gotl_protocol.fleet.messages import Presence
 from gotl_protocol.fleet.probation import Watch
 from gotl_protocol.fleet.topics import Address
-from gotl_protocol.trace import Arrival, SensorRow
+from gotl_protocol.records.trace import Arrival, SensorRow
 from support.probation_trials import SILENT, blocks, probation, scaled
 
 TESTBED = load_network("testbed")

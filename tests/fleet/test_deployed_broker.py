@@ -11,7 +11,7 @@ import pytest
 
 from gotl.fleet.bus import check_broker
 from gotl.fleet.config import FleetConfig
-from gotl.tomlfile import read_toml, validate
+from gotl.runtime.tomlfile import read_toml, validate
 from gotl_models.trainer.config import TrainerConfig
 from gotl_models.trainer.registry import trainer_key
 from gotl_protocol.errors import GotlError

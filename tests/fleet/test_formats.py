@@ -22,7 +22,7 @@ from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId, id_of, open_batch, renamed
 from gotl_protocol.fleet.messages import Order, Refused, open_signed
 from gotl_protocol.fleet.topics import Address, order_topic
-from gotl_protocol.trace import Arrival, Control, SensorRow
+from gotl_protocol.records.trace import Arrival, Control, SensorRow
 
 SAMPLES = Path(__file__).parents[1] / "formats/fleet-1"
 GATEWAY = Address("default", "gw", "sensor-1")

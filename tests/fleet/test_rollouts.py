@@ -5,9 +5,9 @@ import time
 
 from gotl_models.demo.fleet import constant_model
 from gotl_models.trainer.registry import trainer_key
-from gotl_protocol.card import MAX_MODEL_BYTES
 from gotl_protocol.fleet.messages import Order, Release, sign
 from gotl_protocol.fleet.topics import model_topic, order_topic
+from gotl_protocol.policies.card import MAX_MODEL_BYTES
 from support.broker import Fleet, plants
 from support.daemons import wait_for
 

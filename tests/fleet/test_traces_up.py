@@ -15,7 +15,7 @@ from gotl_models.traces.recordings import read_recordings
 from gotl_models.traces.table import read_table
 from gotl_models.trainer.archive import read_archive
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId, id_of
-from gotl_protocol.trace import SensorRow
+from gotl_protocol.records.trace import SensorRow
 from support.broker import Fleet
 from support.daemons import Rig, run_gotl, wait_for
 
@@ -57,7 +57,7 @@ def test_both_daemons_record_to_a_folder_that_becomes_one_table(tmp_path):
 
 
 def test_a_daemon_without_a_broker_does_not_load_the_mqtt_library():
-    code = "import sys, gotl.services.extensions, gotl.fleet.recorder; print('aiomqtt' in sys.modules)"
+    code = "import sys, gotl.cli.extensions, gotl.fleet.recorder; print('aiomqtt' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from gotl_models.network.emulator import Air, Bridge
 from gotl_models.network.spec import load_network
-from gotl_protocol import bridge
-from gotl_protocol.bridge import Configure, Done, Outcome, Received, Send
-from gotl_protocol.serial_framing import Deframer, enframe
+from gotl_protocol.radio import bridge
+from gotl_protocol.radio.bridge import Configure, Done, Outcome, Received, Send
+from gotl_protocol.radio.framing import Deframer, enframe
 
 
 class Host:

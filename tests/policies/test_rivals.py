@@ -4,11 +4,11 @@ import pytest
 from gotl.plants.spec import PlantSpec, load_plant
 from gotl.policies import load_policy
 from gotl_models.plants.dynamics import new_plant, step_plant
+from gotl_protocol.admission.guard import Guard
+from gotl_protocol.admission.loop import NO_FRAME, Loop, next_frame, settle, take_sample
 from gotl_protocol.control import receive
 from gotl_protocol.decision import FALLBACK
 from gotl_protocol.errors import GotlError
-from gotl_protocol.guard import Guard
-from gotl_protocol.loop import NO_FRAME, Loop, next_frame, settle, take_sample
 from gotl_protocol.policies.base import decide_safely
 from gotl_protocol.rng import reseed
 from gotl_protocol.window import Seen, bitmap_before, mark_seen, on_ack

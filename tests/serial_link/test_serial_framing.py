@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gotl_protocol import bridge
-from gotl_protocol.serial_framing import MAX_MESSAGE_BYTES, Deframer, enframe
+from gotl_protocol.radio import bridge
+from gotl_protocol.radio.framing import MAX_MESSAGE_BYTES, Deframer, enframe
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 awkward = st.lists(st.sampled_from(b"~}^]\0a"), min_size=1, max_size=MAX_MESSAGE_BYTES).map(bytes)

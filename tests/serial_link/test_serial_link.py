@@ -14,7 +14,7 @@ import pytest
 from gotl.links import serial as serial_link
 from gotl.links import serial_outbox, serial_port
 from gotl.links.serial import SerialLink
-from gotl_protocol import bridge
+from gotl_protocol.radio import bridge
 from support.fake_bridge import FakeBridge
 from support.link_listener import Recorder, reaches, until
 

@@ -5,10 +5,10 @@ import itertools
 import random
 from collections import Counter
 
-from gotl_protocol.codecs import FLOAT64
-from gotl_protocol.loop import Loop
+from gotl_protocol.admission.loop import Loop
+from gotl_protocol.codecs.floats import FLOAT64
 from gotl_protocol.policies.rules import SendAll
-from gotl_protocol.trace import Tap
+from gotl_protocol.records.trace import Tap
 from gotl_protocol.wire.frames import BadFrame, parse_header
 from gotl_protocol.wire.keys import Key, Keyring
 from gotl_protocol.wire.receiver import ReceiverEndpoint

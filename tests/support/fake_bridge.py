@@ -6,8 +6,8 @@ import termios
 import tty
 from collections import Counter
 
-from gotl_protocol import bridge
-from gotl_protocol.serial_framing import Deframer, enframe
+from gotl_protocol.radio import bridge
+from gotl_protocol.radio.framing import Deframer, enframe
 
 _SPEEDS = {baud: getattr(termios, f"B{baud}") for baud in bridge.BAUDS}
 

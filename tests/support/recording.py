@@ -18,12 +18,12 @@ import numpy as np
 
 from gotl_models.network import channel as radio
 from gotl_models.plants.dynamics import new_plant, step_plant
-from gotl_protocol import loop as core
+from gotl_protocol.admission import loop as core
+from gotl_protocol.admission.guard import Guard
+from gotl_protocol.admission.signal import set_reference
 from gotl_protocol.control import receive
 from gotl_protocol.decision import REASONS
-from gotl_protocol.guard import Guard
 from gotl_protocol.rng import reseed
-from gotl_protocol.signal import set_reference
 from gotl_protocol.window import Seen, bitmap_before, is_new, mark_seen, on_ack
 
 START, TAKE, POLL, ACK, DONE, NEW_PEER = range(6)

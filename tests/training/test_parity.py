@@ -16,7 +16,7 @@ from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_models.sim.traces import simulated_traces
 from gotl_models.traces.sources import read_sources
 from gotl_models.training.paper_states import replay_states
-from gotl_protocol.observation.paper import PAPER_INPUTS, encode_paper
+from gotl_protocol.policies.observation.paper import PAPER_INPUTS, encode_paper
 
 SPY = """
 import json, random

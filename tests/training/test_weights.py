@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 import pytest
 
-from gotl.inference import open_model
+from gotl.sensor.inference import open_model
 from gotl_models.mlp import Layer, Mlp, from_onnx, to_onnx
 from gotl_models.training.paper_weights import import_weights
-from gotl_protocol.card import MAX_MODEL_BYTES, ModelCard
 from gotl_protocol.errors import GotlError
+from gotl_protocol.policies.card import MAX_MODEL_BYTES, ModelCard
 from support.daemons import run_gotl
 
 SHAPES = {"layer1": (8, 52), "ln1": (8,), "layer2": (8, 8), "ln2": (8,), "layer3": (2, 8)}

@@ -4,10 +4,10 @@ import struct
 
 import pytest
 
-from gotl_protocol.codecs import FLOAT32, FLOAT64, CodecError
+from gotl_protocol.codecs.floats import FLOAT32, FLOAT64, CodecError
 from gotl_protocol.decision import Decision
 from gotl_protocol.policies.rules import Deadband
-from gotl_protocol.shadow import Shadow
+from gotl_protocol.policies.shadow import Shadow
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.sender import SampleError
 from support.endpoints import World

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gotl_protocol.codecs import FLOAT32
+from gotl_protocol.codecs.floats import FLOAT32
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.keys import Key, Keyring, parse_key

@@ -10,7 +10,7 @@ from gotl.cli.daemons import KeyFile, Link, Loops, Socket
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:
-    from gotl.config import ReceiverConfig, SensorConfig
+    from gotl.runtime.config import ReceiverConfig, SensorConfig
 
 File = Annotated[Path | None, typer.Argument(help="The daemon's TOML file.")]
 SameAsFile = Annotated[Path | None, typer.Option(help="The same as FILE.")]
@@ -30,7 +30,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not TOML.")] = False,
 ) -> None:
     """Check a daemon's settings and the keys, models and codec that they name, and print them in full."""
-    from gotl.config import LoopConfig, SensorConfig
+    from gotl.runtime.config import LoopConfig, SensorConfig
 
     if file is None and config is None and socket is None:
         raise UsageError("name the file to check: gotl config check FILE")
@@ -57,8 +57,8 @@ def check(
 def read_settings(
     path: Path | None, role: str | None, flags: dict[str, Any]
 ) -> "SensorConfig | ReceiverConfig":
-    from gotl.config import LoopConfig, ReceiverConfig, SensorConfig, load_config
-    from gotl.tomlfile import fold_key, read_toml
+    from gotl.runtime.config import LoopConfig, ReceiverConfig, SensorConfig, load_config
+    from gotl.runtime.tomlfile import fold_key, read_toml
 
     keys = set(map(fold_key, read_toml(path))) if path else set()
     if role == "sensor" or (
@@ -70,11 +70,11 @@ def read_settings(
 
 def check_files(settings: "SensorConfig | ReceiverConfig") -> None:
     """Load what the settings name, as the daemon would."""
-    from gotl.codecs import load_codec
-    from gotl.config import SensorConfig
-    from gotl.services.appsocket import group_id
-    from gotl.services.receiver import ReceiverService
-    from gotl.services.sensor import SensorService
+    from gotl.apps.listener import group_id
+    from gotl.receiver.service import ReceiverService
+    from gotl.runtime.codecs import load_codec
+    from gotl.runtime.config import SensorConfig
+    from gotl.sensor.service import SensorService
 
     if isinstance(settings, SensorConfig):
         SensorService.load(settings)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from typer import Option
 
 if TYPE_CHECKING:
-    from gotl.services.receiver import ReceiverService
-    from gotl.services.sensor import SensorService
+    from gotl.receiver.service import ReceiverService
+    from gotl.sensor.service import SensorService
 
 # pydantic's search for plugins costs 1.6 MB, and its own switch for that leaves the imports in.
 # This is not in `_run`, because typer uses pydantic on the options before that.
@@ -106,21 +106,21 @@ def receiver(
 
 def _run(role: str, flags: dict[str, Any]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload during start-up must not end the process
-    from gotl.config import ReceiverConfig, SensorConfig, load_config
+    from gotl.runtime.config import ReceiverConfig, SensorConfig, load_config
 
     path = flags.pop("config")
     if role == "sensor":
-        from gotl.services.sensor import SensorService
+        from gotl.sensor.service import SensorService
 
         _serve(SensorService(lambda: load_config(SensorConfig, path, flags)))
     else:
-        from gotl.services.receiver import ReceiverService
+        from gotl.receiver.service import ReceiverService
 
         _serve(ReceiverService(lambda: load_config(ReceiverConfig, path, flags)))
 
 
 def _serve(service: "SensorService | ReceiverService") -> None:
-    from gotl.services.extensions import extensions_for
+    from gotl.cli.extensions import extensions_for
 
     service.extensions = extensions_for(service)
     service.run()

@@ -52,9 +52,9 @@ def doctor(
 
 
 def _examine(path: Path | None, role: str | None, flags: dict[str, Any]) -> Iterator["Finding"]:
-    from gotl.config import SensorConfig
     from gotl.doctor import host, remote
     from gotl.doctor.finding import FAIL, OK, Finding
+    from gotl.runtime.config import SensorConfig
     from gotl.status import fetch_status
 
     if path is None and not (flags["link"] or flags["key_file"]):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gotl.files import write_atomic
+from gotl.runtime.files import write_atomic
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.keys import SECRET_BYTES, Key, format_key
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gotl.config import ReceiverConfig, SensorConfig
 from gotl.doctor.finding import FAIL, OK, WARNING, Finding
-from gotl.keyfile import load_key
 from gotl.links.serial_url import parse_serial_url
+from gotl.runtime.config import ReceiverConfig, SensorConfig
+from gotl.runtime.keyfile import load_key
 from gotl.status import fetch_status
 from gotl_protocol.errors import GotlError
 

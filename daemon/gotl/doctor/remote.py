@@ -8,16 +8,16 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-from gotl.codecs import load_codec
-from gotl.config import ReceiverConfig, SensorConfig
 from gotl.doctor.finding import FAIL, OK, WARNING, Finding
 from gotl.doctor.host import check_port
 from gotl.fleet.config import FleetConfig
-from gotl.keyfile import load_key
 from gotl.links.base import Link
 from gotl.links.dispatch import open_link
+from gotl.runtime.codecs import load_codec
+from gotl.runtime.config import ReceiverConfig, SensorConfig
+from gotl.runtime.keyfile import load_key
+from gotl_protocol.admission.loop import DEFAULT_HEARTBEAT_MS
 from gotl_protocol.errors import GotlError
-from gotl_protocol.loop import DEFAULT_HEARTBEAT_MS
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.dialer import Dialer
 from gotl_protocol.wire.handshake import BOOT_ID_BYTES, Hello, Verdict

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId
-from gotl_protocol.trace import Arrival, Control, SensorRow
+from gotl_protocol.records.trace import Arrival, Control, SensorRow
 from gotl_protocol.wire.host import Report
 
 _MAX_WAITING = 64

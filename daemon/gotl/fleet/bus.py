@@ -12,10 +12,10 @@ from typing import Any
 
 import aiomqtt
 
-from gotl.credentials import readable
 from gotl.fleet.config import BrokerConfig, FleetConfig, parse_broker
 from gotl.fleet.keys import read_public_key
 from gotl.fleet.tasks import first_of
+from gotl.runtime.credentials import readable
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import Order, Refused, open_signed
 from gotl_protocol.fleet.topics import order_topic

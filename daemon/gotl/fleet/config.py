@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
-from gotl.tomlfile import Table
+from gotl.runtime.tomlfile import Table
 from gotl_protocol.fleet.topics import NAME
 
 

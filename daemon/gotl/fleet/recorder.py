@@ -6,11 +6,11 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from gotl.config import SensorConfig
 from gotl.fleet.batcher import Batcher
 from gotl.fleet.segments import MAX_SEGMENT_BYTES, SegmentLog
-from gotl.services.receiver import ReceiverService
-from gotl.services.sensor import SensorService
+from gotl.receiver.service import ReceiverService
+from gotl.runtime.config import SensorConfig
+from gotl.sensor.service import SensorService
 from gotl_protocol.errors import GotlError
 
 _BATCH_S = 1.0

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gotl.files import sync_path
+from gotl.runtime.files import sync_path
 
 SUFFIX = ".gotl"
 MAX_SEGMENT_BYTES = 4 * 2**20

@@ -14,11 +14,11 @@ from typing import Any, Literal
 
 from gotl.fleet.store import ModelStore, Record, Refusal
 from gotl.policies import LoadedPolicy, load_model
-from gotl.services.sensor import SensorService
-from gotl_protocol.card import MAX_MODEL_BYTES
+from gotl.sensor.service import SensorService
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import Order, Refused, Release, Stage
 from gotl_protocol.fleet.probation import Watch
+from gotl_protocol.policies.card import MAX_MODEL_BYTES
 from gotl_protocol.wire.sender import SenderEndpoint
 
 _TICK_S = 0.05

@@ -19,8 +19,8 @@ from gotl.fleet.spool import Spool
 from gotl.fleet.store import ModelStore
 from gotl.fleet.tasks import first_of, nap, stop
 from gotl.fleet.updater import Updater
-from gotl.services.receiver import ReceiverService
-from gotl.services.sensor import SensorService
+from gotl.receiver.service import ReceiverService
+from gotl.sensor.service import SensorService
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchId
 from gotl_protocol.fleet.messages import PRESENCE_EVERY_S, Order, Presence, Receipt, Refused, open_signed

@@ -16,8 +16,8 @@ from gotl.links.base import LinkListener
 from gotl.links.serial_outbox import Outbox
 from gotl.links.serial_port import Port, PortError, close_device, open_device
 from gotl.links.serial_url import parse_serial_url
-from gotl_protocol import bridge
-from gotl_protocol.serial_framing import Deframer, enframe
+from gotl_protocol.radio import bridge
+from gotl_protocol.radio.framing import Deframer, enframe
 
 REOPEN_S = 0.2
 TICK_S = 0.1

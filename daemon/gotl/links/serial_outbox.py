@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from gotl_protocol.bridge import Send
+from gotl_protocol.radio.bridge import Send
 
 MAX_WAITING = 64
 MAX_WAIT_S = 0.25

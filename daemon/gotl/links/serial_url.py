@@ -4,8 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote
 
-from gotl_protocol import bridge
 from gotl_protocol.errors import UsageError
+from gotl_protocol.radio import bridge
 
 RECEIVER_ADDRESS = bridge.MAX_ADDRESS
 """Out of the way of the sensors, whose addresses default to their loop ids."""

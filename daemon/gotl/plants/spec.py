@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from gotl.tomlfile import Table, load_toml
+from gotl.runtime.tomlfile import Table, load_toml
 from gotl_protocol.control import MAX_INPUTS, MAX_STATES
 from gotl_protocol.errors import GotlError
 

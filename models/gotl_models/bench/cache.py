@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from gotl.files import write_atomic
+from gotl.runtime.files import write_atomic
 from gotl_models.bench.case import FIRST_TUNING_SEED, Case, Entrant
 from gotl_protocol.errors import GotlError
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from gotl.plants.spec import PlantSpec, load_plant
-from gotl.tomlfile import validate
+from gotl.runtime.tomlfile import validate
 from gotl_models.bench.case import Case, Group
 from gotl_models.network.spec import Network, load_network
 

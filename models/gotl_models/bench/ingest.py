@@ -26,7 +26,7 @@ from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId, renamed
 from gotl_protocol.fleet.messages import Presence, Receipt, open_signed
 from gotl_protocol.fleet.topics import PRESENCE, TRACES, Address
-from gotl_protocol.trace import Arrival, Control, SensorRow
+from gotl_protocol.records.trace import Arrival, Control, SensorRow
 
 _BATCH_S = 2  # a daemon's default
 _SITE_SENSORS = 20

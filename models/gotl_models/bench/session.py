@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gotl.inference import read_model
 from gotl.policies import load_model, load_policy
+from gotl.sensor.inference import read_model
 from gotl_models.bench.case import Case, Entrant, Source
 from gotl_models.bench.cases import PAPER_PLANTS
 from gotl_models.bench.report import number

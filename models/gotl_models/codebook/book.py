@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from gotl.codecs import read_codebook
+from gotl.runtime.codecs import read_codebook
 from gotl_models.codebook.belief import MAX_SYMBOLS, Plan, make_plan
 from gotl_models.codebook.tasks import Rendezvous, Task, parse_task
-from gotl_protocol.codebook import Encoders
+from gotl_protocol.codecs.symbols import Encoders
 
 MAX_MEMORY = 16
 

@@ -10,7 +10,7 @@ from gotl.plants.spec import load_plant
 from gotl.policies import load_policy
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
-from gotl_protocol.logcode import payload_bytes
+from gotl_protocol.codecs.log import payload_bytes
 
 _BITS = {"float64": 64, "float32": 32, "log16": 16, "log12": 12, "log8": 8}
 _RUNS = 30

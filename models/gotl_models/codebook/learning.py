@@ -20,7 +20,7 @@ from gotl_models.codebook.book import (
 )
 from gotl_models.codebook.optimum import optimum
 from gotl_models.codebook.tasks import Rendezvous, Task
-from gotl_protocol.codebook import FORMAT
+from gotl_protocol.codecs.symbols import FORMAT
 from gotl_protocol.errors import UsageError
 
 EPISODES = 100_000

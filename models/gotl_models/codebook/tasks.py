@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from gotl.tomlfile import Table, read_toml, validate
+from gotl.runtime.tomlfile import Table, read_toml, validate
 from gotl_protocol.errors import GotlError
 
 MAX_CELLS = 1024

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from gotl.files import replacing
+from gotl.runtime.files import replacing
 from gotl_models.commands.codebook import AsJson, Effort, Seed
 from gotl_protocol.errors import UsageError
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gotl.files import replacing
+from gotl.runtime.files import replacing
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:

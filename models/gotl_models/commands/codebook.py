@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from gotl.files import replacing
+from gotl.runtime.files import replacing
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ def evaluate(
 
 def _report(book: "Book", episodes: int, seed: int, as_json: bool) -> str:
     from gotl_models.codebook.learning import score
-    from gotl_protocol.codebook import SymbolCodec
+    from gotl_protocol.codecs.symbols import SymbolCodec
 
     result, name, kind = score(book, episodes, seed), SymbolCodec(book).name, book.controller.kind
     if as_json:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gotl.files import replacing, write_atomic
+from gotl.runtime.files import replacing, write_atomic
 from gotl_protocol.errors import GotlError, UsageError
 
 if TYPE_CHECKING:

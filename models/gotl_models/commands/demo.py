@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from gotl.files import replacing
+from gotl.runtime.files import replacing
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from gotl.files import replacing
+from gotl.runtime.files import replacing
+from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.errors import GotlError, UsageError
-from gotl_protocol.signal import MAX_COMPONENTS
 
 
 def export(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gotl.files import write_atomic
+from gotl.runtime.files import write_atomic
 from gotl_protocol.errors import UsageError
 
 

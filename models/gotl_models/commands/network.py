@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import orjson
 import typer
 
-from gotl.files import replacing
+from gotl.runtime.files import replacing
 from gotl_models.network.spec import load_network
 from gotl_models.progress import progress
 from gotl_protocol.errors import GotlError, UsageError

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gotl.cli.status import aligned
-from gotl.files import replacing
+from gotl.runtime.files import replacing
 from gotl_protocol.errors import UsageError
 from gotl_protocol.wire.frames import MAX_LOOP
 
@@ -35,8 +35,8 @@ def probe(
     The highest loads fill the channel, so no plant may depend on it meanwhile. Parquet needs the train
     extra; a folder does not.
     """
-    from gotl.keyfile import load_key
     from gotl.links.dispatch import check_link_url
+    from gotl.runtime.keyfile import load_key
     from gotl_models.probe import Probe
 
     if math.isnan(seconds + step_ms):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gotl.files import replacing
 from gotl.plants.spec import load_plant
+from gotl.runtime.files import replacing
 from gotl_models.network.spec import load_network
 from gotl_protocol.errors import UsageError
 

@@ -31,8 +31,8 @@ def trainer(
     flags = {name: value for name, value in locals().items() if name != "config"}
     from importlib.util import find_spec
 
-    from gotl.config import load_config
     from gotl.policies import load_policy
+    from gotl.runtime.config import load_config
     from gotl_models.trainer.config import TrainerConfig
     from gotl_models.trainer.service import run_trainer
 

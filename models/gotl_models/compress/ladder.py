@@ -12,10 +12,10 @@ from gotl_models.mlp import Floats, Mlp, to_onnx
 from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.progress import progress
 from gotl_models.sim.scenario import Sender
-from gotl_protocol.card import model_id
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.decision import Decision
 from gotl_protocol.errors import GotlError
-from gotl_protocol.loop import Loop
+from gotl_protocol.policies.card import model_id
 from gotl_protocol.policies.qnetwork import QPolicy
 
 _FEWEST_UNITS = 3

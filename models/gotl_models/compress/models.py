@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from gotl.policies import load_policy
 from gotl_models.mlp import Mlp, from_onnx
-from gotl_protocol.card import ModelCard
 from gotl_protocol.errors import UsageError
+from gotl_protocol.policies.card import ModelCard
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from gotl_models.demo.broker import Mosquitto
 from gotl_models.demo.rig import Rig
 from gotl_models.mlp import Layer, Mlp, to_onnx
 from gotl_models.network.spec import load_network
-from gotl_protocol.card import ModelCard
 from gotl_protocol.errors import GotlError, UsageError
-from gotl_protocol.observation.extended import EXTENDED_INPUTS
+from gotl_protocol.policies.card import ModelCard
+from gotl_protocol.policies.observation.extended import EXTENDED_INPUTS
 
 START_POLICY = "paper-lqg"
 _LOOPS = range(4, 7)  # START_POLICY copes with fewer, and more collapse it

@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from gotl.files import write_atomic
+from gotl.runtime.files import write_atomic
 from gotl.status import fetch_status
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.keys import SECRET_BYTES, format_key

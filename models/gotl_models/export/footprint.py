@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gotl_models.export.source import frames_kept, scratch_words, weight_bits
 from gotl_models.mlp import Mlp
-from gotl_protocol.card import ModelCard
+from gotl_protocol.policies.card import ModelCard
 
 # From arm-none-eabi-gcc 12 with -Os, rounded up; the float helpers are included.
 _CODE_BYTES = 6000

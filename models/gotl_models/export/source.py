@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from gotl_models.mlp import NORM_EPSILON, Mlp, from_onnx, row_steps
-from gotl_protocol import decision, guard, loop, signal, window
-from gotl_protocol.card import ModelCard, model_id
+from gotl_protocol import decision, window
+from gotl_protocol.admission import guard, loop, signal
 from gotl_protocol.errors import GotlError
-from gotl_protocol.observation import extended, paper
+from gotl_protocol.policies.card import ModelCard, model_id
+from gotl_protocol.policies.observation import extended, paper
 from gotl_protocol.policies.qnetwork import OBSERVATIONS
 
 # A bitmap's 32 frames, and six more on their way. The paper's state looks back over 100 steps instead.

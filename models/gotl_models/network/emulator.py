@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from gotl_models.network import channel as model
 from gotl_models.network.spec import Network
-from gotl_protocol import bridge
-from gotl_protocol.bridge import Outcome
-from gotl_protocol.serial_framing import Deframer, enframe
+from gotl_protocol.radio import bridge
+from gotl_protocol.radio.bridge import Outcome
+from gotl_protocol.radio.framing import Deframer, enframe
 
 # More than any network's queue holds, so that the model and not the host decides what is dropped.
 _SLOTS = 64

@@ -13,7 +13,7 @@ from functools import partial
 from typing import NoReturn
 
 from gotl_models.network.emulator import Air, Bridge
-from gotl_protocol.bridge import MAX_FRAME_BYTES
+from gotl_protocol.radio.bridge import MAX_FRAME_BYTES
 
 _HOST = "127.0.0.1"
 _LATENESS_SAMPLES = 100_000

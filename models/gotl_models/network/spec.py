@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from gotl.tomlfile import Table, fold_key, read_toml, validate
+from gotl.runtime.tomlfile import Table, fold_key, read_toml, validate
 from gotl_protocol.errors import GotlError
 
 FORMAT = 1

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from gotl_models.mlp import Floats
 from gotl_models.sim.forward import SCRATCH_FLOATS, Shape, forward
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.decision import Decision
 from gotl_protocol.flat import floats
-from gotl_protocol.loop import Loop
 from gotl_protocol.policies.acp import Acp
 from gotl_protocol.policies.base import Policy
 from gotl_protocol.policies.qnetwork import OBSERVATIONS, choose, observe

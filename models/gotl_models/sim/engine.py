@@ -11,10 +11,7 @@ from gotl_models.network.channel import ARRIVED, DONE, Channel, advance, next_ev
 from gotl_models.plants.dynamics import squared_error, state_error, step_plant
 from gotl_models.sim.brains import PYTHON, Workspace, decide
 from gotl_models.sim.state import Member, Row
-from gotl_protocol.control import receive
-from gotl_protocol.decision import POLICY, REPLACE, Decision
-from gotl_protocol.logcode import round_trip
-from gotl_protocol.loop import (
+from gotl_protocol.admission.loop import (
     KEEPALIVE,
     NO_FRAME,
     REPEAT,
@@ -24,8 +21,11 @@ from gotl_protocol.loop import (
     settle,
     take_sample,
 )
+from gotl_protocol.admission.signal import set_reference
+from gotl_protocol.codecs.log import round_trip
+from gotl_protocol.control import receive
+from gotl_protocol.decision import POLICY, REPLACE, Decision
 from gotl_protocol.rng import exponential, reseed, uniform
-from gotl_protocol.signal import set_reference
 from gotl_protocol.window import RING, bitmap_before, is_new, mark_seen, on_ack
 from gotl_protocol.wire.frames import SYNC_BYTES
 

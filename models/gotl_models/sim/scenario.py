@@ -20,10 +20,10 @@ from gotl_models.sim.brains import NETWORK, PYTHON, Brain, Workspace, new_worksp
 from gotl_models.sim.forward import Shape, flatten
 from gotl_models.sim.state import Member, Row
 from gotl_models.threads import worker_threads
+from gotl_protocol.admission.guard import DEFAULT_MAX_SILENCE, Guard
+from gotl_protocol.admission.loop import DEFAULT_HEARTBEAT_MS, Loop
 from gotl_protocol.decision import Decision
 from gotl_protocol.errors import GotlError
-from gotl_protocol.guard import DEFAULT_MAX_SILENCE, Guard
-from gotl_protocol.loop import DEFAULT_HEARTBEAT_MS, Loop
 from gotl_protocol.policies.qnetwork import OBSERVATIONS
 from gotl_protocol.wire.frames import ACK_BYTES, SAMPLE_OVERHEAD_BYTES
 

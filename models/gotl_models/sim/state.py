@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from gotl_models.plants.dynamics import Plant
 from gotl_models.sim.brains import Brain
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.control import MAX_INPUTS, MAX_STATES
 from gotl_protocol.flat import floats, ints
-from gotl_protocol.loop import Loop
 from gotl_protocol.rng import Rng
 from gotl_protocol.window import RING, Seen
 

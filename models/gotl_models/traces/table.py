@@ -8,7 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
-from gotl.files import replacing
+from gotl.runtime.files import replacing
 from gotl_protocol.errors import GotlError
 
 FORMAT_VERSION = 1

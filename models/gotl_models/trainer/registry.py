@@ -8,8 +8,8 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import ValidationError
 
-from gotl.files import write_atomic
 from gotl.policies import LoadedPolicy
+from gotl.runtime.files import write_atomic
 from gotl_models.trainer.config import TrainerConfig
 from gotl_models.trainer.site import FORMAT, Site, SiteRecord, Version
 from gotl_protocol.errors import GotlError

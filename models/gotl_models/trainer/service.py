@@ -15,12 +15,12 @@ import structlog
 import uvloop
 from pydantic import BaseModel, ValidationError
 
+from gotl.apps.listener import claim
 from gotl.fleet.bus import Bus, Session
 from gotl.fleet.tasks import first_of
-from gotl.logs import LogWriter
+from gotl.monitoring.logs import LogWriter
 from gotl.policies import load_model
-from gotl.services import systemd
-from gotl.services.appsocket import claim
+from gotl.runtime import systemd
 from gotl_models.trainer.archive import FILE_NAME, Archive
 from gotl_models.trainer.config import TrainerConfig
 from gotl_models.trainer.intake import Intake
@@ -28,10 +28,10 @@ from gotl_models.trainer.learner import Learner
 from gotl_models.trainer.publisher import Publisher
 from gotl_models.trainer.registry import Registry, trainer_key
 from gotl_models.trainer.site import Site
-from gotl_protocol.card import MAX_MODEL_BYTES
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import FORMAT, Presence, Refused, parse, sign
 from gotl_protocol.fleet.topics import EVERYTHING_UP, TRACES, Address, parse_up
+from gotl_protocol.policies.card import MAX_MODEL_BYTES
 
 MAX_DAEMONS_PER_SITE = 4096
 _TICK_S = 0.2

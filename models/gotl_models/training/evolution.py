@@ -21,8 +21,8 @@ from gotl_models.sim.brains import new_workspace
 from gotl_models.sim.forward import flatten
 from gotl_models.sim.scenario import LoopSpec, Scenario, Scores, Sender, in_parallel
 from gotl_models.training.family import CHURN_S, WARMUP_S, Case
-from gotl_protocol.card import ModelCard
-from gotl_protocol.observation.extended import EXTENDED_INPUTS, INPUT_NAMES
+from gotl_protocol.policies.card import ModelCard
+from gotl_protocol.policies.observation.extended import EXTENDED_INPUTS, INPUT_NAMES
 
 Genes = NDArray[np.float64]
 

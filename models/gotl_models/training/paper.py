@@ -17,7 +17,7 @@ from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_models.training.dqn import DqnSettings, train_dqn
 from gotl_models.training.paper_data import prepare
 from gotl_models.training.paper_env import CLIP, TraceEnv
-from gotl_protocol.card import ModelCard
+from gotl_protocol.policies.card import ModelCard
 
 _SETTINGS = DqnSettings(
     hidden=(32, 32),

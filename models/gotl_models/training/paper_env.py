@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gotl_models.mlp import Floats
 from gotl_models.training.paper_states import States
-from gotl_protocol.observation.paper import PAPER_INPUTS, TAG_STEPS, encode_paper
+from gotl_protocol.policies.observation.paper import PAPER_INPUTS, TAG_STEPS, encode_paper
 
 CLIP = 200.0
 """The largest deviation that training tells apart. Beyond it the guard admits."""

@@ -8,9 +8,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gotl_models.compiled import kernel, pack
-from gotl_protocol.loop import Loop, take_sample
-from gotl_protocol.observation.paper import paper_state
-from gotl_protocol.signal import MAX_COMPONENTS, set_reference
+from gotl_protocol.admission.loop import Loop, take_sample
+from gotl_protocol.admission.signal import MAX_COMPONENTS, set_reference
+from gotl_protocol.policies.observation.paper import paper_state
 from gotl_protocol.window import on_ack, open_frame
 
 Numbers = NDArray[np.float64]

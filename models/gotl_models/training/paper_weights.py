@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from gotl_models.mlp import Floats, Layer, Mlp, to_onnx
-from gotl_protocol.card import MAX_MODEL_BYTES, ModelCard
 from gotl_protocol.errors import GotlError
-from gotl_protocol.observation.paper import PUBLISHED_INPUTS
+from gotl_protocol.policies.card import MAX_MODEL_BYTES, ModelCard
+from gotl_protocol.policies.observation.paper import PUBLISHED_INPUTS
 
 _THEIR_CLIP = 2000.0
 _MAX_PICKLE_BYTES = 2**16

@@ -17,7 +17,7 @@ from pydantic import Field
 
 from gotl_protocol.decision import REASONS
 from gotl_protocol.fleet.messages import Message, Refused, parse
-from gotl_protocol.trace import Arrival, Control, SensorRow
+from gotl_protocol.records.trace import Arrival, Control, SensorRow
 
 FORMAT = 1
 MAX_BATCH_BYTES = 256 * 1024

@@ -8,9 +8,9 @@ the one that its inventors released. Every frame asks for an ACK.
 import math
 from dataclasses import dataclass, field
 
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.decision import POLICY, Decision
 from gotl_protocol.flat import ints
-from gotl_protocol.loop import Loop
 from gotl_protocol.window import ACKED, NO_SAMPLE, RING, outstanding
 
 _AGE_BINS = 64

@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
+from gotl_protocol.admission.guard import fallback
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.decision import FALLBACK, OUT_OF_RANGE, POLICY, Decision
-from gotl_protocol.guard import fallback
-from gotl_protocol.loop import Loop
 
 
 class Policy(Protocol):

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
-from gotl_protocol.card import ModelCard
+from gotl_protocol.admission.guard import fallback
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.decision import OUT_OF_RANGE, POLICY, Decision
-from gotl_protocol.guard import fallback
-from gotl_protocol.loop import Loop
-from gotl_protocol.observation.extended import EXTENDED_INPUTS, observe_extended
-from gotl_protocol.observation.paper import (
+from gotl_protocol.policies.card import ModelCard
+from gotl_protocol.policies.observation.extended import EXTENDED_INPUTS, observe_extended
+from gotl_protocol.policies.observation.paper import (
     PAPER_INPUTS,
     PUBLISHED_INPUTS,
     encode_paper,

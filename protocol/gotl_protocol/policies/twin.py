@@ -7,9 +7,9 @@ asked for no ACK is taken to arrive. The controller's step is the signal's tick.
 
 from dataclasses import dataclass, field
 
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.control import HISTORY_STEPS, MAX_STATES, Controller, act, receive
 from gotl_protocol.flat import floats
-from gotl_protocol.loop import Loop
 from gotl_protocol.window import ACKED, CONFIRMED, IN_FLIGHT, NO_SAMPLE, RING, Window
 
 KEPT_FRAMES = 32

@@ -7,13 +7,13 @@ relative to the shortest. Zero-wait leaves the delay out.
 
 from dataclasses import dataclass, field
 
+from gotl_protocol.admission.loop import Loop
+from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.control import Controller
 from gotl_protocol.decision import Decision
 from gotl_protocol.flat import floats, ints
-from gotl_protocol.loop import Loop
 from gotl_protocol.policies.rules import answer
 from gotl_protocol.policies.twin import KEPT_FRAMES, Twin, follow, rewind, suppose
-from gotl_protocol.signal import MAX_COMPONENTS
 from gotl_protocol.window import IN_FLIGHT, NO_SAMPLE, RING
 
 _WEIGHED_FRAMES = 3

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
 
-from gotl_protocol.codecs import CODEC_ID_BYTES
+from gotl_protocol.codecs.floats import CODEC_ID_BYTES
 from gotl_protocol.wire.frames import HEADER, HELLO, WELCOME, BadFrame, header, nonce
 from gotl_protocol.wire.keys import TAG_BYTES, Key
 

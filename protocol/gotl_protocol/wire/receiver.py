@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from gotl_protocol.codecs import Codec, CodecError
-from gotl_protocol.loop import HEARTBEAT_STRETCH
-from gotl_protocol.trace import Arrival
+from gotl_protocol.admission.loop import HEARTBEAT_STRETCH
+from gotl_protocol.codecs.floats import Codec, CodecError
+from gotl_protocol.records.trace import Arrival
 from gotl_protocol.window import Seen, bitmap_before, is_new, mark_seen
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.frames import ASK, TICKS_PER_MS, BadFrame, Channel, parse_header, ticks, widen

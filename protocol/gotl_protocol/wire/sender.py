@@ -1,6 +1,6 @@
 """One loop's endpoint at the sensor: samples in, sealed frames out.
 
-`gotl_protocol.loop` decides what to send and when. This adds the session, the run and step, and the bytes.
+The loop decides what to send and when. This adds the session, the run and step, and the bytes.
 Call `poll` after anything else, and at the time that it returns.
 """
 
@@ -9,14 +9,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gotl_protocol import loop as core
-from gotl_protocol.codecs import Codec
+from gotl_protocol.admission import loop as core
+from gotl_protocol.admission.signal import set_reference
+from gotl_protocol.codecs.floats import Codec
 from gotl_protocol.decision import REASONS
 from gotl_protocol.policies.base import Policy, decide_safely
-from gotl_protocol.shadow import Shadow
-from gotl_protocol.signal import set_reference
-from gotl_protocol.tally import TRIPS, Tally, count_sample
-from gotl_protocol.trace import OpenRows, SensorRow, Tap
+from gotl_protocol.policies.shadow import Shadow
+from gotl_protocol.records.tally import TRIPS, Tally, count_sample
+from gotl_protocol.records.trace import OpenRows, SensorRow, Tap
 from gotl_protocol.window import RING, measure_rtt, on_ack
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.dialer import Dialer

@@ -6,11 +6,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gotl.keyfile import load_key
+from gotl.runtime.keyfile import load_key
 from gotl.status import fetch_status
 from gotl_models.bench.latency.process import Daemon, cpu_s, free_port, resident_mb, udp_url
 from gotl_models.demo.rig import Rig
-from gotl_protocol.codecs import FLOAT64
+from gotl_protocol.codecs.floats import FLOAT64
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.frames import Channel, ticks
 from gotl_protocol.wire.handshake import BOOT_ID_BYTES, RANDOM_BYTES, Hello, open_welcome, seal_hello

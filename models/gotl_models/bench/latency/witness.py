@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import orjson
 
-from gotl.services.base import STALL_MS
+from gotl.runtime.service import STALL_MS
 
 _REMEMBERED_STEPS = 2**18
 # A sensor daemon cannot know how long a line lay in its socket during a pause too short to count as a stall.

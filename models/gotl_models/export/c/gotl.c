@@ -1,4 +1,4 @@
-/* From a sample to the frames that go out, past the guard: gotl_protocol.loop and gotl_protocol.guard. */
+/* From a sample to the frames that go out, past the guard: gotl_protocol.admission.loop and gotl_protocol.admission.guard. */
 
 #include "gotl.h"
 

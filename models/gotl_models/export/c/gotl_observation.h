@@ -1,4 +1,4 @@
-/* What the network sees: gotl_protocol.observation. `observe` fills the inputs, and returns the size to
+/* What the network sees: gotl_protocol.policies.observation. `observe` fills the inputs, and returns the size to
  * compare with the range that the model was trained on. */
 
 #if GOTL_OBSERVATION == GOTL_EXTENDED

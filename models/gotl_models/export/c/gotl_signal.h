@@ -1,4 +1,4 @@
-/* Running statistics that make the signal's units irrelevant: gotl_protocol.signal. */
+/* Running statistics that make the signal's units irrelevant: gotl_protocol.admission.signal. */
 
 #define LARGEST_VALUE 1e17f /* values are cut to this, so that no sum, square or ratio overflows */
 

@@ -6,8 +6,8 @@ in periods or round trips. Of a vector, the network sees the component that is m
 
 import math
 
-from gotl_protocol.loop import ASK_EVERY_MS, Loop
-from gotl_protocol.signal import Signal
+from gotl_protocol.admission.loop import ASK_EVERY_MS, Loop
+from gotl_protocol.admission.signal import Signal
 from gotl_protocol.window import RING, TIMED_OUT
 
 INPUT_NAMES = (

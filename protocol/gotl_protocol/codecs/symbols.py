@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from gotl_protocol.codecs import CODEC_ID_BYTES, MAX_PAYLOAD_BYTES, CodecError
+from gotl_protocol.codecs.floats import CODEC_ID_BYTES, MAX_PAYLOAD_BYTES, CodecError
 
 FORMAT = 1
 MAX_SYMBOLS = 2**16

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from gotl.files import write_atomic
-from gotl.services.connection import json_line
+from gotl.apps.connection import json_line
+from gotl.runtime.files import write_atomic
 from gotl_protocol.errors import GotlError
-from gotl_protocol.trace import Arrival, Control, SensorRow
+from gotl_protocol.records.trace import Arrival, Control, SensorRow
 from gotl_protocol.wire.host import Report
 
 FORMAT = 1

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from gotl_protocol.admission.signal import MAX_COMPONENTS, Signal
 from gotl_protocol.decision import (
     FALLBACK,
     LIMITS,
@@ -13,7 +14,6 @@ from gotl_protocol.decision import (
     Decision,
 )
 from gotl_protocol.flat import floats
-from gotl_protocol.signal import MAX_COMPONENTS, Signal
 
 DEFAULT_MAX_SILENCE = 20
 

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from typing import Any
 
-from gotl_protocol.guard import rate_cap_hz
-from gotl_protocol.tally import by_reason
+from gotl_protocol.admission.guard import rate_cap_hz
+from gotl_protocol.records.tally import by_reason
 from gotl_protocol.wire import receiver, sender
 from gotl_protocol.wire.receiver import Slot
 from gotl_protocol.wire.sender import SenderEndpoint

@@ -4,17 +4,17 @@ import os
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from gotl.codecs import load_codec
-from gotl.config import ReceiverConfig
-from gotl.keyfile import load_keyring
-from gotl.services import health
-from gotl.services.base import Service, clock_ms
-from gotl.services.connection import Connection
-from gotl.services.requests import BadLine, loop_ids, numbers, parse_object, whole
-from gotl.services.subscribers import Subscribers
-from gotl_protocol.codecs import FLOAT32, FLOAT64
-from gotl_protocol.signal import MAX_COMPONENTS
-from gotl_protocol.trace import Arrival, Control, Tap
+from gotl.apps.connection import Connection
+from gotl.apps.requests import BadLine, loop_ids, numbers, parse_object, whole
+from gotl.apps.subscribers import Subscribers
+from gotl.monitoring import health
+from gotl.runtime.codecs import load_codec
+from gotl.runtime.config import ReceiverConfig
+from gotl.runtime.keyfile import load_keyring
+from gotl.runtime.service import Service, clock_ms
+from gotl_protocol.admission.signal import MAX_COMPONENTS
+from gotl_protocol.codecs.floats import FLOAT32, FLOAT64
+from gotl_protocol.records.trace import Arrival, Control, Tap
 from gotl_protocol.wire.frames import MAX_LOOP, MAX_STEP, BadFrame
 from gotl_protocol.wire.keys import Keyring
 from gotl_protocol.wire.receiver import CONNECTING, ReceiverEndpoint, Slot

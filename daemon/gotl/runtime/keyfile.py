@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from gotl.config import MAX_KEYS_PER_LOOP, ReceiverConfig
-from gotl.credentials import readable
+from gotl.runtime.config import MAX_KEYS_PER_LOOP, ReceiverConfig
+from gotl.runtime.credentials import readable
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.keys import Key, Keyring, parse_key
 

@@ -5,8 +5,8 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
-from gotl.services.connection import Connection, json_line
-from gotl_protocol.trace import Arrival
+from gotl.apps.connection import Connection, json_line
+from gotl_protocol.records.trace import Arrival
 
 MAX_BACKLOG = 20_000
 _BACKLOG_MS = 1000.0

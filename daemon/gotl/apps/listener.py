@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gotl.services.connection import Connection, Handler, json_line
+from gotl.apps.connection import Connection, Handler, json_line
 from gotl_protocol.errors import GotlError
 
 _BACKLOG = 1024

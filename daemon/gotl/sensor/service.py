@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from gotl.codecs import load_codec
-from gotl.config import LoopConfig, SensorConfig
-from gotl.keyfile import load_key
+from gotl.apps.connection import Connection
+from gotl.apps.requests import BadLine, numbers, parse_object, whole
+from gotl.monitoring import health
 from gotl.policies import LoadedPolicy, load_policy
-from gotl.services import health
-from gotl.services.base import Service
-from gotl.services.connection import Connection
-from gotl.services.requests import BadLine, numbers, parse_object, whole
-from gotl_protocol.codebook import SymbolCodec
-from gotl_protocol.codecs import Codec, CodecError
+from gotl.runtime.codecs import load_codec
+from gotl.runtime.config import LoopConfig, SensorConfig
+from gotl.runtime.keyfile import load_key
+from gotl.runtime.service import Service
+from gotl_protocol.admission.loop import DEFAULT_HEARTBEAT_MS, Loop
+from gotl_protocol.codecs.floats import Codec, CodecError
+from gotl_protocol.codecs.symbols import SymbolCodec
 from gotl_protocol.decision import REASONS
 from gotl_protocol.errors import GotlError
-from gotl_protocol.loop import DEFAULT_HEARTBEAT_MS, Loop
 from gotl_protocol.policies.base import Policy
-from gotl_protocol.shadow import Shadow
-from gotl_protocol.trace import SensorRow, Tap
+from gotl_protocol.policies.shadow import Shadow
+from gotl_protocol.records.trace import SensorRow, Tap
 from gotl_protocol.wire.frames import MAX_LOOP, MAX_STEP, BadFrame, parse_header
 from gotl_protocol.wire.keys import Key
 from gotl_protocol.wire.sender import CONNECTING, SampleError, SenderEndpoint

@@ -2,8 +2,8 @@
 
 import math
 
-from gotl_protocol.loop import Loop
-from gotl_protocol.signal import squared_deviation
+from gotl_protocol.admission.loop import Loop
+from gotl_protocol.admission.signal import squared_deviation
 from gotl_protocol.window import ACKED, NO_SAMPLE, RING
 
 TAG_STEPS = 10

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from gotl_protocol.card import CARD_KEY, MAX_MODEL_BYTES, ModelCard, parse_card, verify
 from gotl_protocol.errors import GotlError
+from gotl_protocol.policies.card import CARD_KEY, MAX_MODEL_BYTES, ModelCard, parse_card, verify
 from gotl_protocol.policies.qnetwork import OBSERVATIONS, Infer
 
 

@@ -9,10 +9,10 @@ from pydantic import AfterValidator, AllowInfNan, BeforeValidator, Field, model_
 
 from gotl.fleet.config import FleetConfig
 from gotl.links.dispatch import check_link_url, split_address
-from gotl.tomlfile import Table, fold_key, read_toml, validate
+from gotl.runtime.tomlfile import Table, fold_key, read_toml, validate
+from gotl_protocol.admission.guard import DEFAULT_MAX_SILENCE
+from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.errors import GotlError, UsageError
-from gotl_protocol.guard import DEFAULT_MAX_SILENCE
-from gotl_protocol.signal import MAX_COMPONENTS
 from gotl_protocol.wire.frames import MAX_LOOP
 from gotl_protocol.wire.receiver import DEFAULT_MAX_DELAY_MS, DEFAULT_STALE_AFTER
 

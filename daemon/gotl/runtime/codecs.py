@@ -5,11 +5,11 @@ from typing import TypeVar
 
 import orjson
 
-from gotl.tomlfile import validate
-from gotl_protocol.codebook import Encoders, SymbolCodec
-from gotl_protocol.codecs import FLOAT32, FLOAT64, Codec
+from gotl.runtime.tomlfile import validate
+from gotl_protocol.codecs.floats import FLOAT32, FLOAT64, Codec
+from gotl_protocol.codecs.log import MAX_BITS, MIN_BITS, LogCodec
+from gotl_protocol.codecs.symbols import Encoders, SymbolCodec
 from gotl_protocol.errors import GotlError
-from gotl_protocol.logcode import MAX_BITS, MIN_BITS, LogCodec
 
 MAX_CODEBOOK_BYTES = 64 * 2**20
 

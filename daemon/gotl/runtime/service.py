@@ -17,14 +17,14 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import uvloop
 
-from gotl.config import Config
+from gotl.apps.connection import Connection, json_line
+from gotl.apps.listener import AppSocket, claim
 from gotl.links.dispatch import open_link
-from gotl.logs import LogWriter, log
-from gotl.services import systemd
-from gotl.services.appsocket import AppSocket, claim
-from gotl.services.connection import Connection, json_line
-from gotl.services.events import EVENTS, INCIDENTS
-from gotl.services.incidents import Incidents
+from gotl.monitoring.events import EVENTS, INCIDENTS
+from gotl.monitoring.incidents import Incidents
+from gotl.monitoring.logs import LogWriter, log
+from gotl.runtime import systemd
+from gotl.runtime.config import Config
 from gotl.status import STATUS_VERSION
 from gotl_protocol.errors import GotlError
 

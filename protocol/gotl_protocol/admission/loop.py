@@ -7,9 +7,9 @@ For each sample, call `take_sample`, ask the policy, and give its answer to `set
 import math
 from dataclasses import dataclass, field
 
+from gotl_protocol.admission.guard import Guard, review, take_token
+from gotl_protocol.admission.signal import Signal, take
 from gotl_protocol.decision import REPLACE, Decision
-from gotl_protocol.guard import Guard, review, take_token
-from gotl_protocol.signal import Signal, take
 from gotl_protocol.window import NO_SAMPLE, RING, TIMED_OUT, Window, expire, mark_lost, open_frame
 
 NO_FRAME, SAMPLE, REPEAT, KEEPALIVE = range(4)

@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from gotl.services.base import Extension
+from gotl.runtime.service import Extension
 
 if TYPE_CHECKING:
-    from gotl.services.receiver import ReceiverService
-    from gotl.services.sensor import SensorService
+    from gotl.receiver.service import ReceiverService
+    from gotl.sensor.service import SensorService
 
 
 def extensions_for(service: "SensorService | ReceiverService") -> list[Extension]:
     extensions: list[Extension] = []
     if service.config.metrics:
-        from gotl.services.metrics import Metrics
+        from gotl.monitoring.metrics import Metrics
 
         extensions.append(Metrics(service.config.metrics, service.status))
     if service.config.record_dir:

@@ -9,7 +9,7 @@ frame costs only itself.
 import math
 from collections.abc import MutableSequence, Sequence
 
-from gotl_protocol.codecs import CODEC_ID_BYTES, MAX_PAYLOAD_BYTES, CodecError
+from gotl_protocol.codecs.floats import CODEC_ID_BYTES, MAX_PAYLOAD_BYTES, CodecError
 
 MIN_BITS = 8
 MAX_BITS = 16

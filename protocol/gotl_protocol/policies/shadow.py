@@ -2,9 +2,9 @@
 
 import copy
 
-from gotl_protocol.loop import Loop, next_frame, settle, take_sample
+from gotl_protocol.admission.loop import Loop, next_frame, settle, take_sample
+from gotl_protocol.admission.signal import set_reference
 from gotl_protocol.policies.base import Policy, decide_safely
-from gotl_protocol.signal import set_reference
 from gotl_protocol.window import Window
 
 

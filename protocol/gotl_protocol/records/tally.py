@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from gotl_protocol.admission.signal import Signal
 from gotl_protocol.decision import FALLBACK, LIMITS, MAX_RATE, OUT_OF_RANGE, REASONS
 from gotl_protocol.flat import ints
-from gotl_protocol.signal import Signal
 
 TRIPS = frozenset((MAX_RATE, LIMITS, OUT_OF_RANGE, FALLBACK))
 """Reasons that mean trouble. `max_silence` is routine for a quiet signal."""

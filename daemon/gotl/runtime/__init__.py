@@ -1,0 +1,1 @@
+"""What both daemons stand on: life cycle, settings, keys, files and systemd."""

@@ -1,0 +1,1 @@
+"""One loop at the sending end: its signal, its guard and its waiting slot, as flat state."""

@@ -1,0 +1,1 @@
+"""How the numbers of an `x` may be rounded for the link: floats, logarithms and codebook symbols."""

@@ -1,0 +1,1 @@
+"""The serial line to a radio, without I/O."""

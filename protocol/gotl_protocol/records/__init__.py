@@ -1,0 +1,1 @@
+"""What the daemons record and count of each sample."""
