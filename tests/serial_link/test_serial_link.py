@@ -297,23 +297,6 @@ async def test_short_writes_at_every_offset_never_interleave(radio, start, monke
     assert radio.deframer.errors == 0
 
 
-async def test_overload_keeps_only_each_loops_newest_sample(radio, start, monkeypatch):
-    monkeypatch.setattr(serial_outbox, "MAX_WAIT_S", 30)
-    radio.slots, radio.airtime_s = 4, 0.005
-    link, heard = await start()
-    for step in range(50):
-        for loop in range(10):
-            assert link.send(bytes([step]), loop, replaceable=True)
-        assert link.describe()["pending"] <= 4 + 10
-        await asyncio.sleep(0.001)
-    await until(lambda: len(heard.done) == 500)
-    for loop in range(10):
-        steps = [send.frame[0] for send in radio.transmitted if send.loop == loop]
-        assert steps == sorted(steps) and steps[-1] == 49
-    replaced = link.describe()["drops"]["replaced"] + radio.counts["replaced"]
-    assert replaced == 500 - len(radio.transmitted) > 0
-
-
 async def test_frames_do_not_grow_old_waiting_for_a_slot(radio, start):
     radio.slots, radio.airtime_s = 1, None
     link, heard = await start()

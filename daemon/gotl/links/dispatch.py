@@ -7,15 +7,15 @@ from gotl.links.base import Link
 from gotl_protocol.errors import GotlError
 
 
-def open_link(url: str, loop: int | None) -> Link:
-    """The link of the sensor whose first loop is `loop`, or of a receiver if that is None."""
+def open_link(url: str, address: int | None) -> Link:
+    """The link of the sensor with this radio address (0 to 65532), or of a receiver if that is None."""
     if _scheme(url) == "serial":
         from gotl.links.serial import SerialLink
 
-        return SerialLink(url, loop)
+        return SerialLink(url, address)
     from gotl.links.udp import UdpLink
 
-    return UdpLink(*split_address(url.partition("://")[2]), listen=loop is None)
+    return UdpLink(*split_address(url.partition("://")[2]), listen=address is None)
 
 
 def check_link_url(url: str) -> str:

@@ -30,19 +30,22 @@ STUCK_S = 5.0
 STALL_S = 1.0
 MAX_SLOTS = 64
 
-_DROPS = ("link_down", "bad_length", "queue_full", "replaced", "expired", "lost_on_port", "interrupted")
+_DROPS = ("link_down", "bad_length", "queue_full", "expired", "lost_on_port", "interrupted")
 _CAUSES = {cause.value: cause.name.lower() for cause in bridge.ResetCause}
 
 
 class SerialLink:
-    """The link of the sensor of `loop`, or of a receiver if that is None. Peers are radio addresses."""
+    """The link of the sensor at `address`, or of a receiver if that is None. Peers are radio addresses."""
 
-    reports_done = True
+    max_frame_bytes = bridge.MAX_FRAME_BYTES
+    overhead_bytes = 0
+    contended = reports_done = True
+    half_duplex = False
     _listener: LinkListener
     _port: Port
 
-    def __init__(self, url: str, loop: int | None = None) -> None:
-        self._settings = parse_serial_url(url, loop)
+    def __init__(self, url: str, address: int | None = None) -> None:
+        self._settings = parse_serial_url(url, address)
         self._task: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
         self._state = "opening"
@@ -77,22 +80,22 @@ class SerialLink:
             self._port.abort()
         await self._task
 
-    def send(self, frame: bytes, loop: int, peer: Hashable = None, *, replaceable: bool = False) -> bool:
+    def send(self, frame: bytes, token: int, peer: Hashable = None) -> bool:
         if not self._up:
             return self._refuse("link_down")
         if not 0 < len(frame) <= bridge.MAX_FRAME_BYTES:
             return self._refuse("bad_length")
         destination = self._settings.peer if peer is None else cast(int, peer)
-        send = bridge.Send(0, destination, loop, replaceable, frame)
+        send = bridge.Send(0, destination, 0, False, frame)
         outbox = self._outbox
         if not outbox.waiting and outbox.has_slot and self._port.writable:
-            self._write(outbox.hand_over(send, monotonic()))
-        elif outbox.replace(send, monotonic()):
-            # Later, so that the listener is never entered from its own call.
-            asyncio.get_running_loop().call_soon(self._give_up, [loop], "replaced")
-        elif not outbox.wait(send, monotonic()):
+            self._write(outbox.hand_over(send, token, monotonic()))
+        elif not outbox.wait(send, token, monotonic()):
             return self._refuse("queue_full")
         return True
+
+    def try_elsewhere(self) -> None:
+        return
 
     def describe(self) -> Mapping[str, object]:
         return {
@@ -240,7 +243,7 @@ class SerialLink:
             self._listener.on_frame(message.frame, message.source)
         elif isinstance(message, bridge.Done) and (frame := self._outbox.handed.pop(message.id, None)):
             self._pump()
-            self._listener.on_done(frame.loop, message.outcome == bridge.Outcome.SENT)
+            self._listener.on_done(frame.token, message.outcome == bridge.Outcome.SENT)
         elif isinstance(message, bridge.Status):
             self._radio_counters = bridge.unpack_counters(message.counters)
             if message.token == self._poll_token:
@@ -289,7 +292,7 @@ class SerialLink:
     def _pump(self) -> None:
         outbox = self._outbox
         while outbox.waiting and outbox.has_slot and self._port.writable:
-            self._write(outbox.hand_over(outbox.next_waiting(), monotonic()))
+            self._write(outbox.hand_over(*outbox.waiting.popleft()[:2], monotonic()))
 
     def _write(self, message: bridge.HostMessage) -> None:
         self._port.write(enframe(bridge.encode(message)))
@@ -298,10 +301,10 @@ class SerialLink:
         self._drops[reason] += 1
         return False
 
-    def _give_up(self, loops: list[int], reason: str) -> None:
-        self._drops[reason] += len(loops)
-        for loop in loops:
-            self._listener.on_done(loop, False)
+    def _give_up(self, tokens: list[int], reason: str) -> None:
+        self._drops[reason] += len(tokens)
+        for token in tokens:
+            self._listener.on_done(token, False)
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> bool:

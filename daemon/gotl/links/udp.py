@@ -9,7 +9,6 @@ from typing import Any
 from gotl.links.base import LinkListener
 from gotl.links.dispatch import host_bytes
 from gotl_protocol.errors import GotlError
-from gotl_protocol.wire.frames import MAX_FRAME_BYTES
 
 _READS_PER_TURN = 128
 _SINGLE_TURNS = 7
@@ -22,7 +21,9 @@ _SO_MEMINFO, _MEMINFO_DROPS = 55, 8
 
 
 class UdpLink:
-    reports_done = False
+    max_frame_bytes = 1200
+    overhead_bytes = 28
+    contended = half_duplex = reports_done = False
     _listener: LinkListener
 
     def __init__(self, host: str, port: int, *, listen: bool) -> None:
@@ -49,7 +50,7 @@ class UdpLink:
                 ) from error
             self._resolving = asyncio.create_task(self._keep_looking_up())
 
-    def send(self, frame: bytes, loop: int, peer: Hashable = None, *, replaceable: bool = False) -> bool:
+    def send(self, frame: bytes, token: int, peer: Hashable = None) -> bool:
         if self._socket is None:
             self._drops["link_down"] += 1
             return False
@@ -60,6 +61,9 @@ class UdpLink:
             return False
         self._sent += 1
         return True
+
+    def try_elsewhere(self) -> None:
+        return
 
     def describe(self) -> Mapping[str, object]:
         drops = dict(self._drops)
@@ -102,6 +106,7 @@ class UdpLink:
 
     def _open(self, found: tuple[socket.AddressFamily, Any]) -> None:
         family, self._address = found
+        self.overhead_bytes = 48 if family == socket.AF_INET6 else 28
         # Never connected: a receiver with several addresses may answer from another, and frames are sealed.
         opened = socket.socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         try:
@@ -125,7 +130,7 @@ class UdpLink:
         self._single_turns = max(0, self._single_turns - 1)
         for count in range(most):
             try:
-                frame, peer = opened.recvfrom(MAX_FRAME_BYTES + 1)
+                frame, peer = opened.recvfrom(self.max_frame_bytes + 1)
             except OSError:
                 self._single_turns = _SINGLE_TURNS if count <= 1 else 0
                 return

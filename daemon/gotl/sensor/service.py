@@ -229,7 +229,7 @@ class SensorService(Service[SensorConfig, SensorFiles]):
 
     def _sender(self, loop: int) -> Callable[[bytes, bool], bool]:
         send = self.link.send
-        return lambda frame, replaceable: send(frame, loop, replaceable=replaceable)
+        return lambda frame, _: send(frame, loop)
 
     def _endpoint_of(self, named: object) -> SenderEndpoint:
         endpoint = self._only if named is None else self.loops.get(whole(named, "loop", MAX_LOOP))
