@@ -5,5 +5,9 @@ class GotlError(Exception):
     """A command cannot go on. The command line prints the message and exits with 1."""
 
 
+class SettingsError(GotlError):
+    """A service cannot start until its settings or their files change. It exits with 78, and is not restarted."""
+
+
 class UsageError(GotlError):
     """The options make no sense. The command line prints the message and exits with 2."""

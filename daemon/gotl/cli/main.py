@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gotl.cli.commands import COMMANDS, GROUPS
-from gotl_protocol.errors import GotlError, UsageError
+from gotl_protocol.errors import GotlError, SettingsError, UsageError
 
 _EXTRA_OF = dict.fromkeys(
     ("cma", "gymnasium", "jax", "matplotlib", "numba", "onnx", "optax", "polars", "scipy"), "train"
@@ -40,6 +40,8 @@ def _run() -> None:
         sys.exit(_app(words)(words, prog_name="gotl", standalone_mode=False))
     except typer.TyperException as error:
         _fail(f"{error.format_message()} See --help.", error.exit_code)
+    except SettingsError as error:
+        _fail(str(error), os.EX_CONFIG)
     except GotlError as error:
         _fail(str(error), 2 if isinstance(error, UsageError) else 1)
     except ModuleNotFoundError as error:

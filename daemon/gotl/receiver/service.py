@@ -67,6 +67,8 @@ class ReceiverService(Service[ReceiverConfig, tuple[ReceiverConfig, Keyring]]):
                 self._on_control(request)
             elif request.get("status"):
                 self.write_status(connection)
+            elif request.get("reload"):
+                self.ask_reload(connection)
             elif "subscribe" not in request:
                 raise BadLine('a receiver takes {"subscribe": [1]} and {"loop": 1, "step": 13, "u": [0.3]}')
         except BadLine as error:

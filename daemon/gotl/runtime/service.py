@@ -76,6 +76,8 @@ class Service(ABC, Generic[Config, Loaded]):
         self.started_ms = clock_ms()
         self.ticked_ms = math.inf
         self._unlogged: Iterator[dict[str, Any]] = iter(())
+        self._reload_wanted = asyncio.Event()
+        self._reload_askers: Counter[Connection] = Counter()
         self._reload_error = ""
         self._restart_needed: list[str] = []
         self._status_line = b""
@@ -127,6 +129,7 @@ class Service(ABC, Generic[Config, Loaded]):
 
     def on_close(self, connection: Connection) -> None:
         del self.apps.connections[connection]
+        self._reload_askers.pop(connection, None)
 
     def on_link(self, up: bool, detail: str) -> None:
         self.report("link_up" if up else "link_down", detail=detail)
@@ -205,6 +208,11 @@ class Service(ABC, Generic[Config, Loaded]):
             self._status_until_ms = now_ms + _STATUS_SHARE * spent_ms if spent_ms > 1 else now_ms
         connection.write(self._status_line)
 
+    def ask_reload(self, connection: Connection) -> None:
+        """The answer follows a reload that begins after this call, so it covers the files as they are now."""
+        self._reload_askers[connection] += 1
+        self._reload_wanted.set()
+
     def _totals(self) -> dict[str, Any]:
         return {
             "apps": {"connected": len(self.apps.connections), **self.apps.counts},
@@ -216,7 +224,7 @@ class Service(ABC, Generic[Config, Loaded]):
     async def _serve(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(_log_fault)
-        stop, hangup = asyncio.Event(), asyncio.Event()
+        stop, hangup = asyncio.Event(), self._reload_wanted
         for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, hangup)):
             loop.add_signal_handler(number, event.set)
         async with AsyncExitStack() as stack:
@@ -279,6 +287,8 @@ class Service(ABC, Generic[Config, Loaded]):
     async def _reload_on(self, hangup: asyncio.Event) -> None:
         while await hangup.wait():
             hangup.clear()
+            askers, self._reload_askers = self._reload_askers, Counter()
+            answer: dict[str, object]
             systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
                 config, fixed, loaded = await asyncio.to_thread(self._read_again)
@@ -286,11 +296,15 @@ class Service(ABC, Generic[Config, Loaded]):
             except Exception as error:  # a user's policy class can raise anything
                 self._reload_error = str(error) if isinstance(error, GotlError) else repr(error)
                 self.report("reload_failed", error=self._reload_error)
+                answer = {"error": self._reload_error}
             else:
                 self.config, self._restart_needed, self._reload_error = config, fixed, ""
                 self._logs.level = config.log_level
                 self.report("reloaded", restart_needed=fixed)
+                answer = {"reloaded": True, "restart_needed": fixed}
             systemd.notify("READY=1")
+            for connection in askers.elements():
+                connection.write(json_line(answer))
 
     def _read_again(self) -> tuple[Config, list[str], Loaded]:
         new = self._read_config()

@@ -137,6 +137,9 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         try:
             request = parse_object(line)
             if "x" not in request:
+                if request.get("reload"):
+                    self.ask_reload(connection)
+                    return True
                 if not request.get("status"):
                     raise BadLine('x is missing; a sample is {"x": [1.5]}, with an optional "step"')
                 self.write_status(connection)
