@@ -1,6 +1,5 @@
 """From a link's URL to the link."""
 
-import re
 from urllib.parse import urlsplit
 
 from gotl.links.base import Link
@@ -33,16 +32,11 @@ def split_address(address: str) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port and address.rstrip("/") == parts.netloc and "@" not in address:
-            host_bytes(parts.hostname)
+            parts.hostname.encode("idna")  # as the resolver will
             return parts.hostname, parts.port
     except ValueError:
         pass
     raise ValueError(f"{address!r} is not HOST:PORT, with a port from 1 to 65535")
-
-
-def host_bytes(host: str) -> bytes:
-    """As the resolver takes it. A plain IPv4 address is spared the 0.4 MB of the IDNA tables."""
-    return host.encode("ascii" if re.fullmatch(r"[0-9]+(\.[0-9]+){3}", host) else "idna")
 
 
 def _scheme(url: str) -> str:

@@ -1,23 +1,42 @@
 """A link over UDP, one frame a datagram. The receiver binds the address and the sensor sends to it."""
 
 import asyncio
+import errno
 import socket
+import threading
+import time
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from typing import Any
+from concurrent.futures import Future
+from ipaddress import ip_address
+from typing import Any, NamedTuple
 
 from gotl.links.base import LinkListener
-from gotl.links.dispatch import host_bytes
 from gotl_protocol.errors import GotlError
 
 _READS_PER_TURN = 128
-_SINGLE_TURNS = 7
 # Room for a pause of the receiver under a thousand loops; the kernel caps it at net.core.rmem_max.
 _RECEIVE_BUFFER_BYTES = 8 * 2**20
 # Frames must not age in a queue behind a slow interface.
 _SENSOR_SEND_BUFFER_BYTES = 64 * 2**10
 _RESOLVE_AGAIN_S = 1.0
-_SO_MEMINFO, _MEMINFO_DROPS = 55, 8
+# A metered link pays for look-ups too, so they thin out as a silence goes on.
+_LOOK_UP_SHARE, _LOOK_UP_MOST_S = 0.25, 30.0
+_IP_PKTINFO, _SO_MEMINFO, _MEMINFO_DROPS = 8, 55, 8  # Linux's, which the socket module lacks
+_ANCILLARY_BYTES = socket.CMSG_SPACE(20)
+_NOT_OURS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+_Address = tuple[Any, ...]  # as the socket module has it: two parts for IPv4, four for IPv6
+
+
+class _Peer(NamedTuple):
+    address: _Address
+    asked: tuple[tuple[int, int, bytes], ...]
+    """The address that it wrote to, as ancillary data. A NAT or a firewall drops a reply from any other."""
+    via: socket.socket
+
+    def __str__(self) -> str:
+        return _text(self.address)
 
 
 class UdpLink:
@@ -28,52 +47,78 @@ class UdpLink:
 
     def __init__(self, host: str, port: int, *, listen: bool) -> None:
         self._host, self._port, self._listen = host, port, listen
-        self._name = f"udp://[{host}]:{port}" if ":" in host else f"udp://{host}:{port}"
-        self._socket: socket.socket | None = None
-        self._address: Any = None
-        self._detail = f"looking up {host}"
+        self._name = f"udp://{_text((host, port))}"
+        self._sockets: list[socket.socket] = []
+        self._addresses: list[_Address] = []
+        """Those that a receiver has bound, or that a sensor may try, in the resolver's order."""
+        self._target: _Peer | None = None
+        self._tried: set[_Address] = set()
+        self._silent_since_s: float | None = None
+        self._looked_up_s = 0.0
         self._resolving: asyncio.Task[None] | None = None
+        self._detail = f"looking up {host}"
+        self._send_error = ""
         self._sent = self._received = 0
-        self._single_turns = 0
         self._drops: Counter[str] = Counter()
 
     async def start(self, listener: LinkListener) -> None:
         self._listener = listener
         # A sensor starts without its name server; a receiver that cannot bind has nothing to wait for.
         try:
-            self._open(self._look_up(0 if self._listen else socket.AI_NUMERICHOST))
+            if self._listen:
+                self._bind()
+            else:
+                self._addresses = _look_up(self._host, self._port, socket.AI_NUMERICHOST)
+                self._move_on()
         except OSError as error:
             if self._listen:
+                await self.close()
                 raise GotlError(
                     f"cannot listen on {self._name}: {error.strerror}; "
                     "choose an address of this machine and a free port"
                 ) from error
-            self._resolving = asyncio.create_task(self._keep_looking_up())
+            self._resolving = asyncio.create_task(self._resolve())
 
     def send(self, frame: bytes, token: int, peer: Hashable = None) -> bool:
-        if self._socket is None:
+        to = peer if isinstance(peer, _Peer) else self._target
+        if to is None:
             self._drops["link_down"] += 1
             return False
         try:
-            self._socket.sendto(frame, peer or self._address)  # type: ignore[arg-type]
+            to.via.sendmsg([frame], to.asked, 0, to.address)
+        except BlockingIOError:
+            self._drops["queue_full"] += 1
+            return False
         except OSError as error:
-            self._drops["queue_full" if isinstance(error, BlockingIOError) else "unreachable"] += 1
+            self._drops["unreachable"] += 1
+            self._send_error = f" (cannot send to {to}: {error.strerror})"
             return False
         self._sent += 1
+        self._send_error = ""
         return True
 
     def try_elsewhere(self) -> None:
-        return
+        if self._resolving is None or self._target is None:
+            return  # the address was given as a number, or has yet to be found
+        now_s = time.monotonic()
+        if self._silent_since_s is None:
+            self._silent_since_s, self._tried = now_s, {self._target.address}
+        self._move_on()
+        pause_s = min(_LOOK_UP_SHARE * (now_s - self._silent_since_s), _LOOK_UP_MOST_S)
+        if self._resolving.done() and now_s - self._looked_up_s >= pause_s:
+            self._looked_up_s = now_s
+            self._resolving = asyncio.create_task(self._resolve())
 
     def describe(self) -> Mapping[str, object]:
         drops = dict(self._drops)
-        if self._socket is not None and (overflows := _overflows(self._socket)):
+        if overflows := sum(map(_overflows, self._sockets)):
             drops["receive_buffer"] = overflows
         return {
             "kind": "udp",
-            "up": self._socket is not None,
-            "state": "down" if self._socket is None else "up",
-            "detail": self._detail,
+            "up": bool(self._sockets),
+            "state": "up" if self._sockets else "down",
+            "detail": self._detail + self._send_error,
+            "addresses": list(map(_text, self._addresses)),
             "sent": self._sent,
             "received": self._received,
             "drops": drops,
@@ -82,60 +127,143 @@ class UdpLink:
     async def close(self) -> None:
         if self._resolving is not None:
             self._resolving.cancel()
-        if self._socket is not None:
-            asyncio.get_running_loop().remove_reader(self._socket.fileno())
-            self._socket.close()
-            self._socket = None
+        for opened in self._sockets:
+            asyncio.get_running_loop().remove_reader(opened.fileno())
+            opened.close()
+        self._sockets, self._target = [], None
 
-    def _look_up(self, flags: int) -> tuple[socket.AddressFamily, Any]:
-        found = socket.getaddrinfo(host_bytes(self._host), self._port, type=socket.SOCK_DGRAM, flags=flags)
-        # IPv4 first, so that both ends take the same meaning of a name such as localhost.
-        family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        return family, address
-
-    async def _keep_looking_up(self) -> None:
-        while self._socket is None:
+    def _bind(self) -> None:
+        found = _look_up(self._host, self._port)
+        own_name = (
+            self._host.partition(".")[0] == socket.gethostname().lower().partition(".")[0] != "localhost"
+        )
+        if own_name and all(ip_address(each[0]).is_loopback for each in found):
+            # Debian gives a host's own name the address 127.0.1.1, which is not what others know it by.
+            found = _look_up(None, self._port, socket.AI_PASSIVE)
+        for address in found:
             try:
-                self._open(await asyncio.to_thread(self._look_up, 0))
+                self._open(address, alone=len(found) == 1)
+                self._addresses.append(address)
             except OSError as error:
+                if error.errno not in _NOT_OURS or (address == found[-1] and not self._addresses):
+                    raise
+        self._announce(self._addresses)
+
+    async def _resolve(self) -> None:
+        while True:
+            try:
+                self._addresses = await _look_up_aside(self._host, self._port)
+                if self._target is None or (
+                    self._silent_since_s is not None and self._target.address not in self._addresses
+                ):
+                    self._move_on()
+                return
+            except OSError as error:
+                if self._target is not None:
+                    return  # the name server may have gone with the link, and the old addresses be right
                 detail = f"cannot use {self._name}: {error.strerror}; check the name"
                 if detail != self._detail:
                     self._detail = detail
                     self._listener.on_link(False, detail)
                 await asyncio.sleep(_RESOLVE_AGAIN_S)
 
-    def _open(self, found: tuple[socket.AddressFamily, Any]) -> None:
-        family, self._address = found
-        self.overhead_bytes = 48 if family == socket.AF_INET6 else 28
-        # Never connected: a receiver with several addresses may answer from another, and frames are sealed.
-        opened = socket.socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    def _move_on(self) -> None:
+        """Aim at the first address not yet tried. Counting places would miss some if the order rotates."""
+        if self._tried.issuperset(self._addresses):
+            self._tried.clear()
+        for address in sorted(self._addresses, key=self._tried.__contains__):
+            self._tried.add(address)
+            try:
+                via = next((each for each in self._sockets if each.family == _family(address)), None)
+                self._aim(address, via or self._open(address))
+                return
+            except OSError as error:  # this kernel lacks the family
+                failure = error
+        if self._target is None:
+            raise failure
+
+    def _aim(self, address: _Address, via: socket.socket) -> None:
+        first, self._target = self._target is None, _Peer(address, (), via)
+        self._announce([address], tell=first)
+
+    def _announce(self, addresses: list[_Address], tell: bool = True) -> None:
+        self.overhead_bytes = 48 if socket.AF_INET6 in map(_family, addresses) else 28
+        where = " and ".join(map(_text, addresses))
+        self._detail = self._name if self._name == f"udp://{where}" else f"{self._name} at {where}"
+        if tell:
+            self._listener.on_link(True, self._detail)
+
+    def _open(self, address: _Address, alone: bool = True) -> socket.socket:
+        # Never connected: one socket serves every address of its family, and frames are sealed.
+        opened = socket.socket(_family(address), socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         try:
             opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)
-            if self._listen:
-                opened.bind(self._address)
-            else:
+            if not self._listen:
                 opened.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SENSOR_SEND_BUFFER_BYTES)
+            else:
+                if opened.family == socket.AF_INET:
+                    opened.setsockopt(socket.IPPROTO_IP, _IP_PKTINFO, 1)
+                else:
+                    opened.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
+                    opened.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not alone)
+                opened.bind(address)
         except OSError:
             opened.close()
             raise
-        self._socket, self._detail = opened, self._name
+        self._sockets.append(opened)
         asyncio.get_running_loop().add_reader(opened.fileno(), self._read, opened)
-        self._listener.on_link(True, self._name)
+        return opened
 
     def _read(self, opened: socket.socket) -> None:
-        on_frame = self._listener.on_frame
-        # A quiet link has one frame waiting, and the read that finds no second is as dear as a frame.
-        # So after a drain that found only one, a few turns read just one.
-        most = 1 if self._single_turns else _READS_PER_TURN
-        self._single_turns = max(0, self._single_turns - 1)
-        for count in range(most):
+        for _ in range(_READS_PER_TURN):
             try:
-                frame, peer = opened.recvfrom(self.max_frame_bytes + 1)
+                frame, ancillary, _, source = opened.recvmsg(self.max_frame_bytes + 1, _ANCILLARY_BYTES)
             except OSError:
-                self._single_turns = _SINGLE_TURNS if count <= 1 else 0
                 return
             self._received += 1
-            on_frame(frame, peer)
+            if self._silent_since_s is not None and source in self._addresses:
+                # On a slow path the answer comes when the next address already has its turn.
+                self._silent_since_s = None
+                self._aim(source, opened)
+            peer = _Peer(source, tuple(map(_as_source, ancillary)), opened) if self._listen else None
+            self._listener.on_frame(frame, peer)
+
+
+def _as_source(pktinfo: tuple[int, int, bytes]) -> tuple[int, int, bytes]:
+    """Keep the local address and clear the interface, so that routing still chooses the way back."""
+    level, kind, data = pktinfo
+    if level == socket.IPPROTO_IP:
+        return level, kind, bytes(4) + data[4:8] + bytes(4)
+    link_local = data.startswith(b"\xfe\x80")  # such an address means nothing without its interface
+    return level, kind, data if link_local else data[:16] + bytes(4)
+
+
+def _look_up(host: str | None, port: int, flags: int = 0) -> list[_Address]:
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM, flags=flags)
+    return list(dict.fromkeys(each[4] for each in found))
+
+
+async def _look_up_aside(host: str, port: int) -> list[_Address]:
+    """Not in the event loop's executor, for which a stop would wait as long as a dead name server takes."""
+    found: Future[list[_Address]] = Future()
+    found.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            found.set_result(_look_up(host, port))
+        except OSError as error:
+            found.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(found)
+
+
+def _family(address: _Address) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+
+
+def _text(address: _Address) -> str:
+    return f"[{address[0]}]:{address[1]}" if ":" in address[0] else f"{address[0]}:{address[1]}"
 
 
 def _overflows(opened: socket.socket) -> int:
