@@ -10,13 +10,16 @@ import dataclasses
 import difflib
 import secrets
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.control import Controller
+from gotl_protocol.decision import Decision
 from gotl_protocol.errors import GotlError, UsageError
 from gotl_protocol.policies.acp import Acp, acp_plus
 from gotl_protocol.policies.base import Policy
@@ -42,6 +45,8 @@ RULES: dict[str, Callable[[], Policy]] = {
 }
 # These run a copy of the controller, so they need a plant file.
 TWIN_RULES: dict[str, Callable[[Controller], Policy]] = {"zero-wait": zero_wait, "vou": vou}
+_LEAST = {"every": 1, "heartbeat": 1, "in_flight": 1}
+_MOST = {"share": 1}
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,14 @@ def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
     return name.lower(), {key.lower().replace("-", "_"): text for key, text in options.items()}
 
 
+def files_of(spec: str) -> list[Path]:
+    """The model or plant file that a policy names."""
+    if spec.lower().endswith(".onnx"):
+        return [Path(spec)]
+    pairs = (part.partition("=") for part in spec.split(",")[1:])
+    return [Path(value.strip()) for key, _, value in pairs if key.strip().lower() == "plant"]
+
+
 def load_model(model: bytes, source: str) -> LoadedPolicy:
     # A receiver, or a sensor with a plain rule, never pays for importing ONNX Runtime.
     from gotl.sensor.inference import open_model
@@ -134,9 +147,11 @@ def _set_option(rule: Any, key: str, text: str, spec: str) -> None:
         values = [int(part) if types[key] is int else float(part) for part in text.split("/")]
     except ValueError:
         values = []
-    if not 1 <= len(values) <= room or not all(0 <= value < 2**31 for value in values):
+    least, most = _LEAST.get(key, 0), _MOST.get(key, 2**31 - 1)
+    if not 1 <= len(values) <= room or not all(least <= value <= most for value in values):
         kind = "a whole number" if types[key] is int else "a number"
-        raise UsageError(f"policy {spec}: {key} must be {kind} of zero or more, not {text!r}")
+        span = f"from {least} to {most}" if key in _MOST else f"of {least or 'zero'} or more"
+        raise UsageError(f"policy {spec}: {key} must be {kind} {span}, not {text!r}")
     # The last number stands for the remaining components.
     setattr(rule, key, values + values[-1:] * (room - len(values)) if room > 1 else values[0])
 
@@ -150,10 +165,37 @@ def _load_class(name: str, options: dict[str, str]) -> Callable[[], Policy]:
         make = getattr(import_module(module), attribute)
         trial = make(**arguments)
     except Exception as error:
-        raise GotlError(f"cannot load the policy {name}: {type(error).__name__}: {error}") from error
+        raise GotlError(f"cannot load the policy {name}: {_located(error, module)}") from error
     if not callable(getattr(trial, "decide", None)):
         raise GotlError(f"cannot load the policy {name}: it needs a method decide(loop, now_ms)")
-    return lambda: make(**arguments)
+    return lambda: _UsersPolicy(make(**arguments), module)
+
+
+class PolicyError(Exception):
+    """What a user's policy raised, and where."""
+
+
+@dataclass(frozen=True, slots=True)
+class _UsersPolicy:
+    policy: Policy
+    module: str
+
+    def decide(self, loop: Loop, now_ms: float) -> Decision:
+        try:
+            return self.policy.decide(loop, now_ms)
+        except Exception as error:
+            raise PolicyError(_located(error, self.module)) from error
+
+
+def _located(error: Exception, module: str) -> str:
+    """The error, after the last line of the user's own package that led to it. It opens no file."""
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] == module.partition(".")[0]:
+            return f"{frame.f_code.co_filename}:{line}: {text}"
+    return text
 
 
 def _number_or_text(text: str) -> float | str:

@@ -21,10 +21,14 @@ groups:
         annotations:
           summary: "Loop {{ $labels.loop }} is unhealthy at the {{ $labels.role }}. gotl status says why."
       - alert: GotlAppSilent
-        expr: gotl_last_sample_age_seconds > 30
+        # A sensor whose loops are all named has no loop, and so no age, until the first sample.
+        expr: >-
+          gotl_last_sample_age_seconds > 30
+          or (time() - process_start_time_seconds > 30 and on (job, instance)
+              (gotl_healthy{role="sensor"} unless on (job, instance) gotl_last_sample_age_seconds))
         labels: {severity: critical}
         annotations:
-          summary: "The app of loop {{ $labels.loop }} has given no sample for 30 s. The loop still counts as live."
+          summary: "An app at {{ $labels.instance }} has given no sample for 30 s{{ with $labels.loop }} to loop {{ . }}{{ end }}."
       - alert: GotlLoopFlapping
         expr: increase(gotl_outages_total[10m]) > 2
         labels: {severity: warning}

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from gotl.doctor import access
 from gotl.monitoring.metrics import DAEMON_METRICS
 from gotl.runtime import credentials
 from gotl.runtime.keyfile import load_key
@@ -60,7 +61,11 @@ def test_the_units_differ_only_in_their_role_and_have_what_the_daemons_need():
     assert unit("sensor").replace("sensor", "receiver") == unit("receiver")
     assert "ORT_DISABLE_TELEMETRY=1" in setting("sensor", "Environment")[0].split()
     made = re.findall(r"^g (\S+)", (DEPLOY / "sysusers/gotl.conf").read_text(), re.MULTILINE)
-    assert set(setting("sensor", "SupplementaryGroups")[0].split()) == {"dialout", *made}
+    assert (
+        set(setting("sensor", "SupplementaryGroups")[0].split())
+        == {"dialout", *made}
+        == set(access.UNIT_GROUPS)
+    )
 
 
 @pytest.fixture
@@ -144,6 +149,12 @@ def test_the_alerts_fire_when_they_should_and_the_dashboards_queries_parse(tmp_p
     }
     rules = DEPLOY / "prometheus/alerts.yml"
     assert list(cases) == re.findall(r"alert: (\w+)", rules.read_text())
+    started = ("process_start_time_seconds", steady, steady)
+    never_sampled = [
+        started,
+        (f"gotl_healthy{{{sensor}}}", "1+0x20", "1+0x20"),
+        ('gotl_last_sample_age_seconds{loop="arm"}', steady, "_x20"),
+    ]
     tests = [
         {
             "interval": "1m",
@@ -156,11 +167,38 @@ def test_the_alerts_fire_when_they_should_and_the_dashboards_queries_parse(tmp_p
                 }
             ],
         }
-        for alert, series in cases.items()
+        for alert, series in [*cases.items(), ("GotlAppSilent", never_sampled)]
         for bad in (0, 1)
     ]
     (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": [str(rules)], "tests": tests}))
     subprocess.run([promtool, "test", "rules", tmp_path / "tests.yml"], check=True)
+
+
+def test_the_dashboard_is_not_green_for_dead_daemons_and_keeps_sites_apart(tmp_path):
+    panels = json.loads((DEPLOY / "grafana/gotl.json").read_text())["panels"]
+    queries = {each["title"]: re.sub(r"\$\w+", ".*", each["targets"][0]["expr"]) for each in panels}
+
+    def case(series, **answers):
+        return {
+            "input_series": [{"series": name, "values": str(value)} for name, value in series.items()],
+            "promql_expr_test": [
+                {"expr": queries[title], "exp_samples": [{"labels": "{}", "value": v} for v in values]}
+                for title, values in zip(
+                    ("Daemons down", "Unhealthy loop ends"), answers.values(), strict=True
+                )
+            ],
+        }
+
+    two_sites = {f'gotl_loop_healthy{{instance="{site}",loop="1"}}': 0 for site in "ab"}
+    tests = [
+        case({'up{job="gotl",instance="a"}': 0}, down=[1], unhealthy=[]),
+        case({'up{job="gotl",instance="a"}': 1} | two_sites, down=[0], unhealthy=[2]),
+    ]
+    (tmp_path / "tests.yml").write_text(json.dumps({"tests": tests}))
+    subprocess.run(
+        [need("promtool", "apt install prometheus"), "test", "rules", tmp_path / "tests.yml"], check=True
+    )
+    assert not any("by (loop)" in query for query in queries.values())
 
 
 def test_a_secret_closed_to_the_daemon_comes_from_systemd_but_never_an_outdated_one(rig, monkeypatch):
@@ -175,6 +213,10 @@ def test_a_secret_closed_to_the_daemon_comes_from_systemd_but_never_an_outdated_
     before_ns = original.stat().st_ctime_ns
     wait_for(lambda: rig.new_key("secrets/tank.key").stat().st_ctime_ns != before_ns)
     with pytest.raises(GotlError, match="restart the daemon, or run: chgrp gotl-keys"):
+        load_key(original)
+    original.unlink()
+    original.symlink_to(rig.key_file)
+    with pytest.raises(GotlError, match="is a symbolic link"):
         load_key(original)
     original.unlink()
     with pytest.raises(GotlError, match="there is no key file"):

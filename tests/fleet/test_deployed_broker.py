@@ -1,16 +1,19 @@
 """The files of deploy/mosquitto, on a real Mosquitto."""
 
 import asyncio
+import math
+import os
 import re
 import ssl
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import aiomqtt
 import pytest
 
-from gotl.fleet.bus import check_broker
-from gotl.fleet.config import FleetConfig
+from gotl.fleet.bus import Bus, check_broker
+from gotl.fleet.config import BrokerConfig, FleetConfig
 from gotl.runtime.tomlfile import read_toml, validate
 from gotl_models.trainer.config import TrainerConfig
 from gotl_models.trainer.registry import trainer_key
@@ -112,6 +115,58 @@ async def test_a_gateway_neither_speaks_for_another_nor_hears_it(fleet, secrets)
         assert await heard_first(gateway) == "gotl/default/down/gw/sensor-2/receipt"
     with pytest.raises(aiomqtt.MqttError, match="authorized"):
         await client(None).__aenter__()
+
+
+def test_a_gateway_logs_in_by_certificate(secrets):
+    settings = (DEPLOY / "mosquitto/gotl.conf").read_text().replace("/etc/mosquitto/gotl", str(secrets))
+    settings += f"cafile {secrets}/ca.crt\nrequire_certificate true\nuse_identity_as_username true\n"
+    with Fleet(re.sub("(?m)^listener .*", "", settings)) as fleet:
+        fleet.broker.url = fleet.broker.url.replace("mqtt:", "mqtts:")
+        own = {"client_cert_file": secrets / "broker.crt", "client_key_file": secrets / "broker.key"}
+        assert "accepts gw" in check(fleet, secrets, password_file=None, **own)
+        with pytest.raises(GotlError, match="its key, without a passphrase"):
+            check(fleet, secrets, **own | {"client_key_file": secrets / "ca.key"})
+
+
+async def test_an_upload_may_outlast_the_keepalive():
+    async def pump(reader, writer, bytes_per_s):
+        with closing(writer):
+            while data := await reader.read(4096):
+                writer.write(data)
+                await asyncio.sleep(len(data) / bytes_per_s)
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", fleet.broker.port)
+        await asyncio.gather(pump(reader, far_writer, 50_000), pump(far_reader, writer, math.inf))
+
+    async def upload(_):
+        outcomes.append(await bus.retain_large("gotl/default/all/models/0", bytes(170_000)))
+
+    with Fleet() as fleet:
+        async with await asyncio.start_server(relay, "127.0.0.1") as server:
+            config = BrokerConfig(
+                broker=f"mqtt://127.0.0.1:{server.sockets[0].getsockname()[1]}", keepalive_s=1
+            )
+            bus, outcomes = Bus(config, "trainer", "gotl:trainer", lambda *_, **__: None, 4), []
+            await bus.once(upload, lambda *_: None)
+    assert outcomes == [True]
+
+
+def test_the_public_key_is_readable_whatever_the_umask(tmp_path):
+    umask = os.umask(0o077)
+    try:
+        trainer_key(tmp_path)
+    finally:
+        os.umask(umask)
+    assert [(tmp_path / f"trainer.{end}").stat().st_mode & 0o777 for end in ("key", "pub")] == [0o600, 0o644]
+
+
+def test_wrong_settings_have_the_exit_code_that_the_unit_does_not_restart(tmp_path):
+    (tmp_path / "trainer.toml").write_text(
+        'broker = "mqtt://127.0.0.1"\nstate_dir = "state"\npassword_file = "gone"'
+    )
+    assert run_gotl("trainer", "--config", tmp_path / "trainer.toml").returncode == 78
+    assert "RestartPreventExitStatus=2 78" in (DEPLOY / "systemd/gotl-trainer.service").read_text()
 
 
 def test_the_example_settings_are_valid():

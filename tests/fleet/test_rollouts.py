@@ -167,6 +167,19 @@ def test_the_last_good_model_survives_a_kill_and_damage_to_the_disk():
         assert "record of stored models is damaged" in " ".join(sensor.status()["notes"])
 
 
+def test_a_model_that_cannot_be_stored_runs_and_is_stored_later():
+    with Fleet() as fleet, plants(sensor := lone_sensor(fleet)):
+        model = constant_model("good", admit=True)
+        (stored,) = (each / f"{hashlib.sha256(model).hexdigest()}.onnx" for each in fleet.folder.glob("gw/*"))
+        stored.mkdir()
+        offer(fleet, model, 1)
+        wait_for(lambda: standing(sensor) == (1, "steady"))
+        assert "a restart would forget" in " ".join(sensor.status()["notes"])
+        stored.rmdir()
+        wait_for(stored.is_file)
+        assert stored.read_bytes() == model and not sensor.events("model_rolled_back")
+
+
 def test_a_policy_that_is_set_on_the_gateway_wins_until_the_next_rollout():
     with Fleet() as fleet:
         fleet.receiver(wait=False)

@@ -52,7 +52,7 @@ def doctor(
 
 
 def _examine(path: Path | None, role: str | None, flags: dict[str, Any]) -> Iterator["Finding"]:
-    from gotl.doctor import host, remote
+    from gotl.doctor import access, host, remote
     from gotl.doctor.finding import FAIL, OK, Finding
     from gotl.runtime.config import SensorConfig
     from gotl.status import fetch_status
@@ -85,6 +85,7 @@ def _examine(path: Path | None, role: str | None, flags: dict[str, Any]) -> Iter
             )
         except GotlError as error:
             yield Finding(FAIL, "settings", str(error))
+    yield from access.check_access(path, settings)
     status = None
     if settings.socket != _NO_SOCKET:
         status, found = host.check_socket(settings.socket)

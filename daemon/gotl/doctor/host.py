@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gotl.doctor.access import UNIT_SOCKETS
 from gotl.doctor.finding import FAIL, OK, WARNING, Finding
 from gotl.links.serial_url import parse_serial_url
 from gotl.runtime.config import ReceiverConfig, SensorConfig
@@ -49,7 +50,7 @@ def check_socket(path: Path) -> tuple[dict[str, Any] | None, list[Finding]]:
     if path.exists() and not path.is_socket():
         findings.append(Finding(FAIL, "socket", f"{path} exists and is not a socket; choose another"))
     # The units make their folder under /run when they start.
-    elif not os.access(path.parent, os.W_OK | os.X_OK) and not path.is_relative_to("/run/gotl"):
+    elif not os.access(path.parent, os.W_OK | os.X_OK) and not path.is_relative_to(UNIT_SOCKETS):
         findings.append(Finding(FAIL, "socket", f"this user cannot write in {path.parent}; make that folder"))
     return None, findings
 

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import math
 import random
 import secrets
 import ssl
 import time
 from collections.abc import Callable, Coroutine, Iterable
+from pathlib import Path
 from typing import Any
 
 import aiomqtt
@@ -16,6 +18,7 @@ from gotl.fleet.config import BrokerConfig, FleetConfig, parse_broker
 from gotl.fleet.keys import read_public_key
 from gotl.fleet.tasks import first_of
 from gotl.runtime.credentials import readable
+from gotl.runtime.files import why_unreadable
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import Order, Refused, open_signed
 from gotl_protocol.fleet.topics import order_topic
@@ -24,6 +27,7 @@ from gotl_protocol.wire.host import Report
 BusError = aiomqtt.MqttError
 
 _TIMEOUT_S = 10.0
+_SLOW_BYTES_PER_S = 50_000
 _RETRY_S = (0.25, 8.0)
 _BRIEF_S = 15.0
 _BRIEF_SESSIONS = 4
@@ -42,9 +46,7 @@ class Session:
         await self._client.publish(topic, payload)
 
     async def retain(self, topic: str, payload: bytes) -> None:
-        await self._client.publish(
-            topic, payload, qos=1, retain=True, timeout=_TIMEOUT_S + len(payload) / 50_000
-        )
+        await self._client.publish(topic, payload, qos=1, retain=True)
 
     async def subscribe(self, topics: Iterable[str]) -> None:
         await self._client.subscribe([(topic, 0) for topic in topics])
@@ -120,6 +122,35 @@ class Bus:
             self._report("broker_up", broker=self._url)
             await first_of(listen(), serve(Session(client)))
 
+    async def retain_large(self, topic: str, payload: bytes) -> bool:
+        """Retain `payload`, and say whether the broker gives it back. Raises `BusError` if it is out of reach.
+
+        It takes a connection of its own: on the usual one, pings and receipts would wait behind the upload
+        until the keepalive hung up.
+        """
+        patience_s = _TIMEOUT_S + len(payload) / _SLOW_BYTES_PER_S
+        own = {"identifier": f"{self._options['identifier']}:upload", "keepalive": math.ceil(patience_s)}
+        client, echo = aiomqtt.Client(**self._options | own), asyncio.Event()
+
+        async def listen() -> None:
+            async for message in client.messages:
+                if message.payload == payload:
+                    echo.set()
+
+        async def upload() -> None:
+            await client.publish(topic, payload, qos=1, retain=True, timeout=patience_s)
+            await client.subscribe(topic)
+            await asyncio.wait_for(echo.wait(), patience_s)
+
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(client)
+            # A broker drops what is too large or not allowed, or hangs up.
+            with contextlib.suppress(BusError, TimeoutError):
+                await first_of(listen(), upload())
+            with contextlib.suppress(BusError):
+                await stack.aclose()
+        return echo.is_set()
+
     def explain(self, error: BusError) -> str:
         text = str(error)
         if "authorized" in text or "password" in text:
@@ -172,6 +203,17 @@ def _password(config: BrokerConfig) -> str | None:
 
 def _tls(config: BrokerConfig) -> ssl.SSLContext:
     try:
-        return ssl.create_default_context(cafile=config.ca_file)
+        context = ssl.create_default_context(cafile=config.ca_file)
     except OSError as error:
-        raise GotlError(f"cannot read a PEM certificate from ca_file {config.ca_file}: {error}") from error
+        why = why_unreadable(config.ca_file or Path(), error)
+        raise GotlError(f"cannot read a PEM certificate from ca_file {config.ca_file}: {why}") from error
+    if config.client_cert_file and config.client_key_file:
+        try:
+            # An empty passphrase, or OpenSSL would ask for one at a terminal that is not there.
+            context.load_cert_chain(config.client_cert_file, readable(config.client_key_file), "")
+        except OSError as error:
+            raise GotlError(
+                f"cannot use {config.client_cert_file} with {config.client_key_file}: {error}; "
+                "give a PEM certificate and its key, without a passphrase"
+            ) from error
+    return context

@@ -49,12 +49,18 @@ class BrokerConfig(Table):
     password_file: Path | None = None
     ca_file: Path | None = None
     """The authority behind the broker's certificate; without it, the system's are trusted."""
+    client_cert_file: Path | None = None
+    client_key_file: Path | None = None
+    """For a broker that knows its clients by certificate."""
     keepalive_s: int = Field(5, ge=1, le=600)
 
     @model_validator(mode="after")
     def _tls_is_on(self) -> Self:
-        if self.ca_file and not parse_broker(self.broker).tls:
-            raise ValueError("ca_file is set, but mqtt:// does not use TLS; write the broker as mqtts://")
+        for name in ("ca_file", "client_cert_file"):
+            if getattr(self, name) and not parse_broker(self.broker).tls:
+                raise ValueError(f"{name} is set, but mqtt:// does not use TLS; write the broker as mqtts://")
+        if bool(self.client_key_file) != bool(self.client_cert_file):
+            raise ValueError("give both client_cert_file and client_key_file, or neither")
         return self
 
 

@@ -38,6 +38,7 @@ class Updater:
         self._configured = {loop: _running(endpoint) for loop, endpoint in service.loops.items()}
         self._order: Order | None = None
         self._arrived: bytes | None = None
+        self._unstored: dict[Release, bytes] = {}
         self._good: LoadedPolicy | None = None
         self._next: tuple[Release, LoadedPolicy] | None = None
         self._on_trial: list[int] = []
@@ -154,18 +155,18 @@ class Updater:
             self.wanted = self._arrived = None
             try:
                 policy = await asyncio.to_thread(self._load, goal, model)
-            except (GotlError, OSError) as error:
+            except GotlError as error:
                 self._service.report("model_rolled_back", version=goal.version, reason=str(error))
                 self._refuse(goal.rollout, "rolled_back", str(error))
                 return
+            if model:
+                self._unstored[goal] = model
+                self._save_again_s = 0.0
             self._next, self.wanted = ((goal, policy), None) if policy else (None, goal.sha256)
 
     def _load(self, release: Release, arrived: bytes | None) -> LoadedPolicy | None:
-        model = arrived or self._store.read(release)
-        policy = load_model(model, f"of version {release.version}") if model else None
-        if arrived:
-            self._store.add(release, arrived)
-        return policy
+        model = arrived or self._unstored.get(release) or self._store.read(release)
+        return load_model(model, f"of version {release.version}") if model else None
 
     async def _begin(self, release: Release, policy: LoadedPolicy) -> None:
         good, active = self._record.good, self._active()
@@ -260,11 +261,15 @@ class Updater:
     async def _save(self) -> None:
         if self._record == self._saved and time.monotonic() < self._save_again_s:
             return
-        self._saved = self._record
+        self._saved, coming = self._record, self._next[0] if self._next else None
+        needed = (self._saved.good, self._saved.previous, coming)
+        # A full disk is no fault of a model's: it runs from memory, and is stored once there is room.
+        self._unstored = {release: model for release, model in self._unstored.items() if release in needed}
         try:
-            await asyncio.to_thread(
-                self._store.write_record, self._saved, self._next[0] if self._next else None
-            )
+            await asyncio.to_thread(self._store.write_record, self._saved, coming)
+            for release, model in list(self._unstored.items()):
+                await asyncio.to_thread(self._store.add, release, model)
+                del self._unstored[release]
             self._disk_problem, self._save_again_s = "", math.inf
         except (GotlError, OSError) as error:
             if not self._disk_problem:

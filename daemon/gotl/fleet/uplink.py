@@ -42,7 +42,7 @@ class Uplink:
         self._address = Address(config.site, config.gateway, daemon_name(service))
         self._key = read_public_key(config.trainer_key_file)
         self._bus = Bus(
-            config, config.gateway, "gotl/" + "/".join(self._address), service.report, _MAX_QUEUED
+            config, config.gateway, ":".join(("gotl", *self._address)), service.report, _MAX_QUEUED
         )
         self._updater: Updater | None = None
         self._refused: Counter[str] = Counter()

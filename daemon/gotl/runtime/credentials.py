@@ -23,6 +23,10 @@ def readable(path: Path) -> Path:
         return path  # a secret that has been removed must not live on in its copy
     if os.access(path, os.R_OK):
         return path
+    if path.is_symlink():
+        raise GotlError(
+            f"{path} is a symbolic link, which systemd does not hand over; put the file itself there"
+        )
     # systemd copies only at start, and a reload must not pass off the old secret as the new one.
     if changed_ns != at_start.get(path.name):
         raise GotlError(

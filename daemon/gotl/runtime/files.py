@@ -35,6 +35,13 @@ def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
         scratch.write_bytes(data)
 
 
+def why_unreadable(path: Path, error: OSError, otherwise: str = "") -> str:
+    """The end of a message about a file that is no secret: the cause, and the remedy if there is one."""
+    closed = isinstance(error, PermissionError)
+    remedy = f"run: chmod 644 {path}, and let this user enter its folders" if closed else otherwise
+    return "; ".join(filter(None, (error.strerror or str(error), remedy)))
+
+
 def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

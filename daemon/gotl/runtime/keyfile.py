@@ -5,7 +5,7 @@ from pathlib import Path
 from gotl.runtime.config import MAX_KEYS_PER_LOOP, ReceiverConfig
 from gotl.runtime.credentials import readable
 from gotl_protocol.errors import GotlError
-from gotl_protocol.wire.keys import Key, Keyring, parse_key
+from gotl_protocol.wire.keys import SECRET_BYTES, Key, Keyring, parse_key
 
 _MAX_BYTES = 4096
 
@@ -13,13 +13,19 @@ _MAX_BYTES = 4096
 def load_key(path: Path) -> Key:
     try:
         with readable(path).open(encoding="utf-8-sig", errors="replace") as file:
-            return parse_key(file.read(_MAX_BYTES), str(path))
+            key = parse_key(file.read(_MAX_BYTES), str(path))
     except FileNotFoundError as error:
         raise GotlError(
             f"there is no key file {path}; copy the other end's, or run: gotl keygen FILE"
         ) from error
     except OSError as error:
         raise GotlError(f"cannot read the key file {path}: {error.strerror}") from error
+    # A placeholder, or what blank storage reads as.
+    if any(key.id == Key(blank * SECRET_BYTES).id for blank in (b"\x00", b"\xff")):
+        raise GotlError(
+            f"the key in {path} is blank, so anyone can guess it; make one with: gotl keygen FILE"
+        )
+    return key
 
 
 def load_keyring(config: ReceiverConfig) -> Keyring:

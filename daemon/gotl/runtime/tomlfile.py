@@ -9,9 +9,16 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from gotl.runtime.files import why_unreadable
 from gotl_protocol.errors import GotlError
 
 MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 32
+_MAX_INTEGER_BITS = 1023  # still a float
+# Looked for before parsing, whose time and memory grow with the square of a key's parts.
+_LONG_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{{0,200}}+"|'[^'\n]{{0,200}}+')[ \t]*+){{{MAX_DEPTH}}}"""
+)
 
 
 class Table(BaseModel):
@@ -32,7 +39,7 @@ class Table(BaseModel):
             name = known.get(fold_key(key))
             if name is None:
                 nearest = difflib.get_close_matches(fold_key(key), known, n=1, cutoff=0)
-                raise ValueError(f"unknown key {key!r}; did you mean {known[nearest[0]]!r}?")
+                raise ValueError(f"unknown key {key!r:.60}; did you mean {known[nearest[0]]!r}?")
             if name in matched:
                 raise ValueError(f"{name!r} is given twice; keep one")
             matched[name] = value
@@ -52,13 +59,36 @@ def read_toml(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise GotlError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a TOML file")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        text = data.decode("utf-8-sig")
+        if _LONG_KEY.search(text):
+            raise GotlError(f"{path} has a key of over {MAX_DEPTH} parts")
+        values = tomllib.loads(text)
     except OSError as error:
-        raise GotlError(f"cannot read {path}: {error.strerror}") from error
+        raise GotlError(f"cannot read {path}: {why_unreadable(path, error)}") from error
     except UnicodeDecodeError as error:
         raise GotlError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise GotlError(f"{path} is not valid TOML: {error}") from error
+    except ValueError as error:  # Python's own limit on the digits of an integer
+        raise GotlError(f"{path} has a number that is too large") from error
+    _check_plain(values, path, "", 0)
+    return values
+
+
+def _check_plain(value: Any, path: Path, key: str, depth: int) -> None:
+    """Refuse what is valid TOML, but which no setting can mean and no path or message can hold."""
+    if depth > MAX_DEPTH:
+        raise GotlError(f"{path} is nested over {MAX_DEPTH} levels deep")
+    if isinstance(value, dict):
+        for name, each in value.items():
+            _check_plain(each, path, name, depth + 1)
+    elif isinstance(value, list):
+        for each in value:
+            _check_plain(each, path, key, depth + 1)
+    elif isinstance(value, str) and "\0" in value:
+        raise GotlError(f"{path}: {key:.60} holds a NUL character; remove it")
+    elif isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
+        raise GotlError(f"{path}: {key:.60} is a number that is too large")
 
 
 def validate(values: Mapping[str, Any], table: type[T], source: str) -> T:

@@ -35,12 +35,14 @@ def trainer(
     from gotl.runtime.config import load_config
     from gotl_models.trainer.config import TrainerConfig
     from gotl_models.trainer.service import run_trainer
+    from gotl_protocol.errors import settings_errors
 
-    settings = load_config(TrainerConfig, config, flags)
+    with settings_errors():
+        settings = load_config(TrainerConfig, config, flags)
+        for spec in settings.policy:
+            load_policy(spec)
     # Only the child that trains imports these, and that may be days away.
     for library in ("numba", "polars", *(["distributed"] if settings.cluster else [])):
         if find_spec(library) is None:
             raise ModuleNotFoundError(name=library)
-    for spec in settings.policy:
-        load_policy(spec)
     run_trainer(settings)

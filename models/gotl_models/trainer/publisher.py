@@ -6,8 +6,7 @@ from collections import Counter
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from gotl.fleet.bus import Session
-from gotl.fleet.tasks import nap
+from gotl.fleet.bus import Bus, Session
 from gotl_models.trainer.registry import Registry
 from gotl_models.trainer.site import Site
 from gotl_protocol.errors import GotlError
@@ -17,30 +16,21 @@ from gotl_protocol.wire.host import Report
 
 _TRIES = 2
 _GIVE_UP_S = 600.0  # a connection after that tries again, since the broker may have been put right
-_ECHO_S = 10.0
-_SLOW_BYTES_PER_S = 50_000
 
 
 class Publisher:
-    def __init__(self, registry: Registry, key: Ed25519PrivateKey, report: Report) -> None:
-        self._registry, self._key, self._report = registry, key, report
+    def __init__(self, registry: Registry, bus: Bus, key: Ed25519PrivateKey, report: Report) -> None:
+        self._registry, self._bus, self._key, self._report = registry, bus, key, report
         self._tries: Counter[Release] = Counter()
         self._given_up: dict[Release, str] = {}
         self._given_up_s: dict[Release, float] = {}
         self._retained: dict[str, set[str]] = {}
-        self._awaited: tuple[str, bytes] | None = None
-        self._echo = asyncio.Event()
 
     def problems(self, site: Site) -> list[str]:
         fleet = site.record.order.fleet
         return (
             [f"version {fleet.version}: {self._given_up[fleet]}"] if fleet and fleet in self._given_up else []
         )
-
-    def on_message(self, topic: str, payload: bytes) -> None:
-        if (topic, payload) == self._awaited:
-            self._awaited = None
-            self._echo.set()
 
     async def serve(self, session: Session) -> None:
         """Each connection starts from nothing, since a broker may have forgotten everything."""
@@ -55,7 +45,7 @@ class Publisher:
                     model_topic(site.name, each.sha256): each for each in (order.fleet, order.canary) if each
                 }
                 for topic, release in topics.items():
-                    if topic not in sent and await self._send_model(session, site, topic, release):
+                    if topic not in sent and await self._send_model(site, topic, release):
                         sent.add(topic)
                 if order is not site.record.order:
                     continue
@@ -66,8 +56,7 @@ class Publisher:
                 told[site.name], self._retained[site.name] = order.serial, set(topics)
             await asyncio.sleep(0.1)
 
-    async def _send_model(self, session: Session, site: Site, topic: str, release: Release) -> bool:
-        """A broker drops what is too large or not allowed, or hangs up, so the proof is to get it back."""
+    async def _send_model(self, site: Site, topic: str, release: Release) -> bool:
         if release in self._given_up and time.monotonic() < self._given_up_s[release] + _GIVE_UP_S:
             return False
         try:
@@ -76,18 +65,12 @@ class Publisher:
             self._give_up(site, release, str(error))
             return False
         while self._tries[release] < _TRIES:
-            self._tries[release] += 1
-            await session.retain(topic, model)
-            self._awaited = topic, model
-            self._echo.clear()
-            await session.subscribe([topic])
-            await nap(self._echo, _ECHO_S + len(model) / _SLOW_BYTES_PER_S)
-            await session.unsubscribe(topic)
-            if self._awaited is None:
+            if await self._bus.retain_large(topic, model):
                 del self._tries[release]
                 self._given_up.pop(release, None)
                 return True
-        remedy = "raise its max_packet_size, check the trainer's ACL, or compress the model"
+            self._tries[release] += 1
+        remedy = "raise its max_packet_size, check the trainer's ACL and link speed, or compress the model"
         self._give_up(site, release, f"the broker does not take this model of {len(model):,} bytes; {remedy}")
         return False
 

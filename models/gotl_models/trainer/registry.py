@@ -31,6 +31,7 @@ def trainer_key(folder: Path) -> Ed25519PrivateKey:
     text = secret.read_text("utf-8-sig", "replace")
     key = Ed25519PrivateKey.from_private_bytes(parse_trainer_key("secret", text, str(secret)))
     write_atomic(public, format_trainer_key("public", key.public_key().public_bytes_raw()).encode())
+    public.chmod(0o644)  # whatever the umask: a copy takes this mode, and a gateway's user must read it
     return key
 
 

@@ -28,7 +28,7 @@ from gotl_models.trainer.learner import Learner
 from gotl_models.trainer.publisher import Publisher
 from gotl_models.trainer.registry import Registry, trainer_key
 from gotl_models.trainer.site import Site
-from gotl_protocol.errors import GotlError
+from gotl_protocol.errors import GotlError, settings_errors
 from gotl_protocol.fleet.messages import FORMAT, Presence, Refused, parse, sign
 from gotl_protocol.fleet.topics import EVERYTHING_UP, TRACES, Address, parse_up
 from gotl_protocol.policies.card import MAX_MODEL_BYTES
@@ -61,10 +61,16 @@ def run_trainer(config: TrainerConfig) -> None:
         fcntl.flock(os.open(config.state_dir, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise GotlError(f"another trainer is using {config.state_dir}; stop it first") from None
+
+    async def serve() -> None:
+        with settings_errors():
+            trainer = Trainer(config)
+        await trainer.serve()
+
     logs = LogWriter()
     try:
         with claim(config.socket_path):
-            uvloop.run(Trainer(config).serve())
+            uvloop.run(serve())
     finally:
         logs.close()
 
@@ -73,11 +79,11 @@ class Trainer:
     def __init__(self, config: TrainerConfig) -> None:
         self._config = config
         self._key = trainer_key(config.state_dir)
-        self._bus = Bus(config, config.user, f"gotl/{config.user}", report, _MAX_QUEUED)
+        self._bus = Bus(config, config.user, f"gotl:{config.user}", report, _MAX_QUEUED)
         self._registry = Registry(config, report)
         archive = Archive(config.state_dir / FILE_NAME, int(config.storage_mb * 2**20))
         self._intake = Intake(archive, lambda address, error: self._refuse(address.up(TRACES), error))
-        self._publisher = Publisher(self._registry, self._key, report)
+        self._publisher = Publisher(self._registry, self._bus, self._key, report)
         self._learner = Learner(config, self._registry, report, archive.newest_id())
         self._refused: Counter[str] = Counter()
 
@@ -125,8 +131,6 @@ class Trainer:
         try:
             if source := parse_up(topic):
                 self._from_daemon(*source, payload)
-            elif topic.split("/")[2:3] == ["all"]:
-                self._publisher.on_message(topic, payload)
             else:
                 raise Refused("malformed", "no daemon uses this topic")
         except Refused as error:
