@@ -129,7 +129,10 @@ class Bus:
         until the keepalive hung up.
         """
         patience_s = _TIMEOUT_S + len(payload) / _SLOW_BYTES_PER_S
-        own = {"identifier": f"{self._options['identifier']}:upload", "keepalive": math.ceil(patience_s)}
+        own: dict[str, Any] = {
+            "identifier": f"{self._options['identifier']}:upload",
+            "keepalive": math.ceil(patience_s),
+        }
         client, echo = aiomqtt.Client(**self._options | own), asyncio.Event()
 
         async def listen() -> None:
