@@ -1,4 +1,4 @@
-"""The files under deploy/. No service manager runs here: the sandbox is checked offline and by stand-ins."""
+"""The files under deploy/. What needs root and a service manager is in test_under_systemd.py."""
 
 import ctypes
 import json
