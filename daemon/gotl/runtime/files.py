@@ -26,6 +26,11 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
         sync_path(scratch)
         scratch.replace(path)
         sync_path(path.parent)
+    except OSError as error:
+        # A write to an open file, as on a full disk, names no file; and the scratch name means nothing.
+        if error.filename in (None, scratch, str(scratch)):
+            error.filename, error.strerror = str(path), error.strerror or " ".join(map(str, error.args))
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -8,12 +8,13 @@ import polars as pl
 from gotl_models.progress import progress
 from gotl_models.traces import authors
 from gotl_models.traces.csv_file import read_csv
+from gotl_models.traces.ping import is_ping, read_ping
 from gotl_models.traces.recordings import is_recording, read_recorded_files
 from gotl_models.traces.table import conform, read_table
 from gotl_protocol.errors import GotlError
 
 
-def read_sources(sources: Sequence[Path]) -> pl.DataFrame:
+def read_sources(sources: Sequence[Path], ping_interval_ms: float | None = None) -> pl.DataFrame:
     """Read files, and folders at any depth. A recording that is named twice is read once."""
     files = sorted({file for source in sources for file in _recordings(source)})
     loops = [file for file in files if authors.FILE_NAME.fullmatch(file.name)]
@@ -27,8 +28,12 @@ def read_sources(sources: Sequence[Path]) -> pl.DataFrame:
             loop_tables.append(authors.read_loop(file, folder_names))
             advance(1)
         for file in others:
-            is_table = file.suffix.lower() == ".parquet"
-            tables.append(read_table(file) if is_table else read_csv(file, default_run=file_names[file]))
+            if file.suffix.lower() == ".parquet":
+                tables.append(read_table(file))
+            elif is_ping(file):
+                tables.append(read_ping(file, file_names[file], ping_interval_ms))
+            else:
+                tables.append(read_csv(file, default_run=file_names[file]))
             advance(1)
     source = ", ".join(map(str, sources))
     if recorded:

@@ -4,6 +4,8 @@ Every table that leaves this module has exactly the columns of `SCHEMA`, is sort
 holds each of those once. Steps may have gaps.
 """
 
+import itertools
+import sys
 from pathlib import Path
 
 import polars as pl
@@ -35,6 +37,9 @@ SCHEMA = pl.Schema(
 )
 KEY = ("run", "loop", "step")
 REQUIRED = (*KEY, "time_ms", "x", "admitted")
+ROUND_TRIP = "round_trip"
+"""The `reason` of a row from a log of round trips, whose `delivered` tells of both ways together."""
+_CHECKED_ROWS = 2**20  # at a time, so that the checks need little memory beside the table
 
 
 def read_table(path: Path) -> pl.DataFrame:
@@ -59,8 +64,29 @@ def read_table(path: Path) -> pl.DataFrame:
 
 def write_table(table: pl.DataFrame, path: Path) -> None:
     """Replace `path` in one step. Optional columns may be missing from `table`."""
+    table = conform(table, str(path))
     with replacing(path) as scratch, scratch.open("wb") as file:
-        conform(table, str(path)).write_parquet(file, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+        try:
+            table.write_parquet(file, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+        except pl.exceptions.PolarsError as error:
+            raise OSError(str(error).rpartition("error: ")[2]) from error
+
+
+def as_round_trips(table: pl.DataFrame) -> pl.DataFrame:
+    """Complete a table that has no signal. A round trip that is empty or negative was never answered."""
+    rtt_ms = pl.when(pl.col("rtt_ms") >= 0).then("rtt_ms")
+    return table.with_columns(
+        x=0.0,
+        admitted=True,
+        reason=pl.lit(ROUND_TRIP),
+        ack_requested=True,
+        delivered=rtt_ms.is_not_null(),
+        rtt_ms=rtt_ms,
+    )
+
+
+def say(source: Path, text: str) -> None:
+    print(f"gotl: {source}: {text}", file=sys.stderr)
 
 
 def conform(table: pl.DataFrame, source: str) -> pl.DataFrame:
@@ -75,8 +101,18 @@ def conform(table: pl.DataFrame, source: str) -> pl.DataFrame:
         if table[name].has_nulls():
             row = table[name].is_null().arg_true()[0] + 1
             raise GotlError(f"{source}: {name} is empty in row {row}; fill it in or remove the row")
-    table = table.sort(KEY)
-    same_loop = (pl.col("run") == pl.col("run").shift()) & (pl.col("loop") == pl.col("loop").shift())
+    same_run = pl.col("run") == pl.col("run").shift()
+    same_loop = same_run & (pl.col("loop") == pl.col("loop").shift())
+    earlier = (
+        (pl.col("run") < pl.col("run").shift())
+        | (same_run & (pl.col("loop") < pl.col("loop").shift()))
+        | (same_loop & (pl.col("step") < pl.col("step").shift()))
+    )
+    if any(part.select(earlier.any()).item() for part in _parts(table)):
+        order = table.select(pl.arg_sort_by(KEY)).to_series()
+        table = pl.DataFrame(
+            [each if each.null_count() == len(each) else each.gather(order) for each in table]
+        )
     width = pl.col("x").list.len()
     faults = {
         "appears twice; give each experiment its own run": same_loop & (pl.col("step").diff() == 0),
@@ -88,16 +124,23 @@ def conform(table: pl.DataFrame, source: str) -> pl.DataFrame:
         "has a negative or infinite rtt_ms; leave it empty where unknown": (pl.col("rtt_ms") < 0)
         | pl.col("rtt_ms").is_infinite(),
     }
-    for fault, found in faults.items():
-        for run, loop, step in table.filter(found).select(KEY).head(1).rows():
+    for part, (fault, found) in itertools.product(_parts(table), faults.items()):
+        for run, loop, step in part.filter(found).select(KEY).head(1).rows():
             raise GotlError(f"{source}: run {run!r}, loop {loop}, step {step} {fault}")
     return table
 
 
+def _parts(table: pl.DataFrame) -> list[pl.DataFrame]:
+    """They overlap by a row, so that each row is seen beside the one before."""
+    return [table.slice(start, _CHECKED_ROWS + 1) for start in range(0, len(table), _CHECKED_ROWS)]
+
+
 def _typed(column: pl.Series, source: str) -> pl.Series:
     wanted = SCHEMA[column.name]
-    if column.dtype.is_float():
+    if column.dtype.is_float() and column.is_nan().any():
         column = column.fill_nan(None)  # how pandas writes a gap in a column of numbers
+    if column.dtype == wanted:
+        return column
     if column.null_count() == len(column):
         return pl.Series(column.name, dtype=wanted).clear(len(column))
     try:
