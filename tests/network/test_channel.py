@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gotl_models.network import channel as model
 from gotl_models.network.replay import play
-from gotl_models.network.spec import Network, load_network, shipped_networks
+from gotl_models.network.spec import Network, load_network, shipped_radios
 
 # No chance in it: 1 ms in, 2 ms and 0.1 ms a byte on air, 0.5 ms out.
 PLAIN = Network(
@@ -115,7 +115,7 @@ def test_bursts_last_a_time_and_not_a_number_of_frames(every_ms):
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
-@given(st.sampled_from(shipped_networks()), st.integers(1, 64), st.integers(0, 2**40), st.booleans())
+@given(st.sampled_from(shipped_radios()), st.integers(1, 64), st.integers(0, 2**40), st.booleans())
 def test_every_frame_gets_one_report_and_arrives_at_most_once(name, loops, seed, impaired):
     network = load_network(name)
     if impaired:
@@ -135,7 +135,7 @@ def test_every_radio_flooded_at_once_still_gets_its_reports():
     assert Counter(on_air for _, on_air in done.values())[True] > 0
 
 
-@pytest.mark.parametrize("name", shipped_networks())
+@pytest.mark.parametrize("name", shipped_radios())
 def test_compiled_and_plain_give_the_same_arrivals(name):
     network = load_network(name).changed(loss=0.05, burst_share=0.1, jitter_ms=3)
     rng = np.random.default_rng(0)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import AsyncExitStack
@@ -110,3 +111,30 @@ async def test_sighup_changes_the_network_and_a_bad_file_does_not(start_radio, c
         sensor.link.send(b"sample", 1)
         await soon(receiver.frames.get())
         assert monotonic() - sent_s >= 0.2
+
+
+def test_an_ip_link_carries_large_datagrams_for_several_gateways_and_can_be_changed(start_radio, tmp_path):
+    (tmp_path / "n.toml").write_text('base = "narrow"')
+    process, links = start_radio("--network", tmp_path / "n.toml", "--loops", 2)
+    ports = [("127.0.0.1", urlsplit(url).port) for url in links["sensors"].values()]
+    with socket.socket(type=socket.SOCK_DGRAM) as receiver, socket.socket(type=socket.SOCK_DGRAM) as gateway:
+        receiver.bind(("127.0.0.1", urlsplit(links["receiver"]).port))
+        receiver.settimeout(5)
+        gateway.settimeout(5)
+        began_s = monotonic()
+        for port in ports:
+            gateway.sendto(bytes(1172), port)
+        assert {receiver.recvfrom(2000) for _ in ports} == {(bytes(1172), port) for port in ports}
+        assert monotonic() - began_s > 0.2  # they share 12 bytes a millisecond
+        receiver.sendto(b"back", ports[1])
+        assert gateway.recv(2000) == b"back"
+        for text, answer in (('base = "testbed"', "another kind"), ('base = "narrow"\nloss = 1', "again.")):
+            (tmp_path / "n.toml").write_text(text)
+            process.send_signal(signal.SIGHUP)
+            assert answer in process.stderr.readline()
+        gateway.sendto(b"lost", ports[0])
+        receiver.settimeout(0.3)
+        with pytest.raises(TimeoutError):
+            receiver.recv(2000)
+    process.terminate()
+    assert "3 of 4 frames arrived. 2,432 IP bytes were sent up and 32 down." in process.stderr.read()

@@ -6,7 +6,7 @@ from typing import Any
 from gotl.plants.spec import PlantSpec, load_plant
 from gotl.runtime.tomlfile import validate
 from gotl_models.bench.case import Case, Group
-from gotl_models.network.spec import Network, load_network
+from gotl_models.network.spec import Network, load_radio
 
 PAPER_PLANTS = ("lqg", "pid")
 PAPER_LOADS = (1, 2, 3, 4, 5)
@@ -112,7 +112,7 @@ def shipped_case() -> Case:
 
 
 def shipped_radio() -> Network:
-    return load_network("ieee802154").changed(receivers="shared")
+    return load_radio("ieee802154").changed(receivers="shared")
 
 
 def with_short_acks(network: Network) -> Network:

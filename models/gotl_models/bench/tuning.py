@@ -15,7 +15,7 @@ import numpy as np
 from gotl.plants.spec import PlantSpec
 from gotl_models.bench.cache import remembered
 from gotl_models.bench.case import FIRST_TUNING_SEED, Case, Entrant, Group
-from gotl_models.network.spec import load_network
+from gotl_models.network.spec import load_radio
 from gotl_models.sim.scenario import Scores, in_parallel
 
 # The options of each rule that are searched.
@@ -204,7 +204,7 @@ def _moved(point: Point, move: Point) -> Point:
 @lru_cache(maxsize=64)
 def _sizes(plant: PlantSpec) -> tuple[list[float], list[float]]:
     """Each component's usual move in a step, and its usual deviation, when every sample is sent."""
-    alone = Case("", load_network("ieee802154"), (Group("", plant, 1),), 3 * plant.period_ms, 0.0)
+    alone = Case("", load_radio("ieee802154"), (Group("", plant, 1),), 3 * plant.period_ms, 0.0)
     rows = Entrant("all").scenario(alone).log(FIRST_TUNING_SEED)[0]
     x, reference = rows["x"][:, : plant.states], rows["reference"][:, : plant.states]
     moves, deviations = (_usual(values) for values in (np.diff(x, axis=0), x - reference))

@@ -8,7 +8,7 @@ import numpy as np
 
 from gotl.plants.spec import load_plant
 from gotl.policies import load_policy
-from gotl_models.network.spec import load_network
+from gotl_models.network.spec import load_radio
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_protocol.codecs.log import payload_bytes
 
@@ -18,7 +18,7 @@ _RUNS = 30
 
 def compare(seed: int, effort: float) -> Iterator[dict[str, Any]]:
     """Each codec when every sample is sent, and under the shipped model."""
-    plant, network = load_plant("quadrotor"), load_network("testbed")
+    plant, network = load_plant("quadrotor"), load_radio("testbed")
     seeds = range(seed, seed + max(round(_RUNS * effort), 1))
     for name, loops in product(("all", "default"), (1, 3, 5)):
         policy = load_policy(name)

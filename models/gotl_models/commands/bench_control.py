@@ -64,14 +64,14 @@ def control(
     from gotl_models.bench.session import Bench, read_authors, source_of
     from gotl_models.bench.suites import SUITES
     from gotl_models.jobs import jobs
-    from gotl_models.network.spec import load_network
+    from gotl_models.network.spec import load_radio
 
     names = [name.lower() for name in suite or ("paper", "headline")]
     if unknown := [name for name in names if name not in (*SUITES, "all")]:
         raise UsageError(f"no suite {unknown[0]!r}; use {', '.join(SUITES)} or all")
     if as_json and as_markdown:
         raise UsageError("give --json or --markdown, not both")
-    networks = {name: load_network(name) for name in network or ("testbed", "testbed-strict")}
+    networks = {name: load_radio(name) for name in network or ("testbed", "testbed-strict")}
     candidate = Entrant(source_of(policy, churn_case(next(iter(networks.values())))))
     bench = Bench(
         f"gotl {policy}",

@@ -159,13 +159,13 @@ def _case(plant: str, network: str, loops: int) -> "Case":
     from gotl.plants.spec import load_plant
     from gotl_models.bench.case import Case, Group
     from gotl_models.network.channel import MAX_LOOPS
-    from gotl_models.network.spec import load_network
+    from gotl_models.network.spec import load_radio
 
     if loops > MAX_LOOPS:
         raise UsageError(f"the simulator takes up to {MAX_LOOPS} loops, not {loops}")
     spec = load_plant(plant)
     seconds = _STEPS * spec.period_ms / 1000
-    return Case(plant, load_network(network), (Group(plant, spec, loops),), seconds, seconds / 5)
+    return Case(plant, load_radio(network), (Group(plant, spec, loops),), seconds, seconds / 5)
 
 
 def _spare(model: str, out: Path | None) -> None:

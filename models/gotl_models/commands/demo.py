@@ -93,11 +93,11 @@ def _run(experiment: "Experiment", policy: str, relay: bool) -> "list[Result]":
     from gotl.policies import load_policy
     from gotl_models.demo import picture
     from gotl_models.demo.control import RELAY
-    from gotl_models.network.spec import load_network
+    from gotl_models.network.spec import load_radio
 
     policies = [f"paper-{plant}" if policy.lower() == "paper" else policy for plant in experiment.plants]
     # Mistakes are named before any process starts.
-    load_network(experiment.network)
+    load_radio(experiment.network)
     for name in set(policies):
         load_policy(name)
     runs = {"gotl": [["--policy", name] for name in policies]}

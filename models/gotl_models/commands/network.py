@@ -11,7 +11,7 @@ import orjson
 import typer
 
 from gotl.runtime.files import replacing
-from gotl_models.network.spec import load_network
+from gotl_models.network.spec import load_radio
 from gotl_models.progress import progress
 from gotl_protocol.errors import GotlError, UsageError
 
@@ -53,7 +53,7 @@ def fit(
     if math.isnan(effort):
         raise UsageError("--effort must be a number from 0.01 to 20")
     _check_distinct(traces, out, plot)
-    first = load_network(start) if start else None
+    first = load_radio(start) if start else None
 
     from gotl_models.network.fit import fit_network
     from gotl_models.network.plot import plot_score
@@ -94,7 +94,7 @@ def replay(
     outcomes of its own, the two are compared.
     """
     _check_distinct(traces, out)
-    model = load_network(network)
+    model = load_radio(network)
 
     from gotl_models.network.replay import replay as replay_table
     from gotl_models.network.score import score_network

@@ -11,14 +11,16 @@ import typer
 
 from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.network.emulator import Air
+from gotl_models.network.ip_emulator import Route
+from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.ports import Ports
-from gotl_models.network.spec import load_network
+from gotl_models.network.spec import Network, load_network
 from gotl_protocol.errors import GotlError
 
 
 def radio(
     network: Annotated[
-        str, typer.Option(metavar="NAME|FILE.toml", help="testbed, testbed-strict, ieee802154 or a file.")
+        str, typer.Option(metavar="NAME|FILE.toml", help="A shipped radio or IP link, or a file.")
     ] = "testbed",
     loops: Annotated[int, typer.Option(min=1, max=MAX_LOOPS, help="How many sensors get a radio.")] = 3,
     udp: Annotated[bool, typer.Option("--udp", help="Offer UDP ports on 127.0.0.1, not ptys.")] = False,
@@ -28,28 +30,39 @@ def radio(
     seed: Annotated[int, typer.Option(help="Seed of the channel's random draws.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the links as one line of JSON.")] = False,
 ) -> None:
-    """Emulate a shared radio channel in real time, and print a --link URL for each daemon.
+    """Emulate a radio channel or an IP link in real time, and print a --link URL for each daemon.
 
     The network's `receivers` key says whether the channel has a receiver radio for each loop or one for
-    all; one receiver daemon can serve either. SIGHUP reads the network again. Ctrl-C or SIGTERM stops.
+    all; one receiver daemon can serve either. An IP link is always offered as UDP ports.
+    SIGHUP reads the network again. Ctrl-C or SIGTERM stops.
     """
-    air = Air(load_network(network), seed)
+    first = load_network(network)
+    air = Route(first, seed) if isinstance(first, IpNetwork) else Air(first, seed)
 
-    def reread(*_: object) -> None:
+    def reread() -> None:
         try:
-            air.change(load_network(network))
+            changed = load_network(network)
+            if isinstance(air, Route) and isinstance(changed, IpNetwork):
+                air.change(changed, ports.now_ms())
+            elif isinstance(air, Air) and isinstance(changed, Network):
+                air.change(changed)
+            else:
+                raise GotlError(f"{network} is now of another kind; start gotl radio again to use it")
         except (GotlError, OSError) as error:
             print(f"gotl: {error} (the network stays as it was)", file=sys.stderr)
         else:
             print(f"Read {network} again.", file=sys.stderr)
 
-    signal.signal(signal.SIGHUP, reread)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Ports(air) as ports, suppress(KeyboardInterrupt):
-        (ports.open_udp if udp else ports.open_ptys)(loops, loops if receiver_per_loop else 1)
+        ports.on_signal(signal.SIGHUP, reread)
+        open_links = ports.open_udp if udp or isinstance(air, Route) else ports.open_ptys
+        open_links(loops, loops if receiver_per_loop else 1)
         _print_links(ports, receiver_per_loop, as_json)
         ports.serve()
     summary = f"{air.counts['arrived']:,} of {air.counts['offered']:,} frames arrived."
+    if isinstance(air, Route):
+        summary += f" {air.link.up.sent_bytes:,} IP bytes were sent up and {air.link.down.sent_bytes:,} down."
     if len(ports.late_ms) > 1:
         late_ms = statistics.quantiles(ports.late_ms, n=100, method="inclusive")
         summary += (

@@ -37,14 +37,14 @@ def simulate(
     from gotl_models.bench.case import Case, Group
     from gotl_models.bench.compare import compare, tables, usual_policies
     from gotl_models.bench.report import print_tables
-    from gotl_models.network.spec import load_network
+    from gotl_models.network.spec import load_radio
 
     spec = load_plant(plant)
     if seconds is None:
         seconds = _STEPS * spec.period_ms / 1000
     if not 10 * spec.period_ms <= 1000 * seconds < float("inf"):
         raise UsageError(f"--seconds must cover ten steps or more, which is {spec.period_ms / 100:g} s")
-    case = Case(plant, load_network(network), (Group(plant, spec, loops),), seconds, seconds / 5)
+    case = Case(plant, load_radio(network), (Group(plant, spec, loops),), seconds, seconds / 5)
     outcomes = compare(case, policy or usual_policies(spec), runs, seed)
     if as_json:
         setup = {"plant": plant, "network": network, "loops": loops, "seconds": seconds, "runs": runs}

@@ -10,7 +10,7 @@ import typer
 
 from gotl.plants.spec import load_plant
 from gotl.runtime.files import replacing
-from gotl_models.network.spec import load_network
+from gotl_models.network.spec import load_radio
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def train(
     if method is not Method.GENERAL and not traces:
         raise UsageError("name the traces to train from: gotl train TRACES --out FILE.onnx")
     plants = [load_plant(name) for name in plant or ()]
-    channel = load_network(network) if network else None
+    channel = load_radio(network) if network else None
 
     name, verdict = out.stem, []
     with replacing(out) as scratch, ExitStack() as stack:

@@ -10,7 +10,7 @@ from gotl.client import DaemonError
 from gotl.plants.spec import load_plant
 from gotl_models.demo.apps import Apps
 from gotl_models.demo.rig import Rig
-from gotl_models.network.spec import load_network
+from gotl_models.network.spec import load_radio
 
 RELAY = ("--policy", "all", "--no-guard", "--no-hold")
 
@@ -70,7 +70,7 @@ class Experiment:
         self, title: str, sensor_words: Sequence[Sequence[str]], look: Callable[[Result], None]
     ) -> Result:
         """Run with these options for each loop's sensor, and call `look` twice a second."""
-        tick_jitter_ms = load_network(self.network).tick_jitter_ms
+        tick_jitter_ms = load_radio(self.network).tick_jitter_ms
         specs = [load_plant(name) for name in self.plants]
         with Rig() as rig:
             rig.radio(self.network, len(specs), "--seed", self.seed)

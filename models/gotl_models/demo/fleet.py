@@ -21,7 +21,7 @@ from gotl_models.demo.apps import Apps
 from gotl_models.demo.broker import Mosquitto
 from gotl_models.demo.rig import Rig
 from gotl_models.mlp import Layer, Mlp, to_onnx
-from gotl_models.network.spec import load_network
+from gotl_models.network.spec import load_radio
 from gotl_protocol.errors import GotlError, UsageError
 from gotl_protocol.policies.card import ModelCard
 from gotl_protocol.policies.observation.extended import EXTENDED_INPUTS
@@ -54,7 +54,7 @@ def run(as_json: bool, seconds: float | None, loops: int | None) -> None:
     seed = secrets.randbits(31)
     with Rig() as rig, Mosquitto(rig.folder) as broker:
         _start(rig, broker.url, loops, seed)
-        jitter_ms = load_network("testbed").tick_jitter_ms
+        jitter_ms = load_radio("testbed").tick_jitter_ms
         try:
             with Apps(rig, [load_plant("lqg")] * loops, jitter_ms, seed, report_u=True) as apps:
                 story = _Story(rig, apps, as_json)

@@ -15,7 +15,7 @@ from gotl_models.network.objective import Batch, Objective
 from gotl_models.network.replay import inputs_of, play
 from gotl_models.network.score import Score, compare, with_loads
 from gotl_models.network.sends import Floats, Sends, sends_of
-from gotl_models.network.spec import MAX_QUEUE_FRAMES, Network, load_network
+from gotl_models.network.spec import MAX_QUEUE_FRAMES, Network, load_radio
 from gotl_models.threads import worker_threads
 from gotl_protocol.errors import GotlError
 
@@ -172,7 +172,7 @@ class _Search:
 
 
 def _usual_starts() -> list[Network]:
-    networks = [load_network(name) for name in ("testbed-strict", "ieee802154", "testbed")]
+    networks = [load_radio(name) for name in ("testbed-strict", "ieee802154", "testbed")]
     return networks + [network.changed(receivers="shared") for network in networks[:2]]
 
 

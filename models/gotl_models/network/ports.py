@@ -3,6 +3,7 @@
 import math
 import os
 import select
+import signal
 import socket
 import time
 import tty
@@ -13,6 +14,7 @@ from functools import partial
 from typing import NoReturn
 
 from gotl_models.network.emulator import Air, Bridge
+from gotl_models.network.ip_emulator import MAX_PAYLOAD_BYTES, Route
 from gotl_protocol.radio.bridge import MAX_FRAME_BYTES
 
 _HOST = "127.0.0.1"
@@ -24,7 +26,7 @@ Address = tuple[str, int]
 class Ports(ExitStack):
     """A link for each sensor, and one for the receiver or for each loop's receiver. Closes them on exit."""
 
-    def __init__(self, air: Air) -> None:
+    def __init__(self, air: Air | Route) -> None:
         super().__init__()
         self._air = air
         self._readers: dict[int, Callable[[], None]] = {}
@@ -48,29 +50,41 @@ class Ports(ExitStack):
             for loop in range(loops):
                 port = self.enter_context(_bound_socket())
                 relay = _Relay(self._air, loop, port, ends[loop % receivers])
-                self._readers[port.fileno()] = partial(relay.read, self._now_ms)
+                self._readers[port.fileno()] = partial(relay.read, self.now_ms)
                 self.sensor_urls.append(f"udp://{_HOST}:{port.getsockname()[1]}")
         self.receiver_urls += [f"udp://{_HOST}:{port}" for _, port in ends]
+
+    def on_signal(self, number: signal.Signals, act: Callable[[], None]) -> None:
+        """Have `serve` call `act` between two events, where a handler could run in the middle of one."""
+        ours, theirs = map(self.enter_context, socket.socketpair())
+        self.callback(signal.signal, number, signal.signal(number, lambda *_: theirs.send(b"!")))
+
+        def read() -> None:
+            ours.recv(4096)
+            act()
+
+        self._readers[ours.fileno()] = read
 
     def serve(self) -> NoReturn:
         """Run until a signal raises an exception."""
         descriptors = list(self._readers)
         while True:
             due_ms = self._air.next_event_ms
-            wait_s = None if due_ms == math.inf else max(0.0, due_ms - self._now_ms()) / 1000
+            wait_s = None if due_ms == math.inf else max(0.0, due_ms - self.now_ms()) / 1000
             # select takes microseconds, where poll, epoll and asyncio's timers round up to a millisecond.
             ready, _, _ = select.select(descriptors, (), (), wait_s)
-            now_ms = self._now_ms()
+            now_ms = self.now_ms()
             if now_ms >= due_ms:
                 self.late_ms.append(now_ms - due_ms)
                 self._air.run_until(now_ms)
             for descriptor in ready:
                 self._readers[descriptor]()
 
-    def _now_ms(self) -> float:
+    def now_ms(self) -> float:
         return 1000 * (time.monotonic() - self._began_s)
 
     def _open_pty(self, loop: int, uplink: bool, urls: list[str]) -> Bridge:
+        assert isinstance(self._air, Air), "an IP link has no serial ports"
         ours, theirs = os.openpty()
         self.callback(os.close, ours)
         # Kept open, or reading our end would fail whenever no daemon has the other.
@@ -84,7 +98,7 @@ class Ports(ExitStack):
 
         def read() -> None:
             with suppress(BlockingIOError):  # the daemon discarded its output in the meantime
-                radio.feed(self._now_ms(), os.read(ours, 4096))
+                radio.feed(self.now_ms(), os.read(ours, 4096))
 
         radio = Bridge(self._air, loop, uplink, write)
         self._readers[ours] = read
@@ -95,17 +109,18 @@ class Ports(ExitStack):
 class _Relay:
     """One sensor's port. The receiver sees it as that sensor; anyone else who writes to it is the sensor."""
 
-    def __init__(self, air: Air, loop: int, port: socket.socket, receiver: Address) -> None:
+    def __init__(self, air: Air | Route, loop: int, port: socket.socket, receiver: Address) -> None:
         self._air, self._loop, self._port, self._receiver = air, loop, port, receiver
         self._sensor: Address | None = None
+        self._most_bytes = MAX_FRAME_BYTES if isinstance(air, Air) else MAX_PAYLOAD_BYTES
 
     def read(self, now_ms: Callable[[], float]) -> None:
-        frame, source = self._port.recvfrom(MAX_FRAME_BYTES + 1)
+        frame, source = self._port.recvfrom(self._most_bytes + 1)
         uplink = source != self._receiver
         if uplink:
             self._sensor = source
         target = self._receiver if uplink else self._sensor
-        if target and 0 < len(frame) <= MAX_FRAME_BYTES:
+        if target and 0 < len(frame) <= self._most_bytes:
             self._air.send(now_ms(), self._loop, uplink, len(frame), partial(self._deliver, frame, target))
 
     def _deliver(self, frame: bytes, target: Address) -> None:

@@ -20,7 +20,7 @@ from gotl_models.network.channel import (
     submit,
 )
 from gotl_models.network.sends import Floats, Ints, Sends, sends_of
-from gotl_models.network.spec import Network, load_network
+from gotl_models.network.spec import Network, load_radio
 
 OUTCOME = ("delivered", "delay_steps", "rtt_ms")
 _INPUTS = ("at_ms", "step_ms", "loop", "size_bytes", "ack_bytes")
@@ -54,7 +54,7 @@ def replay(table: pl.DataFrame, network: Network, seed: int = 0) -> pl.DataFrame
 
 @functools.cache
 def _blank_channel() -> Any:
-    return pack([new_channel(load_network("ieee802154"), 0)])
+    return pack([new_channel(load_radio("ieee802154"), 0)])
 
 
 @kernel

@@ -7,6 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from gotl.runtime.tomlfile import Table, fold_key, read_toml, validate
+from gotl_models.network import ip_spec
+from gotl_models.network.capacity import capacity_of
+from gotl_models.network.ip_spec import IpNetwork
 from gotl_protocol.errors import GotlError
 
 FORMAT = 1
@@ -20,7 +23,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Network(Table):
-    """One shared channel. Data goes from a sensor to the receiver, and ACKs come back."""
+    """One shared radio channel. Data goes from a sensor to the receiver, and ACKs come back."""
 
     format: int = FORMAT
     description: str = ""
@@ -78,7 +81,7 @@ class Network(Table):
     @classmethod
     def _known_format(cls, version: int) -> int:
         if version != FORMAT:
-            raise ValueError(_wrong_format(version))
+            raise ValueError(f'a radio has format {FORMAT}; an IP link also needs kind = "ip"')
         return version
 
     def changed(self, **values: Any) -> "Network":
@@ -91,13 +94,36 @@ class Network(Table):
         return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values)
 
 
+AnyNetwork = Network | IpNetwork
+
+
 def shipped_networks() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
 
 
-def load_network(name_or_path: str) -> Network:
+def shipped_radios() -> list[str]:
+    return [name for name in shipped_networks() if isinstance(load_network(name), Network)]
+
+
+def load_network(name_or_path: str) -> AnyNetwork:
     """A shipped network by name, or a file, which may start from another with `base = NAME or FILE`."""
-    return validate(_values(name_or_path, Path(), ()), Network, name_or_path)
+    values = _values(name_or_path, Path(), ())
+    if values.pop("kind", "radio") == "radio":
+        return validate(values, Network, name_or_path)
+    network = validate(values, IpNetwork, name_or_path)
+    capacity_of(network)  # so that a bad trace is refused with its file
+    return network
+
+
+def load_radio(name_or_path: str) -> Network:
+    """As `load_network`, for work that makes sense only on a radio."""
+    network = load_network(name_or_path)
+    if not isinstance(network, Network):
+        names = ", ".join(shipped_radios())
+        raise GotlError(
+            f"{name_or_path} is an IP link, and this needs a radio; give a file or one of {names}"
+        )
+    return network
 
 
 def _values(name: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
@@ -113,10 +139,23 @@ def _values(name: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     if len(values) < len(given):
         raise GotlError(f"{path} gives a key twice in different spellings; keep one")
     # Checked first, because a newer file would otherwise be blamed for its unknown keys.
-    if str(values.get("format", FORMAT)) != str(FORMAT):
-        raise GotlError(f"{path}: {_wrong_format(values['format'])}")
+    if str(values.get("format", FORMAT)) not in (str(FORMAT), str(ip_spec.FORMAT)):
+        raise GotlError(
+            f"{path}: this gotl reads network formats {FORMAT} and {ip_spec.FORMAT},"
+            f" not {values['format']!r}; upgrade gotl"
+        )
+    if "kind" in values:
+        values["kind"] = str(values["kind"]).lower()
+        if values["kind"] not in ("radio", "ip"):
+            raise GotlError(f'{path}: kind must be "radio" or "ip", not {values["kind"]!r:.60}')
+    if isinstance(values.get("trace"), str):
+        values["trace"] = str((path.parent / values["trace"]).absolute())
     base = values.pop("base", None)
+    if base is None and values.get("kind") == "ip":
+        return values
     if base is None:
+        if any(key in values for key in ip_spec.RATE_KEYS):
+            raise GotlError(f'{path} gives the rate of an IP link; add kind = "ip"')
         missing = [
             key for key, field in Network.model_fields.items() if field.is_required() and key not in values
         ]
@@ -125,8 +164,8 @@ def _values(name: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         return values
     if not isinstance(base, str):
         raise GotlError(f"{path}: base must be a network's name or file, in quotes")
-    return _values(base, path.parent, (*seen, path.resolve())) | {"description": ""} | values
-
-
-def _wrong_format(version: object) -> str:
-    return f"this gotl reads network format {FORMAT}, not {version!r}; upgrade gotl"
+    inherited = _values(base, path.parent, (*seen, path.resolve()))
+    kind = inherited.get("kind", "radio")
+    if values.get("kind", kind) != kind:
+        raise GotlError(f"{path}: its kind is {values['kind']}, but that of its base {base} is {kind}")
+    return ip_spec.overridden(inherited, {"description": ""} | values)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gotl.plants.spec import PlantSpec, load_plant
-from gotl_models.network.spec import Network, load_network
+from gotl_models.network.spec import Network, load_radio
 
 T = TypeVar("T")
 
@@ -48,8 +48,8 @@ class Case:
 
 def general_cases(count: int, rng: np.random.Generator) -> list[Case]:
     """What the default model has to cope with. Nearly a third are the paper's loops on the fitted testbeds."""
-    testbeds = [load_network("testbed"), load_network("testbed-strict")]
-    standard = load_network("ieee802154")
+    testbeds = [load_radio("testbed"), load_radio("testbed-strict")]
+    standard = load_radio("ieee802154")
     paper = [load_plant("lqg"), load_plant("pid")]
     cases = []
     for kind in np.arange(count) / count:

@@ -11,7 +11,7 @@ import polars as pl
 from gotl.plants.spec import PlantSpec, load_plant
 from gotl.policies import load_model
 from gotl_models.mlp import Mlp, to_onnx
-from gotl_models.network.spec import Network, load_network
+from gotl_models.network.spec import Network, load_radio
 from gotl_models.progress import progress
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_models.training.dqn import DqnSettings, train_dqn
@@ -53,7 +53,7 @@ def train_paper(
     one, with `plants` on `network`: by default the paper's two, on `testbed`. Time grows with `effort`.
     """
     transitions, unit = prepare(table)
-    judge = _Judge(network or load_network("testbed"), plants or [load_plant("lqg"), load_plant("pid")], unit)
+    judge = _Judge(network or load_radio("testbed"), plants or [load_plant("lqg"), load_plant("pid")], unit)
     # Less effort means fewer candidates first, and shorter training only when one is left.
     count = max(1, round(_CANDIDATES * effort))
     steps = max(2 * _SETTINGS.warmup_steps, round(_SETTINGS.steps * min(1.0, _CANDIDATES * effort)))
