@@ -1,7 +1,6 @@
 """Opens a model in ONNX Runtime, after checking that it is whole and fits its card."""
 
 import math
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -45,26 +44,11 @@ def _open(model: bytes) -> tuple[ModelCard, Infer]:
     card = parse_card(session.get_modelmeta().custom_metadata_map.get(CARD_KEY, ""))
     _, input_count, output_count = OBSERVATIONS[card.observation]
 
-    observation = np.zeros((1, input_count), np.float32)
-    probe = session.run(["q"], {"observation": observation})[0]
-    if probe.shape != (1, output_count) or not math.isfinite(probe.sum()):
+    def infer(rows: list[list[float]]) -> list[list[float]]:
+        q: list[list[float]] = session.run(["q"], {"observation": np.array(rows, np.float32)})[0].tolist()
+        return q
+
+    (probe,) = infer([[0.0] * input_count])
+    if len(probe) != output_count or not math.isfinite(sum(probe)):
         raise GotlError(f"it does not give {output_count} finite outputs; train it again")
-
-    # Bound buffers spare each call the allocation and conversion of its arrays.
-    q = np.zeros((1, output_count), np.float32)
-    binding = session.io_binding()
-    binding.bind_ortvalue_input("observation", onnxruntime.OrtValue.ortvalue_from_numpy(observation))
-    binding.bind_ortvalue_output("q", onnxruntime.OrtValue.ortvalue_from_numpy(q))
-    pack = struct.Struct(f"{input_count}f").pack_into
-    unpack = struct.Struct(f"{output_count}f").unpack
-    source, result = observation.data.cast("B"), q.data.cast("B")
-    # Between samples the caches go cold. The Python wrapper, and the options that a call without any
-    # makes for itself, are then over a quarter of its time.
-    run, run_options = session._sess.run_with_iobinding, onnxruntime.RunOptions()
-
-    def infer(inputs: list[float]) -> list[float]:
-        pack(source, 0, *inputs)
-        run(binding._iobinding, run_options)
-        return list(unpack(result))
-
     return card, infer

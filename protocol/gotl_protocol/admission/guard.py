@@ -1,27 +1,19 @@
-"""Promises that hold whatever the policy says. In order: rate cap, limits and range, longest silence."""
+"""Promises that hold whatever the policy says: the user's cap, limits, steps and the longest silence."""
 
 import math
 from dataclasses import dataclass
 
 from gotl_protocol.admission.signal import MAX_COMPONENTS, Signal
-from gotl_protocol.decision import (
-    FALLBACK,
-    LIMITS,
-    MAX_RATE,
-    MAX_SILENCE,
-    OUT_OF_RANGE,
-    POLICY,
-    Decision,
-)
+from gotl_protocol.decision import FALLBACK, Decision
 from gotl_protocol.flat import floats
 
 DEFAULT_MAX_SILENCE = 20
+NEVER = 2**62
 
-_RATE_AT_HALF_LOSS_HZ = 25.0
-_LEAST_RATE_HZ = 8.0  # enough to notice within 0.3 s that a dead link is back
-_BURST_FRAMES = 3.0
-_BURST_MS = 20.0
+# One token is kept back for an urgent sample. The half lets a cap of 8 Hz on a 10 Hz signal give 8 Hz, not 5.
+_CAP_TOKENS = 2.5
 _FALLBACK_SCALES = 6.0
+_STEP_SCALES = 20.0
 
 
 @dataclass(slots=True)
@@ -32,51 +24,39 @@ class Guard:
     limit_count: int = 0
     low: list[float] = floats(MAX_COMPONENTS, -math.inf)
     high: list[float] = floats(MAX_COMPONENTS, math.inf)
-    # A token bucket, so that a cap of 8 Hz on a 10 Hz signal gives 8 Hz and not 5.
-    tokens: float = _BURST_FRAMES
+    tokens: float = _CAP_TOKENS
     filled_ms: float = -math.inf
 
 
-def rate_cap_hz(guard: Guard, loss: float) -> float:
-    """Falls with the square of the odds of delivery: when every loop is in trouble, more frames hurt all."""
-    odds = (1 - loss) / max(loss, 1e-3)
-    return min(guard.max_rate_hz, max(_LEAST_RATE_HZ, _RATE_AT_HALF_LOSS_HZ * odds * odds))
-
-
-def take_token(guard: Guard, loss: float, now_ms: float) -> bool:
-    per_ms = rate_cap_hz(guard, loss) / 1000
-    guard.tokens = min(guard.tokens + (now_ms - guard.filled_ms) * per_ms, _BURST_FRAMES + _BURST_MS * per_ms)
-    guard.filled_ms = now_ms
-    if guard.tokens < 1.0:
+def take_token(guard: Guard, urgent: bool, now_ms: float) -> bool:
+    """Whether the user's cap lets one more sample go."""
+    if guard.max_rate_hz == math.inf:
+        return True
+    earned = max(now_ms - guard.filled_ms, 0.0) * guard.max_rate_hz / 1000
+    guard.tokens, guard.filled_ms = min(guard.tokens + earned, _CAP_TOKENS + 0.5), now_ms
+    if guard.tokens < (1.0 if urgent else 2.0):
         return False
     guard.tokens -= 1.0
     return True
 
 
-def review(
-    guard: Guard, signal: Signal, decision: Decision, overdue: bool, loss: float, now_ms: float
-) -> tuple[bool, int]:
-    """Return whether the newest sample is admitted, and why. `overdue`: the silence is at its limit."""
-    if not guard.enabled:
-        return decision.admit, FALLBACK if decision.reason == FALLBACK else POLICY
-    if beyond_limits(guard, signal):
-        reason = LIMITS
-    elif decision.reason == OUT_OF_RANGE:
-        reason = OUT_OF_RANGE
-    elif decision.admit:
-        reason = decision.reason
-    elif overdue:
-        reason = MAX_SILENCE
-    else:
-        return False, decision.reason
-    if take_token(guard, loss, now_ms):
-        return True, reason
-    return False, MAX_RATE
-
-
 def beyond_limits(guard: Guard, signal: Signal) -> bool:
     for i in range(min(guard.limit_count, signal.count)):
-        if not guard.low[i] <= signal.components[i].x <= guard.high[i]:
+        part = signal.components[i]
+        if not part.absent and not guard.low[i] <= part.x <= guard.high[i]:
+            return True
+    return False
+
+
+def has_stepped(signal: Signal) -> bool:
+    """Whether a component has left a value at which it rested, or has jumped far beyond its noise."""
+    for i in range(signal.count):
+        part = signal.components[i]
+        move = abs(part.x - part.previous)
+        if part.absent or part.ignored or move <= part.tolerance or part.x == part.sent:
+            continue
+        rested = part.previous == part.before_previous and move > _STEP_SCALES / 4 * part.mean_move
+        if rested or move > _STEP_SCALES * max(part.scale, part.mean_move):
             return True
     return False
 
@@ -87,4 +67,4 @@ def fallback(signal: Signal) -> Decision:
     for i in range(signal.count):
         part = signal.components[i]
         admit = admit or abs(part.x - part.sent) > _FALLBACK_SCALES * part.scale
-    return Decision(admit, False, 0.0, FALLBACK)
+    return Decision(admit, False, 0.0, FALLBACK, 0.0)

@@ -1,53 +1,57 @@
-"""One loop at the sender: from a sample and a policy's decision to the frames that go out.
-
-For each sample, call `take_sample`, ask the policy, and give its answer to `settle`. After that, after
-`on_done`, and at `next_deadline_ms`, call `next_frame` and send what it names. ACKs go to `window.on_ack`.
-"""
+"""One loop at the sending end: its newest sample, what that is worth, and what the far end holds of it."""
 
 import math
 from dataclasses import dataclass, field
 
-from gotl_protocol.admission.guard import Guard, review, take_token
+from gotl_protocol.admission.guard import Guard, beyond_limits, has_stepped, take_token
 from gotl_protocol.admission.signal import Signal, take
-from gotl_protocol.decision import REPLACE, Decision
-from gotl_protocol.window import NO_SAMPLE, RING, TIMED_OUT, Window, expire, mark_lost, open_frame
+from gotl_protocol.decision import (
+    FALLBACK,
+    LIMITS,
+    MAX_RATE,
+    MAX_SILENCE,
+    OUT_OF_RANGE,
+    POLICY,
+    REPLACE,
+    STEP,
+    UNCHANGED,
+    Decision,
+)
+from gotl_protocol.window import Window, note_frame
 
-NO_FRAME, SAMPLE, REPEAT, KEEPALIVE = range(4)
+# Worths beyond any model's. What the guard admits goes first, and then what a yes-or-no policy admits.
+URGENT = 2e6
+ADMITTED = 1e6
 
-DEFAULT_HEARTBEAT_MS = 200.0
-# Heartbeats would be most of a slow loop's frames, so on a lossy channel they may come this much less often.
-HEARTBEAT_STRETCH = 3
-_STRETCH_FROM_LOSS, _STRETCH_UNTIL_LOSS = 0.08, 0.02
-_STRETCH_AFTER_STEPS = 20
-# Whatever the policy says, the sender asks often enough for bitmaps to cover every frame and show a dead link.
-ASK_EVERY_FRAMES = 24
-ASK_EVERY_MS = 1000.0
-_ASK_AGAIN_MS = 250.0
-_DONE_TIMEOUT_MS = 150.0  # a report lost on the serial line must not silence the loop
-_SHORTEST_SERVICE_MS = 1.0
 _SHARE_GAIN = 1 / 32
 _RECENT_SHARE_GAIN = 1 / 6
+_REST_PERIODS = 3.0
+_REST_MS = 200.0
 
 
 @dataclass(slots=True)
 class Loop:
+    # Settings.
     monitor: bool = False  # the goal is a faithful copy of the signal, not a plant held at its set point
-    hold: bool = False  # keep a sample back while the radio is busy; needs a link that reports `on_done`
-    heartbeat_ms: float = DEFAULT_HEARTBEAT_MS
-    may_stretch: bool = True
-    stretch_seq: int = -1  # from this frame on, frames announce a stretched heartbeat; -1 while they do not
-    # The one waiting slot always holds the newest sample.
-    waiting: bool = False
+    ranked: bool = False  # its policy gives a worth, and the price decides
+    restates: bool = False  # a sample that equals the last is news all the same
+    log_priority: float = 0.0
+    log_bits: int = 0  # for each component under a logarithmic codec; zero for any other
+    # The host sets these two. The packer passes over a blocked loop, and leaves one that is `by_host` to it.
+    blocked: bool = False
+    by_host: bool = False
+
+    # The one slot always holds the newest sample.
+    unsent: bool = False  # the far end would learn something from it
+    waiting: bool = False  # and it is admitted
     waiting_ask: bool = False
+    listed: bool = False  # among the packer's ready loops
+    parked: bool = False  # among those that it looks at now and then
+    worth: float = 0.0
     send_at_ms: float = 0.0
+    bits: int = 72  # of its last record
+
     radio_busy: bool = False
-    # How much longer than its best time the radio takes over a frame. It senses load at no cost in ACKs.
-    least_service_ms: float = math.inf
-    done_ms: float = -math.inf
-    excess: float = 0.0  # for the last frame
-    contention: float = 0.0  # for a frame that finds the radio rested, so it waits only for the channel
-    lag: float = 0.0  # for a frame close behind another
-    last_frame_ms: float = -math.inf
     admitted_tick: int = -1  # the newest admitted sample
     sent_tick: int = -1  # the newest sample sent
     earlier_sent_tick: int = -1
@@ -56,127 +60,124 @@ class Loop:
     admitted_share: float = 0.0
     recent_share: float = 0.0
     replaced: int = 0  # admitted samples that gave way to a newer one
+    repeats: int = 0
+
+    # The far end holds no step below `least_step`. The components' newer ranges begin at frame `newer_seq`.
+    least_step: int = -1
+    sent_step: int = -1
+    newer_step: int = -1
+    newer_seq: int = 0
+
     guard: Guard = field(default_factory=Guard)
     signal: Signal = field(default_factory=Signal)
     window: Window = field(default_factory=Window)
 
 
-def take_sample(loop: Loop, x: list[float], count: int, now_ms: float) -> None:
-    take(loop.signal, x, count, now_ms)
-    expire(loop.window, now_ms)
-    loop.sent_history = (loop.sent_history << 1) & 0xFFFF
-
-
-def settle(loop: Loop, decision: Decision, now_ms: float) -> tuple[bool, int]:
-    """Put the policy's decision past the guard. Return whether the sample is admitted, and the reason."""
+def take_sample(loop: Loop, x: list[float], count: int, step: int, taken_ms: float) -> None:
     signal = loop.signal
-    if loop.waiting:
-        # The channel is spent on a frame either way, so it carries the freshest value.
-        admitted, reason = True, REPLACE
-        loop.replaced += 1
-        loop.waiting_ask = loop.waiting_ask or (decision.admit and decision.ask_ack)
-    else:
-        overdue = (
-            loop.admitted_tick < 0
-            or signal.tick - loop.admitted_tick >= loop.guard.max_silence
-            # The heartbeat would carry this sample before the next one comes, only staler.
-            or now_ms + signal.period_ms >= _heartbeat_due_ms(loop)
-        )
-        admitted, reason = review(loop.guard, signal, decision, overdue, loop.window.loss, now_ms)
-        loop.waiting = admitted
-        loop.waiting_ask = decision.ask_ack
-        loop.send_at_ms = now_ms + min(decision.delay_ms, signal.period_ms)
-    if admitted:
-        loop.admitted_tick = signal.tick
-        loop.sent_history |= 1
-    loop.admitted_share += (float(admitted) - loop.admitted_share) * _SHARE_GAIN
-    loop.recent_share += (float(admitted) - loop.recent_share) * _RECENT_SHARE_GAIN
-    return admitted, reason
+    take(signal, x, count, taken_ms)
+    signal.step = step
+    loop.sent_history = (loop.sent_history << 1) & 0xFFFF
+    loop.unsent = loop.restates or loop.sent_tick < 0 or loop.window.last_lost or differs(signal)
 
 
-def next_deadline_ms(loop: Loop) -> float:
-    """When `next_frame` will next have something to send, if nothing else happens first."""
-    due_ms = loop.send_at_ms if loop.waiting else _heartbeat_due_ms(loop)
-    if loop.radio_busy:
-        return max(due_ms, loop.last_frame_ms + _DONE_TIMEOUT_MS)
-    return due_ms
-
-
-def next_frame(loop: Loop, now_ms: float) -> tuple[int, int, bool]:
-    """Return the kind of frame to send now, its number, and whether it asks for an ACK.
-
-    SAMPLE and REPEAT carry the newest sample. After a heartbeat of silence that sample is repeated until
-    it is confirmed, admitted or not, so the value at which a signal comes to rest always arrives.
-    """
-    if now_ms < next_deadline_ms(loop):
-        return NO_FRAME, 0, False
-    signal, window = loop.signal, loop.window
-    expire(window, now_ms)
-    _review_stretch(loop)
-    if loop.waiting:
-        kind, ask = SAMPLE, loop.waiting_ask or _ask_is_due(window, now_ms)
-    elif signal.tick > window.confirmed_tick:
-        kind, ask = REPEAT, True
-        take_token(loop.guard, window.loss, now_ms)
-    else:
-        ask = _ask_is_due(window, now_ms)
-        return KEEPALIVE, open_keepalive(loop, ask, now_ms), ask
-    loop.waiting = False
-    loop.radio_busy = loop.hold
-    loop.last_frame_ms = loop.sent_ms = now_ms
-    loop.earlier_sent_tick, loop.sent_tick = loop.sent_tick, signal.tick
+def differs(signal: Signal) -> bool:
+    """Whether the last sample sent leaves the far copy outside the tolerance."""
     for i in range(signal.count):
         part = signal.components[i]
-        part.earlier_sent, part.sent = part.sent, part.x
-    return kind, open_frame(window, signal.tick, ask, now_ms), ask
+        if not (part.absent or part.ignored) and abs(part.number - part.mirror) > part.tolerance:
+            return True
+    return False
 
 
-def open_keepalive(loop: Loop, ask_ack: bool, now_ms: float) -> int:
-    """Number a frame that carries no sample. It is short and rare, so no sample is held back for it."""
-    loop.last_frame_ms = now_ms
-    loop.radio_busy = False
-    return open_frame(loop.window, NO_SAMPLE, ask_ack, now_ms)
+def settle(loop: Loop, decision: Decision, price: float, now_ms: float) -> int:
+    """Put the decision past the price and the guard. Return the reason; `loop.waiting` says if it is admitted."""
+    signal, guard, was_waiting = loop.signal, loop.guard, loop.waiting
+    reason, worth = FALLBACK if decision.reason == FALLBACK else POLICY, -math.inf
+    if not loop.ranked or reason == FALLBACK:
+        worth = ADMITTED if decision.admit else -math.inf
+    elif loop.unsent:
+        worth = decision.worth + loop.log_priority
+    else:
+        reason = UNCHANGED
+    admitted = worth >= price and worth > -math.inf
+    if guard.enabled:
+        if guard.limit_count > 0 and beyond_limits(guard, signal):
+            reason, worth = LIMITS, URGENT
+        elif decision.reason == OUT_OF_RANGE:
+            reason, worth = OUT_OF_RANGE, URGENT
+        elif loop.ranked and (not admitted or guard.max_rate_hz < math.inf) and has_stepped(signal):
+            reason, worth = STEP, URGENT
+        elif not admitted and (loop.sent_tick < 0 or signal.tick - loop.admitted_tick >= guard.max_silence):
+            reason, worth = MAX_SILENCE, ADMITTED
+        admitted = admitted or worth >= ADMITTED
+    if was_waiting and loop.worth >= ADMITTED:
+        # Its place in a frame is promised, and had better carry the freshest value.
+        admitted, reason, worth = True, REPLACE, max(worth, loop.worth)
+    elif admitted and not was_waiting and not take_token(guard, worth >= URGENT, now_ms):
+        admitted, reason, worth = False, MAX_RATE, -math.inf
+    loop.replaced += was_waiting
+    loop.waiting_ask = (was_waiting and loop.waiting_ask) or (admitted and decision.ask_ack)
+    loop.waiting, loop.worth = admitted, worth
+    if admitted:
+        loop.unsent = True
+        loop.admitted_tick = signal.tick
+        loop.sent_history |= 1
+        if not was_waiting:
+            loop.send_at_ms = now_ms + min(decision.delay_ms, signal.period_ms)
+    loop.admitted_share += (float(admitted) - loop.admitted_share) * _SHARE_GAIN
+    loop.recent_share += (float(admitted) - loop.recent_share) * _RECENT_SHARE_GAIN
+    return reason
 
 
-def on_done(loop: Loop, on_air: bool, now_ms: float) -> None:
-    """The radio has finished with the last frame that it was given."""
-    if loop.radio_busy and not on_air:
-        mark_lost(loop.window, loop.window.next_seq - 1, True)
-    elif loop.radio_busy:
-        service_ms = max(now_ms - loop.last_frame_ms, _SHORTEST_SERVICE_MS)
-        loop.least_service_ms = min(service_ms, loop.least_service_ms * 1.002)
-        loop.excess = excess = min(service_ms / loop.least_service_ms - 1, 2.0)
-        if loop.last_frame_ms - loop.done_ms > 2.5 * loop.least_service_ms:
-            loop.contention += (excess - loop.contention) * _SHARE_GAIN
+def has_come_to_rest(loop: Loop, now_ms: float) -> bool:
+    """Whether the newest sample looks like the last for now. It is then sent, admitted or not."""
+    signal = loop.signal
+    return loop.guard.enabled and now_ms - signal.sample_ms > max(_REST_MS, _REST_PERIODS * signal.period_ms)
+
+
+def note_sent(loop: Loop, asked: bool, now_ms: float) -> None:
+    """The newest sample is on its way, and each component's `pending` is what it will arrive as."""
+    signal = loop.signal
+    for i in range(signal.count):
+        part = signal.components[i]
+        part.earlier_sent, part.sent, part.mirror = part.sent, part.x, part.pending
+        # Minus zero equals zero, so a far end that holds it must not be told "the same".
+        unknown = part.absent or (part.mirror == 0.0 and math.copysign(1.0, part.mirror) < 0.0)
+        low, high = (-math.inf, math.inf) if unknown else (part.mirror, part.mirror)
+        if low < part.newer_least:
+            part.least, part.newer_least = min(part.least, low), low
+        if high > part.newer_most:
+            part.most, part.newer_most = max(part.most, high), high
+        part.last_least, part.last_most = low, high
+    loop.repeats += loop.sent_tick == signal.tick
+    loop.unsent = loop.waiting = loop.waiting_ask = False
+    loop.earlier_sent_tick, loop.sent_tick = loop.sent_tick, signal.tick
+    loop.sent_step, loop.sent_ms = signal.step, now_ms
+    note_frame(loop.window, signal.tick, asked, now_ms)
+
+
+def note_held(loop: Loop, seq: int) -> None:
+    """The loop's frame `seq` has arrived, so the far end holds nothing older."""
+    if seq < loop.newer_seq:
+        return
+    last = loop.window.next_seq - 1
+    for i in range(loop.signal.count):
+        part = loop.signal.components[i]
+        if seq == last:
+            part.least, part.most = part.last_least, part.last_most
         else:
-            loop.lag += (excess - loop.lag) * _SHARE_GAIN
-    loop.radio_busy = False
-    loop.done_ms = now_ms
+            part.least, part.most = part.newer_least, part.newer_most
+        part.newer_least, part.newer_most = part.last_least, part.last_most
+    loop.least_step = loop.sent_step if seq == last else loop.newer_step
+    loop.newer_step, loop.newer_seq = loop.sent_step, last
 
 
-def on_new_peer(loop: Loop) -> None:
-    """The receiver may have restarted, so the newest sample counts as unconfirmed and is due at once."""
-    loop.window.confirmed_tick = loop.stretch_seq = -1
-    loop.last_frame_ms = -math.inf
-    loop.radio_busy = False
-
-
-def _heartbeat_due_ms(loop: Loop) -> float:
-    # A receiver that had not heard of the stretch would take the longer silence for a dead link.
-    stretched = 0 <= loop.stretch_seq <= loop.window.confirmed_seq
-    return loop.last_frame_ms + loop.heartbeat_ms * (HEARTBEAT_STRETCH if stretched else 1)
-
-
-def _review_stretch(loop: Loop) -> None:
-    slow = loop.signal.tick >= _STRETCH_AFTER_STEPS and 5 * loop.signal.period_ms >= loop.heartbeat_ms
-    if not (slow and loop.may_stretch) or loop.window.loss < _STRETCH_UNTIL_LOSS:
-        loop.stretch_seq = -1
-    elif loop.stretch_seq < 0 and loop.window.loss > _STRETCH_FROM_LOSS:
-        loop.stretch_seq = loop.window.next_seq
-
-
-def _ask_is_due(window: Window, now_ms: float) -> bool:
-    if window.next_seq - window.last_ask_seq >= ASK_EVERY_FRAMES or window.last_ask_seq < 0:
-        return True
-    unanswered = window.fate[window.last_ask_seq % RING] >= TIMED_OUT
-    return now_ms - window.last_ask_ms >= (_ASK_AGAIN_MS if unanswered else ASK_EVERY_MS)
+def forget_far_end(loop: Loop) -> None:
+    """Nothing is known of what the far end holds, until a frame sent from now on has arrived."""
+    for i in range(len(loop.signal.components)):
+        part = loop.signal.components[i]
+        part.least = part.newer_least = -math.inf
+        part.most = part.newer_most = math.inf
+    loop.least_step = loop.newer_step = -1
+    loop.newer_seq = loop.window.next_seq

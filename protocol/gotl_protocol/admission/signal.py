@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gotl_protocol.flat import records
 
 MAX_COMPONENTS = 24
+"""Of a simulated signal, and of the settings that are given for each component. A daemon sizes each loop."""
 
 _SEEDING_MOVES = 8
 # The scale settles on the 0.3 quantile of the moves. A low quantile follows the noise and not the excursions.
@@ -19,6 +20,25 @@ _HUGE = 1e150  # statistics see values cut to this, so that no sum or ratio over
 
 @dataclass(slots=True)
 class Component:
+    number: float = 0.0  # as the app gave it: in a daemon it may be an integer of 64 bits
+    absent: bool = False  # the newest sample has a state or nothing here
+    ignored: bool = False  # it rides along, and is never the reason for a send
+    tolerance: float = 0.0
+    # With a tolerance it is rounded to a multiple of grain / per, which keeps decimals short.
+    grain: float = 0.0
+    per: float = 1.0
+    pending: float = 0.0  # what the far end would make of the record just written
+    mirror: float = 0.0  # and what it makes of the last one sent
+    # Whatever was lost, the far end holds a number between `least` and `most`. The second pair covers
+    # only the newer sends, and takes the place of the first when one of those is confirmed.
+    least: float = -math.inf
+    most: float = math.inf
+    newer_least: float = -math.inf
+    newer_most: float = math.inf
+    last_least: float = -math.inf  # and this pair covers the last send alone
+    last_most: float = math.inf
+
+    seen: bool = False
     x: float = 0.0
     previous: float = 0.0
     before_previous: float = 0.0
@@ -38,6 +58,7 @@ class Component:
 @dataclass(slots=True)
 class Signal:
     count: int = 0  # components in use
+    step: int = -1  # the app's
     tick: int = -1  # index of the newest sample; unlike the app's step, it never skips
     sample_ms: float = 0.0
     period_ms: float = 0.0
@@ -46,7 +67,7 @@ class Signal:
 
 
 def take(signal: Signal, x: list[float], count: int, now_ms: float) -> None:
-    """Take a sample: the first `count` items of `x`."""
+    """Take a sample: the first `count` items of `x`, less those of absent components."""
     signal.tick += 1
     if signal.tick > 0:
         gap_ms = now_ms - signal.sample_ms
@@ -56,9 +77,12 @@ def take(signal: Signal, x: list[float], count: int, now_ms: float) -> None:
     signal.sample_ms = now_ms
     for i in range(count):
         part = signal.components[i]
-        value = max(-_HUGE, min(x[i], _HUGE))
-        if count != signal.count:
-            _restart(part, value)
+        if part.absent:
+            continue
+        part.number = x[i]
+        value = max(-_HUGE, min(float(x[i]), _HUGE))
+        if not part.seen:
+            _begin(part, value)
         part.before_previous = part.previous
         part.previous = part.x
         part.x = value
@@ -82,10 +106,9 @@ def squared_deviation(signal: Signal) -> float:
     return total
 
 
-def _restart(part: Component, value: float) -> None:
+def _begin(part: Component, value: float) -> None:
     part.x = part.previous = part.sent = part.earlier_sent = part.centre = value
-    part.spread = part.scale = part.mean_move = 0.0
-    part.moves = part.scale_run = part.side_run = 0
+    part.seen = True
 
 
 def _track_scale(part: Component, tick: int) -> None:

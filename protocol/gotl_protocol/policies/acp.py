@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from gotl_protocol.admission.loop import Loop
 from gotl_protocol.decision import POLICY, Decision
 from gotl_protocol.flat import ints
-from gotl_protocol.window import ACKED, NO_SAMPLE, RING, outstanding
+from gotl_protocol.window import ACKED, RING, outstanding
 
 _AGE_BINS = 64
 _FIRST_EPOCH_MS = 1000.0
@@ -101,7 +101,7 @@ def _read_acks(state: AcpState, loop: Loop) -> None:
     window = loop.window
     for seq in range(max(state.acked_seq + 1, window.next_seq - RING), window.confirmed_seq + 1):
         slot = seq % RING
-        if window.fate[slot] != ACKED or window.tick[slot] == NO_SAMPLE:
+        if window.fate[slot] != ACKED:
             continue
         ack_ms = window.sent_ms[slot] + window.rtt_ms[slot]
         # ACP leaves out a gap that spans a lost frame.

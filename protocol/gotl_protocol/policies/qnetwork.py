@@ -16,7 +16,8 @@ from gotl_protocol.policies.observation.paper import (
     paper_state,
 )
 
-Infer = Callable[[list[float]], list[float]]
+Infer = Callable[[list[list[float]]], list[list[float]]]
+"""The outputs for a batch of observations, a row each."""
 
 EXTENDED, PAPER, PUBLISHED = range(3)
 # A card's observation: its code, and how many inputs and outputs the network has.
@@ -33,11 +34,21 @@ class QPolicy:
         self._trained_range = card.trained_range
         self._unit = card.unit
         self._infer = infer
-        self.inputs = [0.0] * inputs
+        self._inputs = inputs
+        self.ranks = self._observation == EXTENDED
+        """Whether its decisions have a worth. Otherwise it says yes or no."""
 
     def decide(self, loop: Loop, now_ms: float) -> Decision:
-        size = observe(self._observation, self._unit, loop, now_ms, self.inputs)
-        return choose(self._observation, self._infer(self.inputs), size > self._trained_range, loop)
+        return self.decide_all([loop], now_ms)[0]
+
+    def decide_all(self, loops: list[Loop], now_ms: float) -> list[Decision]:
+        """One call of the network. It keeps no state, so one instance can serve every loop."""
+        kind, rows = self._observation, [[0.0] * self._inputs for _ in loops]
+        sizes = [observe(kind, self._unit, loop, now_ms, row) for loop, row in zip(loops, rows, strict=True)]
+        return [
+            choose(kind, q, size > self._trained_range, loop)
+            for q, size, loop in zip(self._infer(rows), sizes, loops, strict=True)
+        ]
 
 
 def observe(observation: int, unit: float, loop: Loop, now_ms: float, inputs: list[float]) -> float:
@@ -57,4 +68,5 @@ def choose(observation: int, q: list[float], out_of_range: bool, loop: Loop) -> 
     asking = q[2] if observation == EXTENDED else q[1]
     if not math.isfinite(q[0] + q[1] + asking):
         return fallback(loop.signal)
-    return Decision(max(q[1], asking) > q[0], asking >= q[1], 0.0, OUT_OF_RANGE if out_of_range else POLICY)
+    worth = max(q[1], asking) - q[0]
+    return Decision(worth > 0.0, asking >= q[1], 0.0, OUT_OF_RANGE if out_of_range else POLICY, worth)

@@ -6,10 +6,11 @@ an ACK; zero asks on every frame. A `level` is in the signal's units, one for ea
 
 from dataclasses import dataclass, field
 
-from gotl_protocol.admission.loop import ASK_EVERY_MS, Loop
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.decision import POLICY, Decision
 from gotl_protocol.flat import floats
+from gotl_protocol.path.path import ASK_EVERY_MS
 from gotl_protocol.rng import Rng, uniform
 
 _REDRAW_STEPS = 100

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from gotl_protocol.admission.loop import Loop
 from gotl_protocol.control import HISTORY_STEPS, MAX_STATES, Controller, act, receive
 from gotl_protocol.flat import floats
-from gotl_protocol.window import ACKED, CONFIRMED, IN_FLIGHT, NO_SAMPLE, RING, Window
+from gotl_protocol.window import ACKED, CONFIRMED, IN_FLIGHT, RING, Window
 
 KEPT_FRAMES = 32
 _LONGEST_REPLAY = HISTORY_STEPS // 4
@@ -47,7 +47,7 @@ def follow(twin: Twin, loop: Loop) -> None:
         slot = seq % RING
         confirmed = window.fate[slot] == ACKED or window.fate[slot] == CONFIRMED
         trusted = window.fate[slot] == IN_FLIGHT and not window.asked[slot]
-        if (confirmed or trusted) and window.tick[slot] != NO_SAMPLE:
+        if confirmed or trusted:
             rtt_ms = window.rtt_ms[slot] if window.rtt_ms[slot] > 0.0 else window.srtt_ms
             arrival = arrival_step(loop, seq, rtt_ms / 2)
             if confirmed or arrival < signal.tick:

@@ -14,7 +14,7 @@ from gotl_protocol.decision import Decision
 from gotl_protocol.flat import floats, ints
 from gotl_protocol.policies.rules import answer
 from gotl_protocol.policies.twin import KEPT_FRAMES, Twin, follow, rewind, suppose
-from gotl_protocol.window import IN_FLIGHT, NO_SAMPLE, RING
+from gotl_protocol.window import IN_FLIGHT, RING
 
 _WEIGHED_FRAMES = 3
 _RECENT_FRAMES = 100
@@ -70,7 +70,7 @@ def _find_flying(rule: Vou, loop: Loop) -> int:
     window, count = loop.window, 0
     oldest = max(rule.twin.fed_seq + 1, window.next_seq - KEPT_FRAMES)
     for seq in range(window.next_seq - 1, oldest - 1, -1):
-        if window.fate[seq % RING] == IN_FLIGHT and window.tick[seq % RING] != NO_SAMPLE:
+        if window.fate[seq % RING] == IN_FLIGHT:
             if count < _WEIGHED_FRAMES:
                 rule.outlook.seq[count] = seq
             count += 1

@@ -6,9 +6,9 @@ in periods or round trips. Of a vector, the network sees the component that is m
 
 import math
 
-from gotl_protocol.admission.loop import ASK_EVERY_MS, Loop
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.admission.signal import Signal
-from gotl_protocol.window import RING, TIMED_OUT
+from gotl_protocol.path.path import ASK_EVERY_MS
 
 INPUT_NAMES = (
     # x
@@ -80,17 +80,17 @@ def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     inputs[23] = (window.recent_loss - window.loss) * 5
 
     # A link that makes no reports leaves these at zero.
-    inputs[24] = loop.hold - 1.0
+    inputs[24] = window.hold - 1.0
     inputs[25] = float(loop.radio_busy)
-    inputs[26] = (math.sqrt(loop.contention) * 3 - 1.5) * loop.hold
-    inputs[27] = (loop.lag * 2 - 1.5) * loop.hold
-    inputs[28] = loop.excess
-    timed = loop.least_service_ms < math.inf
-    inputs[29] = _in_periods(loop.least_service_ms, signal) if timed else 0.0
+    inputs[26] = (math.sqrt(window.contention) * 3 - 1.5) * window.hold
+    inputs[27] = (window.lag * 2 - 1.5) * window.hold
+    inputs[28] = window.excess
+    timed = window.least_service_ms < math.inf
+    inputs[29] = _in_periods(window.least_service_ms, signal) if timed else 0.0
 
     confirmed = window.confirmed_tick >= loop.sent_tick
     inputs[30] = inputs[4] if confirmed else _squash(abs(part.x - part.earlier_sent) * per_scale) - 1.5
-    inputs[31] = float(window.fate[(window.next_seq - 1) % RING] >= TIMED_OUT)
+    inputs[31] = float(window.last_lost)
     return change
 
 
@@ -98,7 +98,7 @@ def _most_urgent(signal: Signal, monitor: bool) -> int:
     chosen, most = 0, 0.0
     for i in range(signal.count):
         part = signal.components[i]
-        if part.scale > 0.0:
+        if part.scale > 0.0 and not (part.absent or part.ignored):
             urgency = (abs(part.x - part.sent) + (0.0 if monitor else abs(part.level))) / (
                 part.spread + part.scale
             )

@@ -4,7 +4,7 @@ import math
 
 from gotl_protocol.admission.loop import Loop
 from gotl_protocol.admission.signal import squared_deviation
-from gotl_protocol.window import ACKED, NO_SAMPLE, RING
+from gotl_protocol.window import ACKED, RING
 
 TAG_STEPS = 10
 THROUGHPUT_STEPS = 100
@@ -37,8 +37,6 @@ def paper_state(loop: Loop, unit: float = 1.0, late_acks: bool = False) -> tuple
     acked, total_rtt_ms = 0, 0.0
     for seq in range(window.next_seq - 1, max(0, window.next_seq - RING) - 1, -1):
         slot = seq % RING
-        if window.tick[slot] == NO_SAMPLE:
-            continue
         age = tick - window.tick[slot]
         if age > THROUGHPUT_STEPS:
             break

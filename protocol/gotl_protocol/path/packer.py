@@ -1,0 +1,253 @@
+"""Fills frames from the loops' slots, in order of worth for each byte, and sets the price that admits them.
+
+For each sample, call `take_sample`; if `needs_policy`, then `brief` and ask it; and give the decision to
+`admit`. After the last of the samples written together, after a report, and at `next_due_ms`:
+
+    review, and then for as long as `choose` finds something: write_chosen, wants_ack, on_sent, commit
+"""
+
+import math
+from dataclasses import dataclass
+
+from gotl_protocol.admission.guard import take_token
+from gotl_protocol.admission.loop import (
+    ADMITTED,
+    URGENT,
+    Loop,
+    has_come_to_rest,
+    note_held,
+    note_sent,
+    settle,
+)
+from gotl_protocol.decision import Decision
+from gotl_protocol.flat import ints
+from gotl_protocol.path.flight import FRAMES, expire, next_news, next_timeout_ms
+from gotl_protocol.path.path import FREE, Path, bare_at_ms, open_at_ms, room_bytes, show, wants_report
+from gotl_protocol.window import CONFIRMED, note_fate
+from gotl_protocol.wire.records import Writer, clear, size_bits, write_record
+from gotl_protocol.wire.sizes import FRAME_BYTES
+
+LOOPS = 512
+ITEMS = 4096
+
+_SWEEP_MS = 50.0
+_LOWEST_PRICE = -12.0
+
+
+@dataclass(slots=True)
+class Packer:
+    """A daemon sizes the lists: those of loops hold one more than it has, and those of items a few frames'."""
+
+    # Loops with an admitted sample, the first `chosen` of them for the next frame; and those with another.
+    ready_count: int = 0
+    chosen: int = 0
+    ready: list[int] = ints(LOOPS)
+    parked_count: int = 0
+    parked: list[int] = ints(LOOPS)
+    swept_ms: float = -math.inf
+    priced_ms: float = -math.inf
+    urgent: bool = False
+    first_due_ms: float = math.inf
+    # What the frames in flight carry: frame `seq` has the items from `first_item[seq % FRAMES]` to `end_item`.
+    item_count: int = 0
+    first_item: list[int] = ints(FRAMES)
+    end_item: list[int] = ints(FRAMES)
+    item_loop: list[int] = ints(ITEMS)
+    item_seq: list[int] = ints(ITEMS)  # in the loop's own count of frames
+    item_tick: list[int] = ints(ITEMS)
+
+
+def bar(path: Path) -> float:
+    """The worth from which a sample is admitted. On a contention radio the model sees the load, and counts it."""
+    return max(path.price, 0.0) if path.contended else path.price
+
+
+def needs_policy(path: Path, loop: Loop) -> bool:
+    """A model that ranks is not asked while the link has room, nor about a sample that is no news."""
+    return not loop.ranked or (loop.unsent and bar(path) > FREE)
+
+
+def brief(path: Path, loop: Loop) -> None:
+    show(path, loop.window)
+    loop.radio_busy = path.radio.busy_seq >= 0
+
+
+def admit(
+    path: Path, packer: Packer, loops: list[Loop], index: int, decision: Decision, now_ms: float
+) -> int:
+    """Return the reason. The loop's `waiting` says whether the sample is admitted."""
+    reason = settle(loops[index], decision, bar(path), now_ms)
+    enlist(packer, loops, index)
+    return reason
+
+
+def resend(packer: Packer, loops: list[Loop], index: int, now_ms: float) -> None:
+    """Send the newest sample whatever it is worth, as soon as the user's cap allows."""
+    loop = loops[index]
+    loop.unsent, loop.worth = True, max(loop.worth, ADMITTED) if loop.waiting else ADMITTED
+    if not loop.waiting and take_token(loop.guard, False, now_ms):
+        loop.waiting, loop.send_at_ms = True, now_ms
+    enlist(packer, loops, index)
+
+
+def enlist(packer: Packer, loops: list[Loop], index: int) -> None:
+    """Call it again for a loop that is no longer blocked."""
+    loop = loops[index]
+    if loop.waiting and not loop.blocked:
+        packer.urgent = packer.urgent or loop.worth >= URGENT
+        packer.first_due_ms = min(packer.first_due_ms, loop.send_at_ms)
+        if not loop.listed:
+            loop.listed, packer.ready[packer.ready_count] = True, index
+            packer.ready_count += 1
+    elif loop.unsent and not loop.parked:
+        loop.parked, packer.parked[packer.parked_count] = True, index
+        packer.parked_count += 1
+
+
+def next_fate(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
+    """Tell the loops of a frame whose fate has changed, and return its number. Call it until it gives -1."""
+    flight = path.flight
+    expire(flight, now_ms)
+    seq = next_news(flight)
+    if seq < 0:
+        return seq
+    fate, rtt_ms, ring = flight.fate[seq % FRAMES], flight.rtt_ms[seq % FRAMES], len(packer.item_loop)
+    first = max(packer.first_item[seq % FRAMES], packer.item_count - ring)
+    for item in range(first, packer.end_item[seq % FRAMES]):
+        index, own_seq = packer.item_loop[item % ring], packer.item_seq[item % ring]
+        loop = loops[index]
+        note_fate(loop.window, own_seq, packer.item_tick[item % ring], fate, rtt_ms)
+        if fate <= CONFIRMED:
+            note_held(loop, own_seq)
+        elif path.guarded and own_seq == loop.window.next_seq - 1:
+            _repair(path, packer, loops, index, now_ms)
+    return seq
+
+
+def review(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> None:
+    """Move the price, and admit the samples that have become worth it or that a signal has come to rest on."""
+    if now_ms - packer.swept_ms < _SWEEP_MS:
+        return
+    packer.swept_ms = now_ms
+    if packer.ready_count == 0 and open_at_ms(path, False, now_ms) <= now_ms:
+        path.price = path.price - 0.3 if path.price > _LOWEST_PRICE and packer.parked_count > 0 else FREE
+    count, packer.parked_count = packer.parked_count, 0
+    for at in range(count):
+        index = packer.parked[at]
+        loop = loops[index]
+        loop.parked = False
+        if loop.unsent and not loop.waiting:
+            if loop.worth >= ADMITTED or has_come_to_rest(loop, now_ms):
+                resend(packer, loops, index, now_ms)
+            elif loop.worth > FREE and loop.worth >= bar(path) and take_token(loop.guard, False, now_ms):
+                loop.waiting, loop.send_at_ms = True, now_ms
+        if not loop.blocked:
+            enlist(packer, loops, index)
+
+
+def choose(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
+    """Put the loops for the next frame first in `ready`, in rising order, and return how many they are."""
+    packer.chosen = 0
+    if packer.ready_count == 0 or now_ms < packer.first_due_ms:
+        return 0
+    if open_at_ms(path, packer.urgent, now_ms) > now_ms:
+        if not path.contended and now_ms - packer.priced_ms >= _SWEEP_MS / 2:
+            path.price, packer.priced_ms = max(path.price + 0.1, _LOWEST_PRICE / 2), now_ms
+        return 0
+    _tidy(packer, loops)
+    ranks = [(-_merit(loops[packer.ready[at]], now_ms), packer.ready[at]) for at in range(packer.ready_count)]
+    ranks.sort()
+    spare_bits = 8 * (room_bytes(path) - FRAME_BYTES)
+    for at in range(len(ranks)):
+        loop = loops[ranks[at][1]]
+        if at == packer.chosen and loop.send_at_ms <= now_ms and (at == 0 or loop.bits <= spare_bits):
+            spare_bits -= loop.bits
+            packer.chosen += 1
+        packer.ready[at] = ranks[at][1]
+    picked = sorted([packer.ready[at] for at in range(packer.chosen)])
+    for at in range(packer.chosen):
+        packer.ready[at] = picked[at]
+    return packer.chosen
+
+
+def write_chosen(
+    path: Path, packer: Packer, loops: list[Loop], writer: Writer, used_bytes: int, now_ms: float
+) -> None:
+    """Write as many as fit after `used_bytes` of the frame. One that no frame holds becomes the host's."""
+    clear(writer)
+    written = 0
+    for at in range(packer.chosen):
+        index = packer.ready[at]
+        loop = loops[index]
+        if loop.by_host or loop.blocked or not loop.waiting:
+            continue
+        word, bits, doubles, before = writer.word, writer.bits, writer.double_count, size_bits(writer)
+        write_record(writer, loop, index, now_ms)
+        loop.bits = size_bits(writer) - before
+        if size_bits(writer) > 8 * (path.max_frame_bytes - used_bytes):
+            writer.word, writer.bits, writer.double_count = word, bits, doubles
+            loop.by_host = loop.bits > 8 * (path.max_frame_bytes - FRAME_BYTES) - 64
+            break
+        packer.ready[at], packer.ready[written] = packer.ready[written], index
+        written += 1
+    packer.chosen = written
+
+
+def wants_ack(path: Path, packer: Packer, loops: list[Loop], size_bytes: int, now_ms: float) -> bool:
+    for at in range(packer.chosen):
+        loop = loops[packer.ready[at]]
+        # Off the radio, a model's wish counts for nothing: the path knows best what reports it needs.
+        if loop.waiting_ask and (path.contended or not loop.ranked):
+            return True
+    return wants_report(path, size_bytes, now_ms)
+
+
+def commit(packer: Packer, loops: list[Loop], seq: int, asked: bool, now_ms: float) -> None:
+    """The records written have gone out as frame `seq`. Call it for every frame, with none chosen if need be."""
+    packer.first_item[seq % FRAMES], ring = packer.item_count, len(packer.item_loop)
+    for at in range(packer.chosen):
+        loop, slot = loops[packer.ready[at]], packer.item_count % ring
+        packer.item_loop[slot], packer.item_seq[slot] = packer.ready[at], loop.window.next_seq
+        packer.item_tick[slot] = loop.signal.tick
+        packer.item_count += 1
+        note_sent(loop, asked, now_ms)
+    packer.end_item[seq % FRAMES] = packer.item_count
+    packer.chosen = 0
+    _tidy(packer, loops)
+
+
+def next_due_ms(path: Path, packer: Packer, now_ms: float) -> float:
+    """When to look again, if nothing else happens first."""
+    due_ms = min(bare_at_ms(path, now_ms), next_timeout_ms(path.flight))
+    if packer.ready_count > 0:
+        due_ms = min(due_ms, max(packer.first_due_ms, open_at_ms(path, packer.urgent, now_ms)))
+    if packer.parked_count > 0 or path.price > FREE:
+        due_ms = min(due_ms, packer.swept_ms + _SWEEP_MS)
+    return due_ms
+
+
+def _repair(path: Path, packer: Packer, loops: list[Loop], index: int, now_ms: float) -> None:
+    """The last frame that carried the loop is lost. A next sample that comes soon will make up for it."""
+    loop = loops[index]
+    if loop.ranked and not loop.monitor and path.contended:
+        loop.unsent, loop.worth = True, loop.worth if loop.waiting else FREE
+        enlist(packer, loops, index)
+    else:
+        resend(packer, loops, index, now_ms)
+
+
+def _merit(loop: Loop, now_ms: float) -> float:
+    if loop.send_at_ms > now_ms:
+        return -math.inf
+    if loop.worth >= ADMITTED:
+        return loop.worth + min(now_ms - loop.sent_ms, 1e5)  # the longest unsent first
+    return loop.worth - math.log(loop.bits / 72)
+
+
+def _tidy(packer: Packer, loops: list[Loop]) -> None:
+    """Take out of `ready` the loops that no longer wait."""
+    count, packer.ready_count = packer.ready_count, 0
+    packer.urgent, packer.first_due_ms = False, math.inf
+    for at in range(count):
+        loops[packer.ready[at]].listed = False
+        enlist(packer, loops, packer.ready[at])
