@@ -10,7 +10,7 @@
 static const char FIRMWARE[] = "gotl bridge " GOTL_VERSION;
 
 enum {
-    PROTOCOL_VERSION = 1,
+    PROTOCOL_VERSION = 2,
     SLOTS = 16,
     HOST_SILENCE_US = 2000000,
     MAX_SLEEP_US = 100000,
@@ -22,21 +22,21 @@ enum {
 
 enum { HELLO = 0x01, CONFIGURE, SEND, POLL };
 enum { INFO = 0x81, CONFIGURED, DONE, STATUS, RECEIVED };
+/* The least lengths. Whatever follows is a later version's, and is skipped. */
 enum {
     HELLO_BYTES = 2,
-    CONFIGURE_BYTES = 11,
-    SEND_HEAD_BYTES = 7,
+    CONFIGURE_BYTES = 12,
+    SEND_HEAD_BYTES = 5,
     POLL_BYTES = 2,
     INFO_HEAD_BYTES = 13,
-    RECEIVED_HEAD_BYTES = 4,
+    RECEIVED_HEAD_BYTES = 5,
 };
 
-/* In the order of the status message. The first six are also the outcomes of a frame. */
+/* In the order of the status message. The first five are also the outcomes of a frame. */
 typedef enum {
     SENT,
     NO_ACK,
     CHANNEL_BUSY,
-    REPLACED,
     QUEUE_FULL,
     RADIO_FAULTS,
     RETRIES,
@@ -50,9 +50,7 @@ typedef enum {
 
 typedef struct {
     uint16_t destination;
-    uint16_t loop;
     uint8_t id;
-    bool replaceable;
     uint8_t length;
     uint8_t payload[MAC_MAX_PAYLOAD_BYTES];
 } slot;
@@ -102,10 +100,11 @@ static void tell_done(uint8_t id, counter outcome, uint8_t attempts)
 
 static void tell_status(uint8_t token)
 {
-    uint8_t message[2 + sizeof counters + SLOTS] = {STATUS, token};
+    uint8_t message[3 + sizeof counters + SLOTS] = {STATUS, token};
     size_t length = 2;
     for (size_t i = 0; i < COUNTERS; i++, length += 4)
         put32(message + length, counters[i]);
+    message[length++] = (uint8_t)queue_length;
     for (size_t place = 0; place < queue_length; place++)
         message[length++] = queued(place)->id;
     tell_host(message, length);
@@ -120,48 +119,31 @@ static void configure(const uint8_t *message)
         .power_dbm = (int8_t)message[6],
     };
     uint32_t baud = get32(message + 7);
+    uint8_t retries = message[11];
     bool accepted = settings.channel >= 11 && settings.channel <= 26 && settings.pan != MAC_BROADCAST
                     && settings.address <= MAC_MAX_ADDRESS && settings.power_dbm >= -24
-                    && settings.power_dbm <= 7 && (baud == BOOT_BAUD || baud == 230400 || baud == 460800);
+                    && settings.power_dbm <= 7 && (baud == BOOT_BAUD || baud == 230400 || baud == 460800)
+                    && retries <= MAC_MAX_RETRIES;
     if (accepted) {
         configured = true;
         queue_length = 0;
         next_baud = baud;
-        mac_start(&radio, &settings);
+        mac_start(&radio, &settings, retries);
     }
     uint8_t answer[] = {CONFIGURED, accepted};
     tell_host(answer, sizeof answer);
 }
 
-/* The slot for a new frame: that of the waiting sample it replaces, or the next free one. */
-static slot *find_slot(uint16_t destination, uint16_t loop, bool replaceable)
+static void enqueue(const uint8_t *message)
 {
-    for (size_t place = radio.phase == MAC_IDLE ? 0 : 1; replaceable && place < queue_length; place++) {
-        slot *old = queued(place);
-        if (old->replaceable && old->loop == loop && old->destination == destination) {
-            tell_done(old->id, REPLACED, 0);
-            return old;
-        }
-    }
-    return queue_length < SLOTS ? queued(queue_length++) : NULL;
-}
-
-static void enqueue(const uint8_t *message, size_t length)
-{
-    uint8_t id = message[1];
-    uint16_t destination = get16(message + 2);
-    uint16_t loop = get16(message + 4);
-    bool replaceable = message[6] != 0;
-    slot *frame = find_slot(destination, loop, replaceable);
-    if (frame == NULL) {
-        tell_done(id, QUEUE_FULL, 0);
+    if (queue_length == SLOTS) {
+        tell_done(message[1], QUEUE_FULL, 0);
         return;
     }
-    frame->id = id;
-    frame->destination = destination;
-    frame->loop = loop;
-    frame->replaceable = replaceable;
-    frame->length = (uint8_t)(length - SEND_HEAD_BYTES);
+    slot *frame = queued(queue_length++);
+    frame->id = message[1];
+    frame->destination = get16(message + 2);
+    frame->length = message[4];
     memcpy(frame->payload, message + SEND_HEAD_BYTES, frame->length);
 }
 
@@ -169,27 +151,30 @@ static bool is_well_formed(const uint8_t *message, size_t length)
 {
     switch (message[0]) {
     case HELLO:
-        return length == HELLO_BYTES;
+        return length >= HELLO_BYTES;
     case CONFIGURE:
-        return length == CONFIGURE_BYTES;
+        return length >= CONFIGURE_BYTES;
     case SEND:
-        return length > SEND_HEAD_BYTES && length <= SEND_HEAD_BYTES + MAC_MAX_PAYLOAD_BYTES;
+        return length > SEND_HEAD_BYTES && message[4] > 0 && message[4] <= MAC_MAX_PAYLOAD_BYTES
+               && message[4] <= length - SEND_HEAD_BYTES;
     case POLL:
-        return length == POLL_BYTES;
+        return length >= POLL_BYTES;
     default:
         return false;
     }
 }
 
-static void obey(const uint8_t *message, size_t length)
+static void obey(const uint8_t *message)
 {
-    host_heard_us = board_now_us();
+    /* A host that only says hello cannot hear us, and must find us back at the boot rate. */
+    if (message[0] != HELLO)
+        host_heard_us = board_now_us();
     if (message[0] == CONFIGURE)
         configure(message);
     else if (message[0] == HELLO || !configured)
         tell_info();
     else if (message[0] == SEND)
-        enqueue(message, length);
+        enqueue(message);
     else
         tell_status(message[1]);
 }
@@ -202,7 +187,7 @@ static bool serve_host(void)
     for (size_t i = 0; i < count; i++) {
         int length = deframe(&from_host, bytes[i]);
         if (length > 0 && is_well_formed(from_host.message, (size_t)length))
-            obey(from_host.message, (size_t)length);
+            obey(from_host.message);
         else if (length != DEFRAME_NOTHING)
             counters[SERIAL_ERRORS]++;
     }
@@ -221,6 +206,7 @@ static void pass_on(const uint8_t *frame, size_t length, int8_t rssi_dbm)
     message[0] = RECEIVED;
     put16(message + 1, source);
     message[3] = (uint8_t)rssi_dbm;
+    message[4] = (uint8_t)(length - MAC_HEADER_BYTES);
     memcpy(message + RECEIVED_HEAD_BYTES, frame + MAC_HEADER_BYTES, length - MAC_HEADER_BYTES);
     counters[FRAMES_RECEIVED]++;
     tell_host(message, RECEIVED_HEAD_BYTES + length - MAC_HEADER_BYTES);

@@ -16,7 +16,6 @@ enum {
     MIN_EXPONENT = 3,
     MAX_EXPONENT = 5,
     MAX_BACKOFFS = 4,
-    MAX_RETRIES = 3,
 };
 
 enum {
@@ -66,10 +65,11 @@ static mac_result finish(mac *m, mac_result result)
     return result;
 }
 
-void mac_start(mac *m, const radio_settings *settings)
+void mac_start(mac *m, const radio_settings *settings, uint8_t retries)
 {
     memset(m, 0, sizeof *m);
     m->settings = *settings;
+    m->retries = retries;
     board_radio_start(settings);
     /* Nodes that sample in step must not back off in step, even if their noise is poor. */
     m->random = board_radio_noise() ^ (uint32_t)board_eui64() ^ (uint32_t)settings->address << 16;
@@ -79,7 +79,8 @@ void mac_start(mac *m, const radio_settings *settings)
 
 void mac_send(mac *m, uint16_t destination, const uint8_t *payload, size_t length)
 {
-    put16(m->frame, destination == MAC_BROADCAST ? CONTROL_DATA : CONTROL_DATA | CONTROL_ACK_REQUEST);
+    bool wants_ack = m->retries > 0 && destination != MAC_BROADCAST;
+    put16(m->frame, wants_ack ? CONTROL_DATA | CONTROL_ACK_REQUEST : CONTROL_DATA);
     m->frame[AT_SEQUENCE] = ++m->sequence;
     put16(m->frame + AT_PAN, m->settings.pan);
     put16(m->frame + AT_DESTINATION, destination);
@@ -125,7 +126,7 @@ mac_result mac_step(mac *m)
         board_radio_start(&m->settings);
         return finish(m, MAC_RADIO_FAULT);
     case MAC_AWAIT_ACK:
-        if (m->attempts > MAX_RETRIES)
+        if (m->attempts > m->retries)
             return finish(m, MAC_NO_ACK);
         m->backoffs = 0;
         back_off(m, 0);
@@ -165,5 +166,6 @@ mac_kind mac_receive(mac *m, const uint8_t *frame, size_t length, uint16_t *sour
     if (!for_us || get16(frame + AT_PAN) != m->settings.pan)
         return MAC_FOREIGN;
     *source = get16(frame + AT_SOURCE);
-    return is_duplicate(m, *source, frame[AT_SEQUENCE]) ? MAC_DUPLICATE : MAC_DATA;
+    /* Only a frame that asks for an ACK is ever sent twice. */
+    return frame[0] & CONTROL_ACK_REQUEST && is_duplicate(m, *source, frame[AT_SEQUENCE]) ? MAC_DUPLICATE : MAC_DATA;
 }

@@ -8,6 +8,7 @@
 #define MAC_MAX_PAYLOAD_BYTES (RADIO_MAX_BYTES - MAC_HEADER_BYTES)
 #define MAC_MAX_ADDRESS 0xFFFD
 #define MAC_BROADCAST 0xFFFF
+#define MAC_MAX_RETRIES 3
 #define MAC_RECENT_FRAMES 32
 
 typedef enum { MAC_PENDING, MAC_SENT, MAC_NO_ACK, MAC_CHANNEL_BUSY, MAC_RADIO_FAULT } mac_result;
@@ -28,6 +29,7 @@ typedef struct {
     uint32_t wait_from_us;
     uint32_t wait_us; /* when idle, the gap that must follow the last frame */
     uint32_t random;
+    uint8_t retries;
     uint8_t sequence;
     uint8_t backoffs;
     uint8_t attempts; /* transmissions of the current frame, or of the last one */
@@ -38,8 +40,8 @@ typedef struct {
     mac_recent recent[MAC_RECENT_FRAMES];
 } mac;
 
-/* Starts the radio and forgets any frame in progress. */
-void mac_start(mac *m, const radio_settings *settings);
+/* Starts the radio and forgets any frame in progress. Without retries, frames ask for no ACK. */
+void mac_start(mac *m, const radio_settings *settings, uint8_t retries);
 
 /* Only when idle. mac_step then returns MAC_PENDING until it returns the frame's result, once. */
 void mac_send(mac *m, uint16_t destination, const uint8_t *payload, size_t length);

@@ -184,7 +184,7 @@ async def test_two_loops_share_one_serial_radio(rig):
         for loop in (1, 2):
             app.ask({"loop": loop, "x": loop})
             assert listener.until(loop=loop)[-1]["x"] == [loop]
-        assert "fake bridge 1" in run_gotl("status", "--socket", sensor.socket).stdout
+        assert "gotl radio" in run_gotl("status", "--socket", sensor.socket).stdout
         sensor.stop()
         receiver.wait_state("stopped", 2)
 

@@ -116,15 +116,15 @@ def test_a_radio_that_stops_reading_neither_blocks_nor_spins(site, witness):
 
 def test_five_times_what_the_radio_carries_builds_no_queue(site):
     radio = site.radios["sensor"]
-    radio.airtime_s = 0.025
+    radio.take_ms(25)
     before = site.sensor.loop()
     with watched(site.sensor, site.receiver, rate_hz=200) as witness:
         flows(witness)
         longest = 0
         while witness.counts["sent"] < 400:
-            longest = max(longest, len(radio.queue))
-            time.sleep(0.005)
-    radio.airtime_s = 0.0
+            longest = max(longest, site.sensor.status()["link"]["pending"])
+            time.sleep(0.05)
+    radio.take_ms(0.01)
     assert longest <= 4
     wait_for(lambda: site.receiver.loop()["step"] == site.sensor.loop()["step"])
     after = site.sensor.loop()

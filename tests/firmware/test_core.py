@@ -12,7 +12,7 @@ from gotl_protocol.radio import bridge
 from gotl_protocol.radio.bridge import Configure, Configured, Done, Hello, Outcome, Poll, Received, Send
 from gotl_protocol.radio.framing import enframe
 
-SETTINGS = Configure(channel=26, pan=0xABCD, address=1, power_dbm=0, baud=115200)
+SETTINGS = Configure(channel=26, pan=0xABCD, address=1, power_dbm=0, baud=115200, retries=3)
 UNIT_US, CCA_US = 320, 128
 
 
@@ -24,8 +24,8 @@ def board(boot):
     return board
 
 
-def sample(id_, loop=1, destination=9, replaceable=True):
-    return Send(id_, destination, loop, replaceable, bytes([id_]) * 20)
+def sample(id_, destination=9):
+    return Send(id_, destination, bytes([id_]) * 20)
 
 
 def on_air(payload, source=9, sequence=0, pan=0xABCD, destination=1, control=0x8861):
@@ -39,7 +39,7 @@ def airtime_us(payload_bytes):
 def test_it_announces_itself_and_sends_nothing_until_configured(boot):
     board = boot()
     board.tell(Hello(version=99), sample(1), Poll(0), run_us=50_000)
-    info = bridge.Info(1, False, 1, 16, 0x00124B0001020304, f"gotl bridge {version('gotl')}".encode())
+    info = bridge.Info(2, False, 1, 16, 0x00124B0001020304, f"gotl bridge {version('gotl')}".encode())
     assert board.answers() == [info] * 4
     assert not board.take("transmit")
     board.tell(SETTINGS, Hello())
@@ -53,6 +53,7 @@ def test_it_accepts_exactly_the_settings_that_the_host_allows(board):
         "address": (range(bridge.MAX_ADDRESS + 1), (0, 0xFFFD, 0xFFFE)),
         "pan": (range(bridge.BROADCAST), (0, 0xFFFE, 0xFFFF)),
         "baud": (bridge.BAUDS, (0, 9600, *bridge.BAUDS, 921600)),
+        "retries": (bridge.RETRIES, (0, 3, 4)),
     }
     for name, (allowed, values) in limits.items():
         for value in values:
@@ -81,7 +82,7 @@ def test_without_a_host_it_stops_the_radio_and_returns_to_the_boot_rate(board):
 
 def test_the_longest_frame_goes_out_with_a_standard_header(board):
     payload = bytes(range(116))
-    board.tell(Send(7, 0x0203, 1, False, payload), run_us=10_000)
+    board.tell(Send(7, 0x0203, payload), run_us=10_000)
     [(_, frame)] = board.take("transmit")
     frame = bytes.fromhex(frame)
     assert frame == on_air(payload, source=1, sequence=frame[2], destination=0x0203)
@@ -118,8 +119,20 @@ def test_nodes_that_sample_in_step_do_not_back_off_in_step(boot):
     assert 10 < len(starts[0] & starts[1]) < 45  # one in eight, by chance
 
 
-@pytest.mark.parametrize(("lost", "outcome", "attempts"), [(3, Outcome.SENT, 4), (4, Outcome.NO_ACK, 4)])
-def test_a_frame_is_tried_four_times(board, lost, outcome, attempts):
+def test_without_retries_a_frame_asks_for_no_ack_and_is_reported_as_it_ends(board):
+    board.tell(replace(SETTINGS, retries=0), sample(1), run_us=10_000)
+    [(began_us, frame)], (reported_us, _) = board.take("transmit"), board.events[-1][1:]
+    assert frame.startswith("4188")
+    assert reported_us - began_us == airtime_us(20)
+    assert board.answers()[1:] == [Done(1, Outcome.SENT, 1)]
+
+
+@pytest.mark.parametrize("retries", [1, 3])
+@pytest.mark.parametrize("outcome", [Outcome.SENT, Outcome.NO_ACK])
+def test_a_frame_is_retried_as_often_as_the_host_chose(board, retries, outcome):
+    board.tell(replace(SETTINGS, retries=retries))
+    board.answers()
+    lost, attempts = retries + (outcome == Outcome.NO_ACK), retries + 1
     board.do("lost_acks", lost)
     board.do("busy_assessments", 4)
     board.tell(sample(1), run_us=100_000)
@@ -128,12 +141,12 @@ def test_a_frame_is_tried_four_times(board, lost, outcome, attempts):
     for (before, _), (after, _) in pairwise(sent):
         assert (after - before - airtime_us(20) - 864 - CCA_US) / UNIT_US in range(8)
     assert board.answers() == [Done(1, outcome, attempts)]
-    assert board.counters() == {bridge.COUNTER_NAMES[outcome]: 1, "retries": 3}
+    assert board.counters() == {bridge.COUNTER_NAMES[outcome]: 1, "retries": retries}
 
 
 def test_frames_keep_the_gap_between_them(board):
     for _ in range(5):
-        board.tell(*(sample(number, loop=number) for number in range(16)), run_us=200_000)
+        board.tell(*(sample(number) for number in range(16)), run_us=200_000)
     gaps = [after[0] - before[0] - airtime_us(20) - 544 for before, after in pairwise(board.take("transmit"))]
     assert min(gaps) == 640 + CCA_US
 
@@ -151,24 +164,17 @@ def test_only_its_own_ack_counts_even_behind_a_data_frame(board, offset, attempt
     assert board.answers() == [Received(9, -60, b"between"), Done(1, Outcome.SENT, attempts)]
 
 
-def test_a_newer_sample_takes_the_place_of_its_loops_waiting_one(board):
-    board.tell(sample(1))
-    others = [sample(3, loop=2), sample(4, replaceable=False), sample(5, destination=8)]
-    board.tell(sample(2), *others, sample(6), Poll(0), run_us=100_000)
-    replaced, status, *rest = board.answers()
-    assert replaced == Done(2, Outcome.REPLACED, 0)
-    assert list(status.held) == [done.id for done in rest] == [1, 6, 3, 4, 5]
-    assert [bytes.fromhex(frame)[-1] for _, frame in board.take("transmit")] == [1, 6, 3, 4, 5]
-
-
-def test_a_full_queue_refuses_frames_but_still_replaces(board):
-    board.tell(*(sample(number, loop=number) for number in range(17)), sample(20, loop=5), run_us=200_000)
-    assert board.answers()[:2] == [Done(16, Outcome.QUEUE_FULL, 0), Done(5, Outcome.REPLACED, 0)]
-    assert board.counters() == {"sent": 16, "queue_full": 1, "replaced": 1}
+def test_frames_leave_in_order_and_a_full_queue_refuses_more(board):
+    board.tell(*(sample(number) for number in range(17)), Poll(0), run_us=200_000)
+    refused, status, *rest = board.answers()
+    assert refused == Done(16, Outcome.QUEUE_FULL, 0)
+    assert list(status.held) == [done.id for done in rest] == list(range(16))
+    assert [bytes.fromhex(frame)[-1] for _, frame in board.take("transmit")] == list(range(16))
+    assert board.counters() == {"sent": 16, "queue_full": 1}
 
 
 def test_configuring_forgets_the_queue(board):
-    board.tell(sample(1), sample(2, loop=2))
+    board.tell(sample(1), sample(2))
     board.tell(SETTINGS, run_us=50_000)
     assert board.answers() == [Configured(True)]
     assert not board.take("transmit")
@@ -218,7 +224,7 @@ def test_more_than_the_port_carries_is_dropped_whole_while_reports_get_through(b
 
 def test_a_blocked_port_does_not_stop_the_radio(board):
     board.do("port_blocked", 1)
-    board.tell(sample(1), sample(2, loop=2), run_us=20_000)
+    board.tell(sample(1), sample(2), run_us=20_000)
     board.do("port_blocked", 0)
     assert board.counters() == {"sent": 2, "serial_overflows": 2}
 
@@ -226,16 +232,29 @@ def test_a_blocked_port_does_not_stop_the_radio(board):
 def test_messages_of_the_wrong_length_or_type_are_counted(board):
     bad = [
         b"\x01",
-        b"\x02" + bytes(9),
+        b"\x02" + bytes(10),
         b"\x03" + bytes(6),
-        b"\x03" + bytes(123),
-        b"\x04ab",
+        b"\x03abc\x02x",
+        b"\x03abc\x75" + bytes(117),
+        b"\x04",
         b"\x55",
         b"\x82\1",
     ]
     board.do("serial", b"AT+GCAP\r\n" + b"".join(map(enframe, bad)))
     assert not board.answers()
     assert board.counters() == {"serial_errors": 1 + len(bad)}
+
+
+def test_fields_of_a_later_version_are_skipped(board):
+    for message in (Hello(), SETTINGS, sample(1), Poll(7)):
+        board.do("serial", enframe(bridge.encode(message) + b"later"))
+    board.do("run", 10_000)
+    answers = board.answers()
+    assert [type(answer) for answer in answers] == [bridge.Info, Configured, bridge.Status, Done]
+    assert bytes.fromhex(board.take("transmit")[0][1])[9:] == sample(1).frame
+    for message in (*answers[1:], Received(1, -60, b"x")):
+        assert bridge.decode(bridge.encode(message) + b"later") == message
+        assert bridge.decode(bridge.encode(message)[:-1]) is None
 
 
 def test_under_garbage_and_contention_every_frame_is_reported_once(board):
@@ -246,9 +265,7 @@ def test_under_garbage_and_contention_every_frame_is_reported_once(board):
         board.do("air", rng.choice([rng.randbytes(rng.randrange(126)), on_air(rng.randbytes(116))]))
         unknown = enframe(bytes([rng.randrange(5, 256)]) + rng.randbytes(rng.randrange(128)))
         board.do("serial", rng.randbytes(rng.randrange(400)) + unknown)
-        send = Send(
-            number % 256, 9, rng.randrange(30), rng.random() < 0.7, rng.randbytes(rng.randint(1, 116))
-        )
+        send = Send(number % 256, 9, rng.randbytes(rng.randint(1, 116)))
         board.tell(send, run_us=1_900_000 if number == 1999 else rng.randrange(12_000))
         reported += [answer for answer in board.answers() if isinstance(answer, Done)]
     assert sorted(done.id for done in reported) == sorted(number % 256 for number in range(2000))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gotl.links.serial import SerialLink
+from gotl.links.dispatch import open_link
 from support.daemons import Rig, run_gotl, wait_for
 from support.link_listener import Recorder, until
 from support.renode import Renode
@@ -27,9 +27,10 @@ def net(image):
         try:
             receiver = rig.receiver("--link", renode.url("rx") + RADIO, wait=False)
             options = ("--policy", "all", "--heartbeat-ms", 1000)
+            links = {1: renode.url("s1") + RADIO, 2: renode.url("s2") + RADIO + "&retries=3"}
             sensors = {
-                loop: rig.sensor("--link", renode.url(f"s{loop}") + RADIO, *options, loop=loop, wait=False)
-                for loop in (1, 2)
+                loop: rig.sensor("--link", url, *options, loop=loop, wait=False)
+                for loop, url in links.items()
             }
             renode.command("rx", "version")  # returns once the nodes run
             apps = {loop: sensor.ready().app() for loop, sensor in sensors.items()}
@@ -111,17 +112,18 @@ def test_lost_frames_are_retried_and_repeats_filtered(net):
 
 def test_the_newest_value_arrives_after_a_blackout(net):
     collect(net, offer(net))
-    unanswered = count(net.sensors[1], "no_ack")
+    unanswered = count(net.sensors[2], "no_ack")
     net.renode.command("rx", "connector Disconnect sysbus.radio air")
     offered = offer(net)
-    wait_for(lambda: count(net.sensors[1], "no_ack") > unanswered, PATIENCE_S)
+    wait_for(lambda: count(net.sensors[2], "no_ack") > unanswered, PATIENCE_S)
     net.renode.command("rx", "connector Connect sysbus.radio air")
     collect(net, offered)
+    assert count(net.sensors[1], "no_ack") == count(net.sensors[1], "retries") == 0
 
 
 def test_the_links_settings_reach_the_registers(net):
     async def is_acknowledged(query):
-        spare, heard = SerialLink(f"{net.renode.url('spare')}?{query}", loop=0x0567), Recorder()
+        spare, heard = open_link(f"{net.renode.url('spare')}?retries=1&{query}", 0x0567), Recorder()
         await spare.start(heard)
 
         def finished():
@@ -137,9 +139,9 @@ def test_the_links_settings_reach_the_registers(net):
     def divisor():
         return register(net, "spare", 0x4000C024), register(net, "spare", 0x4000C028)
 
-    assert asyncio.run(is_acknowledged("channel=15&pan=0xBEEF"))
+    assert asyncio.run(is_acknowledged("channel=15&pan=0xBEEF&baud=115200"))
     assert divisor() == (17, 23)
-    assert not asyncio.run(is_acknowledged("channel=15&pan=0x1234&power=6&baud=460800"))
+    assert not asyncio.run(is_acknowledged("channel=15&pan=0x1234&power=6"))
     assert divisor() == (4, 22)
     assert register(net, "spare", 0x4008863C) == 11 + 5 * (15 - 11)
     assert (register(net, "spare", 0x400885D0), register(net, "spare", 0x400885D4)) == (0x67, 0x05)

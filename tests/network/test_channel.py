@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from gotl_models.network import channel as model
 from gotl_models.network.replay import play
 from gotl_models.network.spec import Network, load_network, shipped_radios
+from gotl_protocol.radio import bridge
+from gotl_protocol.radio.framing import enframe
 
 # No chance in it: 1 ms in, 2 ms and 0.1 ms a byte on air, 0.5 ms out.
 PLAIN = Network(
@@ -95,6 +97,53 @@ def test_rests(changes, expected):
     assert list(arrived.values()) == pytest.approx(expected)
 
 
+def test_a_mac_ack_delays_the_report_and_the_next_frame_but_not_the_arrival():
+    arrived, done = run(PLAIN.changed(retries=1), [(0, 0, True, 10)] * 2)
+    assert arrived == pytest.approx({0: 4.5, 1: 8.044})
+    assert done[0] == (pytest.approx(4.794), True)
+
+
+@pytest.mark.parametrize("retries", [1, 3])
+def test_a_frame_without_an_answer_is_tried_again_and_then_reported_as_failed(retries):
+    arrived, done = run(PLAIN.changed(retries=retries, loss=1), [(0, 0, True, 10)])
+    assert not arrived
+    assert done == {0: (pytest.approx(1.25 + (retries + 1) * 3.864), False)}
+
+
+def test_a_frame_that_begins_before_the_mac_ack_is_heard_destroys_both():
+    arrived, done = run(PLAIN.changed(retries=1, backoff_ms=10), [(0, 0, True, 10), (3.1, 1, True, 10)])
+    assert arrived == pytest.approx({0: 4.5, 1: 11.464})  # the first only once, the second at its retry
+    assert done[0] == (pytest.approx(18.658), True)
+
+
+def test_retries_repair_loss_and_lost_mac_acks_cause_false_failures():
+    frames = [(50 * step, 0, True, 10) for step in range(4000)]
+    arrived, done = run(PLAIN.changed(retries=1, loss=0.3), frames)
+    assert len(arrived) / 4000 == pytest.approx(1 - 0.3**2, abs=0.015)
+    confirmed = {token for token, (_, on_air) in done.items() if on_air}
+    assert confirmed < set(arrived)
+    assert len(confirmed) / 4000 == pytest.approx(1 - (1 - 0.7**2) ** 2, abs=0.02)
+
+
+def test_both_serial_lines_take_the_time_of_the_bridges_own_messages():
+    def line_ms(message):
+        return len(enframe(bridge.encode(message))) / 10
+
+    arrived, done = run(PLAIN.changed(baud=100_000), [(0, 0, True, 10)])
+    way_in_ms = line_ms(bridge.Send(1, 1, bytes(10)))
+    assert arrived[0] == pytest.approx(4.5 + way_in_ms + line_ms(bridge.Received(1, 0, bytes(10))))
+    assert done[0][0] == pytest.approx(4.25 + way_in_ms + line_ms(bridge.Done(1, 0, 1)))
+
+
+def test_one_receivers_line_is_a_bounded_queue():
+    frames = [(4 * step, step % 50, True, 11) for step in range(1000)]
+    slow = PLAIN.changed(baud=20_000)  # 10 ms a frame
+    assert len(run(slow, frames)[0]) == 1000
+    arrived, _ = run(slow.changed(receivers="shared"), frames)
+    assert len(arrived) == pytest.approx(400 + 25, abs=2)
+    assert 250 < max(at_ms - frames[token][0] for token, at_ms in arrived.items()) < 275
+
+
 def lone_sender(network, count, every_ms):
     ones = np.ones(count, np.int64)
     return play(network, (every_ms * np.arange(count), 10.0 * ones, 0 * ones, 10 * ones, 10 * ones), 1)
@@ -119,13 +168,13 @@ def test_bursts_last_a_time_and_not_a_number_of_frames(every_ms):
 def test_every_frame_gets_one_report_and_arrives_at_most_once(name, loops, seed, impaired):
     network = load_network(name)
     if impaired:
-        network = network.changed(receivers="shared", loss=0.1, delay_ms=500, jitter_ms=50)
+        network = network.changed(receivers="shared", loss=0.1, delay_ms=500, jitter_ms=50, retries=seed % 3)
     rng = np.random.default_rng(seed)
     times = rng.exponential(rng.choice([0.1, 3, 30]), 300).cumsum()
     frames = [(t, int(rng.integers(loops)), bool(rng.integers(2)), int(rng.integers(1, 117))) for t in times]
     arrived, done = run(network, frames, seed)
     assert sorted(done) == list(range(len(frames)))
-    assert all(done[token][1] for token in arrived)
+    assert network.retries or all(done[token][1] for token in arrived)
 
 
 def test_every_radio_flooded_at_once_still_gets_its_reports():
@@ -135,9 +184,10 @@ def test_every_radio_flooded_at_once_still_gets_its_reports():
     assert Counter(on_air for _, on_air in done.values())[True] > 0
 
 
+@pytest.mark.parametrize("retries", [0, 2])
 @pytest.mark.parametrize("name", shipped_radios())
-def test_compiled_and_plain_give_the_same_arrivals(name):
-    network = load_network(name).changed(loss=0.05, burst_share=0.1, jitter_ms=3)
+def test_compiled_and_plain_give_the_same_arrivals(name, retries):
+    network = load_network(name).changed(loss=0.05, burst_share=0.1, jitter_ms=3, retries=retries)
     rng = np.random.default_rng(0)
     times, loops, ones = rng.exponential(3, 1500).cumsum(), rng.integers(5, size=1500), np.ones(1500, int)
     arrived, _ = run(network, [(t, int(loop), True, 25) for t, loop in zip(times, loops, strict=True)], 7)

@@ -23,8 +23,8 @@ class Host:
         return messages
 
 
-def settings(address, channel=26, pan=1):
-    return Configure(channel, pan, address, 0, 115200)
+def settings(address, channel=26, pan=1, baud=460800, retries=0):
+    return Configure(channel, pan, address, 0, baud, retries)
 
 
 def pair(**changes):
@@ -40,7 +40,7 @@ def pair(**changes):
 def test_an_unconfigured_bridge_only_introduces_itself():
     host = Host(Air(load_network("testbed"), 0), True)
     host.say(settings(1, channel=5))
-    for message in (bridge.Hello(), bridge.Poll(1), Send(1, 9, 1, False, b"x")):
+    for message in (bridge.Hello(), bridge.Poll(1), Send(1, 9, b"x")):
         host.say(message)
     refusal, *rest = host.heard()
     assert refusal == bridge.Configured(False)
@@ -60,17 +60,40 @@ def test_a_frame_reaches_only_its_address_channel_and_pan(listening, heard):
     air, sensor, receiver = pair()
     receiver.say(listening)
     receiver.heard()
-    sensor.say(Send(4, 9, 1, True, b"sample"))
+    sensor.say(Send(4, 9, b"sample"))
     air.run_until(100)
     assert receiver.heard() == [Received(1, -50, b"sample")] * heard
     assert sensor.heard() == [Done(4, Outcome.SENT, 1)]
+
+
+@pytest.mark.parametrize(("loss", "destination"), [(1, 9), (0, 8)])
+def test_a_host_that_asks_for_retries_gets_them(loss, destination):
+    air, sensor, _ = pair(loss=loss)
+    sensor.say(settings(1, retries=2))
+    sensor.say(Send(4, destination, b"sample"))
+    air.run_until(100)
+    sensor.say(bridge.Poll(0), 100)
+    _, done, status = sensor.heard()
+    assert done == Done(4, Outcome.NO_ACK, 3)
+    assert bridge.unpack_counters(status.counters)["retries"] == 2
+
+
+@pytest.mark.parametrize(
+    ("network_baud", "baud", "in_time"), [(460800, 460800, 1), (460800, 115200, 0), (0, 115200, 1)]
+)
+def test_a_host_with_a_slower_port_gets_a_slower_line_if_the_network_has_one(network_baud, baud, in_time):
+    air, sensor, receiver = pair(baud=network_baud)
+    receiver.say(settings(9, baud=baud))
+    sensor.say(Send(4, 9, bytes(116)))
+    air.run_until(14)
+    assert len(receiver.heard()) == 1 + in_time
 
 
 def test_status_names_the_held_frames_and_counts_junk():
     air, sensor, _ = pair(queue_frames=2)
     sensor.radio.feed(0.0, b"\x7enoise\x7e")
     for number in range(3):
-        sensor.say(Send(number, 9, 1, True, b"sample"))
+        sensor.say(Send(number, 9, b"sample"))
     air.run_until(0.1)
     sensor.say(bridge.Poll(5), 0.1)
     refused, status = sensor.heard()
@@ -82,9 +105,9 @@ def test_status_names_the_held_frames_and_counts_junk():
 
 def test_configuring_again_forgets_queued_frames():
     air, sensor, receiver = pair()
-    sensor.say(Send(0, 9, 1, True, b"old"))
+    sensor.say(Send(0, 9, b"old"))
     sensor.say(settings(1))
-    sensor.say(Send(0, 9, 1, True, b"new"))
+    sensor.say(Send(0, 9, b"new"))
     air.run_until(100)
     assert sensor.heard() == [bridge.Configured(True), Done(0, Outcome.SENT, 1)]
     assert [message.frame for message in receiver.heard()] == [b"new"]
@@ -93,7 +116,7 @@ def test_configuring_again_forgets_queued_frames():
 def test_a_long_lossy_run_delivers_late_frames_and_forgets_lost_ones():
     air, sensor, receiver = pair(loss=0.5, delay_ms=500)
     for step in range(6000):
-        sensor.say(Send(step % 256, 9, 1, True, step.to_bytes(2)), 10.0 * step)
+        sensor.say(Send(step % 256, 9, step.to_bytes(2)), 10.0 * step)
     air.run_until(1e6)
     steps = [int.from_bytes(message.frame) for message in receiver.heard()]
     assert steps == sorted(set(steps))

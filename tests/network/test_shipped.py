@@ -3,6 +3,7 @@
 import polars as pl
 import pytest
 
+from gotl.links.serial_url import parse_serial_url
 from gotl_models.network.replay import replay
 from gotl_models.network.spec import load_network
 from support.admit_patterns import pattern
@@ -46,3 +47,8 @@ def test_only_the_strict_testbed_holds_a_sender_that_never_queues_near_the_recor
     }
     assert per_second["testbed"] == pytest.approx(100 / every, rel=0.02)
     assert 32 < per_second["testbed-strict"] < 49
+
+
+def test_re_mote_has_the_default_settings_of_a_link():
+    network, link = load_network("re-mote"), parse_serial_url("serial:///dev/ttyUSB0")
+    assert (network.baud, network.retries, network.receivers) == (link.baud, link.retries, "shared")

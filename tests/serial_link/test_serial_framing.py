@@ -46,7 +46,7 @@ def test_what_is_too_long_is_refused():
     with pytest.raises(ValueError, match="128"):
         enframe(bytes(129))
     with pytest.raises(ValueError, match="117"):
-        bridge.encode(bridge.Send(0, 0, 0, False, bytes(117)))
+        bridge.encode(bridge.Send(0, 0, bytes(117)))
 
 
 @seeded

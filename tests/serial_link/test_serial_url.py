@@ -1,6 +1,6 @@
 import pytest
 
-from gotl.links.serial_url import parse_serial_url
+from gotl.links.serial_url import ModemSettings, parse_serial_url
 from gotl_protocol.errors import UsageError
 
 
@@ -20,11 +20,19 @@ from gotl_protocol.errors import UsageError
         ("serial:///d?peer=one", "peer"),
         ("serial:///d?peer=1", "address"),
         ("serial:///d?speed=115200", "speed"),
+        ("serial:///d?retries=4", "retries"),
+        ("serial:///d?baud=57600", "radio=modem"),
+        ("serial:///d?radio=sik", "bridge or modem"),
+        ("serial:///d?rtscts=1", "radio=bridge"),
+        ("serial:///d?radio=modem&channel=11", "radio=modem"),
+        ("serial:///d?radio=modem&baud=0", "baud"),
+        ("serial:///d?radio=modem&max_frame=49", "50 to 1200"),
+        ("serial:///d?radio=modem&rtscts=maybe", "0 or 1"),
     ],
 )
 def test_a_bad_url_names_what_is_wrong(url, named):
     with pytest.raises(UsageError, match=named):
-        parse_serial_url(url, loop=1)
+        parse_serial_url(url, 1)
 
 
 @pytest.mark.parametrize("loop", [0xFFFD, 0xFFFF])
@@ -42,3 +50,8 @@ def test_numbers_and_paths_as_people_write_them():
         10,
         3,
     )
+
+
+def test_a_modem_takes_any_rate_and_needs_no_address():
+    url = "serial:///d?baud=74880&rtscts=True&radio=Modem&max_frame=50"
+    assert parse_serial_url(url, 0xFFFF) == ModemSettings("/d", 74880, 1, 50)

@@ -1,51 +1,27 @@
-"""A radio bridge behind a pty, on the test's event loop, with faults that a test can switch on."""
+"""The bridge of `gotl radio` behind a pty that can be unplugged, on the test's event loop."""
 
 import asyncio
 import os
-import termios
+import time
 import tty
-from collections import Counter
 
-from gotl_protocol.radio import bridge
-from gotl_protocol.radio.framing import Deframer, enframe
+from gotl_models.network.emulator import Air, Bridge
+from gotl_models.network.spec import load_network
 
-_SPEEDS = {baud: getattr(termios, f"B{baud}") for baud in bridge.BAUDS}
+_AT_ONCE = {"ack_in_ms": 0, "rest_ms": 0, "first_wait_ms": 0, "first_window_ms": 0, "byte_ms": 0}
 
 
-class FakeBridge:
-    """`path` is a symlink to the port. Bridges that share an `air` list hear each other."""
+class Pty:
+    """`path` is a symlink to the port. `on_data` gets what the host writes."""
 
-    def __init__(self, path, air=None, slots=16):
+    def __init__(self, path):
         self.path = path
         self.url = f"serial://{path}"
-        self.air = [] if air is None else air
-        self.air.append(self)
-        self.slots = slots
-        self.version = bridge.PROTOCOL_VERSION
-        self.firmware = b"fake bridge 1"
-        self.accepts = True
         self.deaf = False
-        self.airtime_s = 0.0
-        """How long each frame takes; None holds them for ever."""
-        self.outcome = bridge.Outcome.SENT
-        self.mangle = lambda data: data
+        self.mangle = bytes
         """Applied to the bytes in both directions."""
-        self.transmitted = []
-        self.counts = Counter()
-        self.deframer = Deframer()
-        self.master = self.slave = self._timer = None
-        self._power_on()
-
-    def _power_on(self):
-        self.settings = None
-        self.baud = bridge.BOOT_BAUD
-        self._forget_frames()
-
-    def _forget_frames(self):
-        self.queue = []
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
+        self.heard = bytearray()
+        self.master = self.slave = None
 
     def plug(self):
         self.master, self.slave = os.openpty()
@@ -64,11 +40,6 @@ class FakeBridge:
             os.close(self.master)
             os.close(self.slave)
             self.master = self.slave = None
-        self._power_on()
-
-    def reset(self):
-        self._power_on()
-        self._say_info()
 
     def pause_reading(self):
         asyncio.get_running_loop().remove_reader(self.master)
@@ -77,23 +48,18 @@ class FakeBridge:
         asyncio.get_running_loop().add_reader(self.master, self._read)
 
     def write(self, data):
-        """Raw bytes to the host. As on a UART, they are lost if nobody reads."""
+        """Bytes to the host. As on a UART, they are lost if nobody reads."""
         try:
-            return os.write(self.master, data)
+            return 0 if self.master is None else os.write(self.master, self.mangle(data))
         except BlockingIOError:
             return 0
 
-    def say(self, message):
-        self.write(self._over_the_wire(enframe(bridge.encode(message))))
+    def on_data(self, data):
+        self.heard += data
 
-    def _over_the_wire(self, data):
-        # A pty ignores the baud rate but remembers it.
-        same_rate = termios.tcgetattr(self.slave)[4] == _SPEEDS[self.baud]
-        return self.mangle(data) if same_rate else bytes(len(data))
-
-    def _say_info(self):
-        configured = self.settings is not None
-        self.say(bridge.Info(self.version, configured, 0, self.slots, 0x00124B0000000001, self.firmware))
+    def take(self):
+        heard, self.heard = bytes(self.heard), bytearray()
+        return heard
 
     def _read(self):
         try:
@@ -101,51 +67,42 @@ class FakeBridge:
         except BlockingIOError:  # the host discarded its output
             return
         if not self.deaf:
-            for message in map(bridge.decode, self.deframer.feed(self._over_the_wire(data))):
-                self._handle(message)
+            self.on_data(self.mangle(data))
 
-    def _handle(self, message):
-        if isinstance(message, bridge.Configure):
-            self.say(bridge.Configured(self.accepts))
-            if self.accepts:
-                self._forget_frames()
-                self.settings, self.baud = message, message.baud
-        elif isinstance(message, bridge.Hello) or self.settings is None:
-            self._say_info()
-        elif isinstance(message, bridge.Poll):
-            held = bytes(send.id for send in self.queue)
-            self.say(bridge.Status(message.token, bridge.pack_counters(self.counts), held))
-        elif isinstance(message, bridge.Send):
-            self._take(message)
 
-    def _take(self, send):
-        for place, old in enumerate(self.queue[1:], 1):
-            same = (send.loop, send.destination) == (old.loop, old.destination)
-            if same and send.replaceable and old.replaceable:
-                self.queue[place] = send
-                return self._done(old, bridge.Outcome.REPLACED)
-        if len(self.queue) == self.slots:
-            return self._done(send, bridge.Outcome.QUEUE_FULL)
-        self.queue.append(send)
-        self._begin_next()
+class FakeBridge(Pty):
+    """Bridges that share an `air` list hear each other. Each has a channel to itself, so nothing collides."""
 
-    def _begin_next(self):
-        if self.queue and self._timer is None and self.airtime_s is not None:
-            self._timer = asyncio.get_running_loop().call_later(self.airtime_s, self._transmit)
-
-    def _transmit(self):
+    def __init__(self, path, air=None):
+        super().__init__(path)
+        self.air = [] if air is None else air
+        self.air.append(self)
+        self.channel = Air(load_network("ieee802154"), 0)
+        self.take_ms(0.01)
         self._timer = None
-        send = self.queue.pop(0)
-        self.transmitted.append(send)
-        ours = self.settings
-        for other in self.air:
-            theirs = other.settings
-            wanted = (ours.channel, ours.pan, send.destination)
-            if theirs and (theirs.channel, theirs.pan, theirs.address) == wanted:
-                other.say(bridge.Received(ours.address, -60, send.frame))
-        self._done(send, self.outcome)
-        self._begin_next()
+        self._power_on()
 
-    def _done(self, send, outcome):
-        self.counts[bridge.COUNTER_NAMES[outcome]] += 1
-        self.say(bridge.Done(send.id, outcome, 1))
+    def take_ms(self, air_ms):
+        """How long each frame takes from now on."""
+        self.channel.change(
+            load_network("ieee802154").changed(data_air_ms=air_ms, queue_frames=16, **_AT_ONCE)
+        )
+
+    def unplug(self):
+        super().unplug()
+        self._power_on()
+
+    def on_data(self, data):
+        self.bridge.peers = [each.bridge for each in self.air]
+        self.bridge.feed(1000 * time.monotonic(), data)
+        self._run()
+
+    def _power_on(self):
+        self.bridge = Bridge(self.channel, 0, True, self.write)
+
+    def _run(self):
+        self.channel.run_until(now_ms := 1000 * time.monotonic())
+        if self._timer:
+            self._timer.cancel()
+        wait_s = min(3600, (self.channel.next_event_ms - now_ms) / 1000)
+        self._timer = asyncio.get_running_loop().call_later(wait_s, self._run)

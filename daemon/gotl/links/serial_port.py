@@ -17,6 +17,11 @@ _MISSING = (
 )
 _LOCKED = ("locked", "another program has it: stop the other gotl daemon, serial terminal or ModemManager")
 _DENIED = ("denied", "add this user to the device's group, usually dialout")
+# File modes give EACCES. EPERM comes from a control group's list of devices.
+_SANDBOXED = (
+    "denied",
+    "a sandbox forbids it; under systemd add DeviceAllow={device} rw with systemctl edit, in Docker --device",
+)
 _UNUSABLE = ("unusable", "check that the path names the radio's serial port")
 _BY_ERRNO: dict[int | None, tuple[str, str]] = {
     errno.ENOENT: _MISSING,
@@ -25,7 +30,7 @@ _BY_ERRNO: dict[int | None, tuple[str, str]] = {
     errno.EAGAIN: _LOCKED,
     errno.EBUSY: _LOCKED,
     errno.EACCES: _DENIED,
-    errno.EPERM: _DENIED,
+    errno.EPERM: _SANDBOXED,
 }
 
 
@@ -36,15 +41,17 @@ class PortError(Exception):
         code = getattr(error, "errno", None)
         self.state, remedy = _BY_ERRNO.get(code, _UNUSABLE)
         cause = "in use" if self.state == "locked" else os.strerror(code) if code else "not a serial port"
-        super().__init__(f"cannot open {device} ({cause}): {remedy}")
+        if isinstance(error, ValueError):  # how pyserial reports a rate that the driver refuses
+            cause, remedy = "its driver refuses the baud rate", "choose a rate that port and modem both have"
+        super().__init__(f"cannot open {device} ({cause}): {remedy.format(device=device)}")
 
 
-def open_device(device: str, baud: int) -> serial.Serial:
+def open_device(device: str, baud: int, rtscts: bool) -> serial.Serial:
     """Blocks, so it belongs in a thread. DTR and RTS stay as the kernel sets them: the board acts on both."""
     try:
         # An inter-byte timeout makes an empty read mean a hang-up and nothing else.
-        opened = serial.Serial(device, baud, exclusive=True, inter_byte_timeout=0)
-    except (OSError, termios.error) as error:
+        opened = serial.Serial(device, baud, rtscts=rtscts, exclusive=True, inter_byte_timeout=0)
+    except (OSError, ValueError, termios.error) as error:
         raise PortError(device, error) from error
     with suppress(ValueError):  # only some USB adapters have a latency timer
         opened.set_low_latency_mode(True)
@@ -63,6 +70,7 @@ class _Descriptor:
     """What the transport uses in place of pyserial's own reads and writes.
 
     Those spin on a full port and fail on descriptors above 1023, and its flush and close block.
+    `test_a_process_with_over_a_thousand_descriptors` cannot pass on them.
     """
 
     def __init__(self, fd: int, on_lost: Callable[[], None]) -> None:
@@ -121,6 +129,12 @@ class Port(asyncio.Protocol):
             if written < len(data):
                 self._transport.write(data[written:])
 
+    def unsent_bytes(self) -> int:
+        unsent = self._transport.get_write_buffer_size()
+        with suppress(OSError):
+            unsent += self._device.out_waiting
+        return int(unsent)
+
     def discard_output(self) -> None:
         if not self.lost.is_set():
             with suppress(termios.error):
@@ -129,10 +143,8 @@ class Port(asyncio.Protocol):
 
     def set_baud(self, baud: int) -> None:
         if baud != self._device.baudrate:
-            try:
+            with suppress(OSError, ValueError, termios.error):  # a hang-up shows in the next read
                 self._device.baudrate = baud
-            except (OSError, termios.error):
-                self.abort()
 
     def abort(self) -> None:
         if not self.lost.is_set():

@@ -1,14 +1,16 @@
 """One shared radio channel as a discrete-event model, in plain functions over flat state.
 
-A frame goes host -> its radio's queue -> carrier sense -> air -> far host. At any time it has at most one
-pending event on that way and one for its DONE report. `gotl radio` runs these functions as they are; the
-simulator and the fit compile them. No step's cost depends on MAX_LOOPS.
+A frame goes host -> serial line -> its radio's queue -> carrier sense -> air -> serial line -> far host, and
+with MAC ACKs may go round carrier sense and air again. At any time it has at most one pending event towards
+its DONE report and one for its arrival. `gotl radio` runs these functions as they are; the simulator and the
+fit compile them. No step's cost depends on MAX_LOOPS.
 """
 
 import dataclasses
 import math
 from dataclasses import dataclass, field
 
+from gotl_models.network import heap
 from gotl_models.network.spec import Network
 from gotl_protocol.flat import floats, ints, records
 from gotl_protocol.rng import Rng, reseed, uniform
@@ -26,11 +28,22 @@ DONE = 2
 _ENQUEUE = 0
 _ATTEMPT = 1
 _END = 2
-_ARRIVE = 3
-_SENT = 4
-_UNSENT = 5
-_REFUSED = 6
-_KIND_BITS = 3
+_MAC_ACK_END = 3
+_ARRIVE = 4
+_SENT = 5
+_UNSENT = 6
+_REFUSED = 7
+_UNANSWERED = 8
+_KIND_BITS = 4
+
+# From the end of a frame to the end of its MAC ACK, and to when its sender stops waiting: IEEE 802.15.4.
+_MAC_ACK_MS = 0.544
+_MAC_ACK_WAIT_MS = 0.864
+# On the bridge's serial line: what goes round a frame, and a whole report.
+_WRAPPING_BYTES = 9
+_REPORT_BYTES = 8
+# The firmware drops a received frame that would leave its port further behind than this.
+_LINE_BACKLOG_BYTES = 512
 
 _NONE = -1
 _RNG_STREAM = 0x7AD10
@@ -39,12 +52,14 @@ _ORDER_MS = 1e-5
 
 @dataclass(slots=True)
 class Parameters:
-    """The numbers of a `Network`, under the same names."""
+    """The numbers of a `Network`, mostly under the same names."""
 
     shared_receiver: bool
     always_rests: bool
     queue_frames: int
     attempts: int
+    retries: int
+    line_byte_ms: float
     data_in_ms: float
     ack_in_ms: float
     in_jitter_ms: float
@@ -82,8 +97,10 @@ class Frame:
     size_bytes: int = 0
     node: int = 0
     next: int = _NONE  # in its radio's queue, or among the free frames
+    transmissions: int = 0
     uplink: bool = False
-    lost: bool = False
+    lost: bool = False  # its latest transmission, or the MAC ACK for that
+    heard: bool = False  # the far radio has it, and filters further copies out
     shared: bool = False  # both its arrival and its DONE are pending
 
 
@@ -98,6 +115,10 @@ class Node:
     rested_ms: float = -math.inf  # when it will have had all the rest it is owed
     owed_ms: float = 0.0  # the rest that it put off to serve the present frame
     last_in_ms: float = -math.inf
+    last_out_ms: float = -math.inf  # when its line to the host will be idle
+    # What its own host has asked for, where that is more than the network's.
+    retries: int = 0
+    line_byte_ms: float = 0.0
     waited: bool = False  # the present frame was held up by a rest that follows every frame
 
 
@@ -111,6 +132,8 @@ class Report:
     uplink: bool = False
     on_air: bool = False
     queue_full: bool = False
+    unanswered: bool = False  # no MAC ACK came; it may have arrived all the same
+    transmissions: int = 0
 
 
 @dataclass(slots=True)
@@ -139,6 +162,7 @@ def parameters_of(network: Network) -> Parameters:
     values |= {
         "shared_receiver": network.receivers == "shared",
         "always_rests": network.rest_after == "every",
+        "line_byte_ms": _byte_ms(network.baud) if network.baud else 0.0,
     }
     return Parameters(**{item.name: values[item.name] for item in dataclasses.fields(Parameters)})
 
@@ -153,6 +177,13 @@ def new_channel(network: Network, seed: int) -> Channel:
 
 def seed_channel(channel: Channel, seed: int) -> None:
     reseed(channel.rng, seed, _RNG_STREAM)
+
+
+def configure(channel: Channel, loop: int, uplink: bool, retries: int, baud: int) -> None:
+    """A host asks its radio for more retries than the network has, or for a slower line."""
+    node = channel.nodes[_node_of(channel, loop, uplink)]
+    node.retries = retries
+    node.line_byte_ms = _byte_ms(baud) if channel.parameters.line_byte_ms > 0.0 else 0.0
 
 
 def submit(channel: Channel, now_ms: float, loop: int, uplink: bool, size_bytes: int, token: int) -> bool:
@@ -170,12 +201,15 @@ def submit(channel: Channel, now_ms: float, loop: int, uplink: bool, size_bytes:
     frame.loop = loop
     frame.size_bytes = size_bytes
     frame.uplink = uplink
-    frame.node = loop if uplink else MAX_LOOPS + (0 if given.shared_receiver else loop)
+    frame.transmissions = 0
+    frame.heard = False
+    frame.node = _node_of(channel, loop, uplink)
     at_ms = now_ms + (given.data_in_ms if uplink else given.ack_in_ms)
     at_ms += given.in_jitter_ms * uniform(channel.rng)
     # A serial line keeps its order, whatever the jitter.
     node = channel.nodes[frame.node]
-    node.last_in_ms = max(at_ms, node.last_in_ms + _ORDER_MS)
+    line_ms = (size_bytes + _WRAPPING_BYTES) * _line_byte_ms(channel, node)
+    node.last_in_ms = max(at_ms, node.last_in_ms + _ORDER_MS) + line_ms
     _schedule(channel, node.last_in_ms, index, _ENQUEUE)
     return True
 
@@ -191,13 +225,16 @@ def advance(channel: Channel) -> int:
     now_ms = channel.event_ms[0]
     index = channel.event_code[0] >> _KIND_BITS
     kind = channel.event_code[0] & ((1 << _KIND_BITS) - 1)
-    _drop_earliest(channel)
+    heap.drop_earliest(channel.event_ms, channel.event_code, channel.events)
+    channel.events -= 1
     if kind == _ENQUEUE:
         _enqueue(channel, now_ms, index)
     elif kind == _ATTEMPT:
         _attempt(channel, now_ms, index)
     elif kind == _END:
         _end(channel, now_ms, index)
+    elif kind == _MAC_ACK_END:
+        _end_mac_ack(channel, now_ms, index)
     else:
         _report(channel, now_ms, index, kind)
         return ARRIVED if kind == _ARRIVE else DONE
@@ -209,7 +246,7 @@ def _enqueue(channel: Channel, now_ms: float, index: int) -> None:
     node = channel.nodes[frame.node]
     channel.held += 1
     if node.queued >= channel.parameters.queue_frames or channel.held > _MAX_HELD:
-        _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _REFUSED)
+        _tell_host(channel, now_ms, index, _REFUSED)
         return
     node.queued += 1
     behind = node.tail
@@ -232,13 +269,14 @@ def _attempt(channel: Channel, now_ms: float, index: int) -> None:
     if frame.lost and now_ms - channel.busy_from_ms > given.blind_ms:
         node.busy_attempts += 1
         if node.busy_attempts >= given.attempts:
-            _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _UNSENT)
+            _tell_host(channel, now_ms, index, _UNSENT)
             _serve_next(channel, now_ms, index)
             return
         window_ms = given.window_ms if node.busy_attempts == 1 else node.window_ms * given.window_growth
         node.window_ms = min(window_ms, given.max_window_ms)
         _schedule(channel, now_ms + given.backoff_ms + _draw_ms(channel, node.window_ms), index, _ATTEMPT)
         return
+    frame.transmissions += 1
     if not frame.lost:
         channel.first_on_air = index
         channel.busy_from_ms = now_ms
@@ -258,14 +296,74 @@ def _end(channel: Channel, now_ms: float, index: int) -> None:
     node = channel.nodes[frame.node]
     if (node.queued > 1 or node.waited) and uniform(channel.rng) < given.backlog_loss:
         frame.lost = True
-    _schedule(channel, now_ms + _done_leg_ms(channel, index), index, _SENT)
+    wants_ack = given.retries > 0 or node.retries > 0
+    if not wants_ack:
+        _tell_host(channel, now_ms, index, _SENT)
+    frame.lost = frame.lost or _impaired(channel, now_ms)
+    if not frame.lost and not frame.heard:
+        frame.heard = True
+        _pass_on(channel, now_ms, index)
+    if not wants_ack:
+        _serve_next(channel, now_ms, index)
+        return
+    if not frame.lost:
+        # The far radio answers without listening first, and others hear it as late as any frame.
+        if channel.busy_until_ms <= now_ms:
+            channel.first_on_air = index
+            channel.busy_from_ms = now_ms
+        elif channel.busy_until_ms > now_ms + given.blind_ms:
+            frame.lost = uniform(channel.rng) >= given.capture
+        channel.busy_until_ms = max(channel.busy_until_ms, now_ms + _MAC_ACK_MS)
+    _schedule(channel, now_ms + _MAC_ACK_MS, index, _MAC_ACK_END)
+
+
+def _end_mac_ack(channel: Channel, now_ms: float, index: int) -> None:
+    given = channel.parameters
+    frame = channel.frames[index]
+    node = channel.nodes[frame.node]
+    if channel.first_on_air == index:
+        channel.first_on_air = _NONE
     if not frame.lost and not _impaired(channel, now_ms):
-        frame.shared = True
-        at_ms = now_ms + (given.data_out_ms if frame.uplink else given.ack_out_ms) + given.delay_ms
-        if given.jitter_ms > 0.0:
-            at_ms += given.jitter_ms * uniform(channel.rng)
-        _schedule(channel, at_ms, index, _ARRIVE)
-    _serve_next(channel, now_ms, index)
+        _tell_host(channel, now_ms, index, _SENT)
+        _serve_next(channel, now_ms, index)
+        return
+    waited_ms = now_ms + _MAC_ACK_WAIT_MS - _MAC_ACK_MS
+    if frame.transmissions > max(given.retries, node.retries):
+        _tell_host(channel, waited_ms, index, _UNANSWERED)
+        _serve_next(channel, waited_ms, index)
+        return
+    node.busy_attempts = 0
+    again_ms = waited_ms + given.first_wait_ms + _draw_ms(channel, given.first_window_ms)
+    _schedule(channel, again_ms, index, _ATTEMPT)
+
+
+def _pass_on(channel: Channel, now_ms: float, index: int) -> None:
+    """The far radio has the frame, and writes it to its host."""
+    given = channel.parameters
+    frame = channel.frames[index]
+    far = channel.nodes[_node_of(channel, frame.loop, not frame.uplink)]
+    byte_ms = _line_byte_ms(channel, far)
+    if byte_ms > 0.0:
+        written_ms = max(now_ms, far.last_out_ms) + (frame.size_bytes + _WRAPPING_BYTES) * byte_ms
+        if written_ms - now_ms > _LINE_BACKLOG_BYTES * byte_ms:
+            return
+        now_ms = far.last_out_ms = written_ms
+    frame.shared = True
+    at_ms = now_ms + (given.data_out_ms if frame.uplink else given.ack_out_ms) + given.delay_ms
+    if given.jitter_ms > 0.0:
+        at_ms += given.jitter_ms * uniform(channel.rng)
+    _schedule(channel, at_ms, index, _ARRIVE)
+
+
+def _tell_host(channel: Channel, now_ms: float, index: int, kind: int) -> None:
+    """A report takes the way into the sending host that frames of the other direction take."""
+    given = channel.parameters
+    frame = channel.frames[index]
+    node = channel.nodes[frame.node]
+    line_ms = _REPORT_BYTES * _line_byte_ms(channel, node)
+    if line_ms > 0.0:
+        now_ms = node.last_out_ms = max(now_ms, node.last_out_ms) + line_ms
+    _schedule(channel, now_ms + (given.ack_out_ms if frame.uplink else given.data_out_ms), index, kind)
 
 
 def _serve_next(channel: Channel, now_ms: float, finished: int) -> None:
@@ -299,6 +397,8 @@ def _report(channel: Channel, now_ms: float, index: int, kind: int) -> None:
     out.uplink = frame.uplink
     out.on_air = kind < _UNSENT
     out.queue_full = kind == _REFUSED
+    out.unanswered = kind == _UNANSWERED
+    out.transmissions = frame.transmissions
     if frame.shared:
         frame.shared = False
     else:
@@ -320,9 +420,17 @@ def _impaired(channel: Channel, now_ms: float) -> bool:
     return given.loss > 0.0 and uniform(channel.rng) < given.loss
 
 
-def _done_leg_ms(channel: Channel, index: int) -> float:
-    """A report takes the way into the sending host that frames of the other direction take."""
-    return channel.parameters.ack_out_ms if channel.frames[index].uplink else channel.parameters.data_out_ms
+def _node_of(channel: Channel, loop: int, uplink: bool) -> int:
+    """The radio that sends this loop's frames in this direction."""
+    return loop if uplink else MAX_LOOPS + (0 if channel.parameters.shared_receiver else loop)
+
+
+def _byte_ms(baud: int) -> float:
+    return 10_000 / baud  # with its start and stop bits
+
+
+def _line_byte_ms(channel: Channel, node: Node) -> float:
+    return max(channel.parameters.line_byte_ms, node.line_byte_ms)
 
 
 def _draw_ms(channel: Channel, window_ms: float) -> float:
@@ -335,38 +443,5 @@ def _draw_ms(channel: Channel, window_ms: float) -> float:
 
 
 def _schedule(channel: Channel, at_ms: float, index: int, kind: int) -> None:
-    times = channel.event_ms
-    codes = channel.event_code
-    hole = channel.events
+    heap.push(channel.event_ms, channel.event_code, channel.events, at_ms, (index << _KIND_BITS) | kind)
     channel.events += 1
-    while hole > 0:
-        parent = (hole - 1) >> 1
-        if times[parent] <= at_ms:
-            break
-        times[hole] = times[parent]
-        codes[hole] = codes[parent]
-        hole = parent
-    times[hole] = at_ms
-    codes[hole] = (index << _KIND_BITS) | kind
-
-
-def _drop_earliest(channel: Channel) -> None:
-    times = channel.event_ms
-    codes = channel.event_code
-    channel.events -= 1
-    last = channel.events
-    at_ms = times[last]
-    hole = 0
-    child = 1
-    while child < last:
-        # At worst this reads the last item, which is still in place and is the one being moved.
-        child += times[child + 1] < times[child]
-        if at_ms <= times[child]:
-            break
-        times[hole] = times[child]
-        codes[hole] = codes[child]
-        hole = child
-        child = 2 * hole + 1
-    times[hole] = at_ms
-    codes[hole] = codes[last]
-    times[last] = math.inf

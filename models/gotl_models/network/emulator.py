@@ -22,7 +22,7 @@ _RSSI_DBM = -50
 @dataclass(slots=True)
 class _Flight:
     on_arrival: Callable[[], None]
-    on_done: Callable[[Outcome], None]
+    on_done: Callable[[Outcome, int], None]
 
 
 class Air:
@@ -37,6 +37,9 @@ class Air:
     def change(self, network: Network) -> None:
         self._channel.parameters = model.parameters_of(network)
 
+    def configure(self, loop: int, uplink: bool, settings: bridge.Configure) -> None:
+        model.configure(self._channel, loop, uplink, settings.retries, settings.baud)
+
     @property
     def next_event_ms(self) -> float:
         return model.next_event_ms(self._channel)
@@ -48,13 +51,13 @@ class Air:
         uplink: bool,
         size_bytes: int,
         on_arrival: Callable[[], None],
-        on_done: Callable[[Outcome], None] = lambda outcome: None,
+        on_done: Callable[[Outcome, int], None] = lambda outcome, transmissions: None,
     ) -> None:
         self.run_until(now_ms)
         self.counts["offered"] += 1
         token = next(self._tokens)
         if not model.submit(self._channel, now_ms, loop, uplink, size_bytes, token):
-            on_done(Outcome.QUEUE_FULL)
+            on_done(Outcome.QUEUE_FULL, 0)
             return
         self._flights[token] = _Flight(on_arrival, on_done)
         if len(self._flights) > 2 * model.MAX_FRAMES:
@@ -70,8 +73,15 @@ class Air:
                 self.counts["arrived"] += 1
                 self._flights[out.token].on_arrival()
             elif event == model.DONE:
-                unsent = Outcome.QUEUE_FULL if out.queue_full else Outcome.CHANNEL_BUSY
-                self._flights[out.token].on_done(Outcome.SENT if out.on_air else unsent)
+                self._flights[out.token].on_done(_outcome(out), out.transmissions)
+
+
+def _outcome(report: model.Report) -> Outcome:
+    if report.on_air:
+        return Outcome.SENT
+    if report.unanswered:
+        return Outcome.NO_ACK
+    return Outcome.QUEUE_FULL if report.queue_full else Outcome.CHANNEL_BUSY
 
 
 @dataclass(eq=False)
@@ -112,10 +122,13 @@ class Bridge:
             and settings.address <= bridge.MAX_ADDRESS
             and settings.power_dbm in bridge.POWERS_DBM
             and settings.baud in bridge.BAUDS
+            and settings.retries in bridge.RETRIES
         )
         if accepted:
             # A new list, by which frames from before know that they are forgotten.
             self.settings, self._held = settings, []
+            for node in [self] if self.uplink else self.peers:
+                self.air.configure(node.loop, self.uplink, settings)
         self._say(bridge.Configured(accepted))
 
     def _send(self, now_ms: float, send: bridge.Send, settings: bridge.Configure) -> None:
@@ -128,15 +141,18 @@ class Bridge:
                 peer._counts["received"] += 1
                 peer._say(bridge.Received(settings.address, _RSSI_DBM, send.frame))
 
-        def on_done(outcome: Outcome) -> None:
+        def on_done(outcome: Outcome, transmissions: int) -> None:
+            if peer is None and settings.retries and outcome == Outcome.SENT:
+                outcome, transmissions = Outcome.NO_ACK, settings.retries + 1
             if held is self._held:
                 held.remove(send.id)
                 self._counts[bridge.COUNTER_NAMES[outcome]] += 1
-                self._say(bridge.Done(send.id, outcome, int(outcome == Outcome.SENT)))
+                self._counts["retries"] += max(0, transmissions - 1)
+                self._say(bridge.Done(send.id, outcome, transmissions))
 
         held.append(send.id)
         if len(held) > _SLOTS:
-            on_done(Outcome.QUEUE_FULL)
+            on_done(Outcome.QUEUE_FULL, 0)
             return
         loop = peer.loop if peer and not self.uplink else self.loop
         self.air.send(now_ms, loop, self.uplink, len(send.frame), on_arrival, on_done)

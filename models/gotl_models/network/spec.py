@@ -37,6 +37,7 @@ class Network(Table):
     in_jitter_ms: Ms = 0.0
     data_out_ms: Ms
     ack_out_ms: Ms
+    baud: int = Field(0, ge=0, le=10_000_000)  # of each radio's serial line, on top of the above; 0 for none
 
     # A radio's queue, which includes the frame in service, and its pause between frames.
     queue_frames: int = Field(ge=1, le=MAX_QUEUE_FRAMES)
@@ -58,6 +59,9 @@ class Network(Table):
     slot_ms: Ms = 0.0
     blind_ms: Ms
     capture: Share
+
+    # With any, each frame asks for IEEE 802.15.4's own ACK.
+    retries: int = Field(0, ge=0, le=7)
 
     # A frame holds the channel for its direction's time plus `byte_ms` for each byte.
     data_air_ms: AirMs

@@ -1,30 +1,29 @@
 """What a daemon and its radio bridge say to each other; `docs/bridge.md` has the rules.
 
-Each message is a type byte, fixed little-endian fields and, for some, a tail of bytes. `encode` and
-`decode` serve both directions. `serial_framing` puts the result on the line.
+Each message is a type byte, fixed little-endian fields and, for some, a counted run of bytes. A reader
+skips whatever follows, so a message can grow without a new version. `encode` and `decode` serve both
+directions, and `framing` puts the result on the line.
 """
 
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import IntEnum
-from operator import attrgetter
-from typing import Any
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_FRAME_BYTES = 116
 """What an IEEE 802.15.4 data frame with short addresses carries."""
 MAX_ADDRESS = 0xFFFD
 BROADCAST = 0xFFFF
 CHANNELS = range(11, 27)
 POWERS_DBM = range(-24, 8)
+RETRIES = range(4)
 BOOT_BAUD = 115200
 BAUDS = (BOOT_BAUD, 230400, 460800)
 COUNTER_NAMES = (
     "sent",
     "no_ack",
     "channel_busy",
-    "replaced",
     "queue_full",
     "radio_faults",
     "retries",
@@ -43,9 +42,8 @@ class Outcome(IntEnum):
     SENT = 0
     NO_ACK = 1
     CHANNEL_BUSY = 2
-    REPLACED = 3
-    QUEUE_FULL = 4
-    RADIO_FAULT = 5
+    QUEUE_FULL = 3
+    RADIO_FAULT = 4
 
 
 class ResetCause(IntEnum):
@@ -71,6 +69,8 @@ class Configure:
     address: int
     power_dbm: int
     baud: int
+    retries: int
+    """With none, frames ask for no MAC ACK."""
 
 
 @dataclass(slots=True)
@@ -79,9 +79,6 @@ class Send:
 
     id: int
     destination: int
-    loop: int
-    replaceable: bool
-    """Takes the place of a waiting replaceable frame with the same loop and destination."""
     frame: bytes
 
 
@@ -151,23 +148,22 @@ def unpack_counters(counters: bytes) -> dict[str, int]:
 
 
 class _Layout:
-    def __init__(self, code: int, kind: type[Message], fixed: str, tail: range = range(1)) -> None:
+    def __init__(self, code: int, kind: type[Message], fixed: str, run: range | None = None) -> None:
         self.code = code
         self.kind: Callable[..., Message] = kind
-        self.head = struct.Struct("<x" + fixed)
-        self.prefixed = struct.Struct("<B" + fixed)
-        self.tail = tail
-        self.has_tail = len(tail) > 1
-        names = [field.name for field in fields(kind)]
-        get = attrgetter(*names)
-        self.values: Callable[[Message], tuple[Any, ...]] = get if len(names) > 1 else lambda m: (get(m),)
+        self.run = run
+        """The lengths allowed for the last field, if that is a run of bytes."""
+        # The name in `Info` runs to the end: that layout is how every version learns the other's number.
+        self.counted = run is not None and kind is not Info
+        self.head = struct.Struct(f"<B{fixed}{'B' * self.counted}")
+        self.names = [field.name for field in fields(kind)]
 
 
 _FRAME = range(1, MAX_FRAME_BYTES + 1)
 _LAYOUTS = (
     _Layout(0x01, Hello, "B"),
-    _Layout(0x02, Configure, "BHHbI"),
-    _Layout(0x03, Send, "BHH?", _FRAME),
+    _Layout(0x02, Configure, "BHHbIB"),
+    _Layout(0x03, Send, "BH", _FRAME),
     _Layout(0x04, Poll, "B"),
     _Layout(0x81, Info, "B?BBQ", range(65)),
     _Layout(0x82, Configured, "?"),
@@ -181,20 +177,23 @@ _BY_KIND = {layout.kind: layout for layout in _LAYOUTS}
 
 def encode(message: Message) -> bytes:
     layout = _BY_KIND[type(message)]
-    values = layout.values(message)
-    if not layout.has_tail:
-        return layout.prefixed.pack(layout.code, *values)
-    tail: bytes = values[-1]
-    if len(tail) not in layout.tail:
-        raise ValueError(f"{type(message).__name__} cannot carry {len(tail)} bytes")
-    return layout.prefixed.pack(layout.code, *values[:-1]) + tail
+    values = [getattr(message, name) for name in layout.names]
+    if layout.run is None:
+        return layout.head.pack(layout.code, *values)
+    run: bytes = values.pop()
+    if len(run) not in layout.run:
+        raise ValueError(f"{type(message).__name__} cannot carry {len(run)} bytes")
+    return layout.head.pack(layout.code, *values, *[len(run)] * layout.counted) + run
 
 
 def decode(data: bytes) -> Message | None:
-    """None for an unknown type or a wrong length: the peer's nonsense is counted, not raised."""
+    """None for an unknown type or too few bytes: the peer's nonsense is counted, not raised."""
     layout = _BY_CODE.get(data[:1])
-    if layout is None or len(data) - layout.head.size not in layout.tail:
+    if layout is None or len(data) < layout.head.size:
         return None
-    if layout.has_tail:
-        return layout.kind(*layout.head.unpack_from(data), data[layout.head.size :])
-    return layout.kind(*layout.head.unpack(data))
+    _, *values = layout.head.unpack_from(data)
+    if layout.run is None:
+        return layout.kind(*values)
+    rest = data[layout.head.size :]
+    length = values.pop() if layout.counted else len(rest)
+    return layout.kind(*values, rest[:length]) if length in layout.run and length <= len(rest) else None
