@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -13,8 +14,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from gotl.links.serial import SerialLink
-from gotl.links.udp import UdpLink
+from gotl.links.dispatch import open_link
 
 # Shows that the command runs on a gateway install.
 WITHOUT_TRAIN = """
@@ -59,16 +59,15 @@ def start_radio():
 async def connect():
     async with AsyncExitStack() as stack:
 
-        async def open_link(url, loop=None):
-            host, parts = Host(), urlsplit(url)
-            udp = parts.scheme == "udp"
-            host.link = UdpLink(parts.hostname, parts.port, listen=not loop) if udp else SerialLink(url, loop)
+        async def connect(url, loop=None):
+            host = Host()
+            host.link = open_link(url, loop)
             await host.link.start(host)
             stack.push_async_callback(host.link.close)
             await soon(host.up.wait())
             return host
 
-        yield open_link
+        yield connect
 
 
 def soon(awaitable):
@@ -138,3 +137,28 @@ def test_an_ip_link_carries_large_datagrams_for_several_gateways_and_can_be_chan
             receiver.recv(2000)
     process.terminate()
     assert "3 of 4 frames arrived. 2,432 IP bytes were sent up and 32 down." in process.stderr.read()
+
+
+async def test_modems_carry_frames_both_ways_at_their_air_rate_and_drop_an_excess(start_radio, connect):
+    process, links = start_radio("--modem", 8000, "--buffer-bytes", 200)
+    receiver, sensor = await connect(links["receiver"]), await connect(links["sensors"]["1"], 1)
+    began_s = monotonic()
+    assert sensor.link.send(b"~" * 50, 0)
+    assert await soon(receiver.frames.get()) == (b"~" * 50, None)
+    assert monotonic() - began_s > 0.1
+    for _ in range(5):
+        assert receiver.link.send(bytes(96), 0)
+    for _ in range(2):
+        assert await soon(sensor.frames.get()) == (bytes(96), None)
+    process.terminate()
+    assert re.search(r"of 604 bytes arrived. [1-3]\d\d found a buffer full", process.stderr.read())
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [("--modem 2400 --loops 2", "--loops does not go with --modem"), ("--baud 9600", "--baud needs --modem")],
+)
+def test_options_of_the_other_kind_are_refused(words, said):
+    command = [sys.executable, "-m", "gotl", "radio", *words.split()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 2 and said in result.stderr

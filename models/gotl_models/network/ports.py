@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from gotl_models.network.emulator import Air, Bridge
 from gotl_models.network.ip_emulator import MAX_PAYLOAD_BYTES, Route
+from gotl_models.network.modem import ModemPair
 from gotl_protocol.radio.bridge import MAX_FRAME_BYTES
 
 _HOST = "127.0.0.1"
@@ -26,7 +27,7 @@ Address = tuple[str, int]
 class Ports(ExitStack):
     """A link for each sensor, and one for the receiver or for each loop's receiver. Closes them on exit."""
 
-    def __init__(self, air: Air | Route) -> None:
+    def __init__(self, air: Air | Route | ModemPair) -> None:
         super().__init__()
         self._air = air
         self._readers: dict[int, Callable[[], None]] = {}
@@ -37,13 +38,20 @@ class Ports(ExitStack):
         """How long after its time each of the latest events was handled."""
 
     def open_ptys(self, loops: int, receivers: int) -> None:
-        ends = [self._open_pty(index, False, self.receiver_urls) for index in range(receivers)]
+        ends = [self._open_bridge(index, False, self.receiver_urls) for index in range(receivers)]
         for loop in range(loops):
-            sensor, receiver = self._open_pty(loop, True, self.sensor_urls), ends[loop % receivers]
+            sensor, receiver = self._open_bridge(loop, True, self.sensor_urls), ends[loop % receivers]
             sensor.peers.append(receiver)
             receiver.peers.append(sensor)
 
+    def open_modems(self, pair: ModemPair) -> None:
+        for end, urls in enumerate((self.sensor_urls, self.receiver_urls)):
+            url, write = self._open_pty(partial(pair.feed, end))
+            pair.connect(end, write)
+            urls.append(f"{url}?radio=modem&baud={pair.modem.baud}")
+
     def open_udp(self, loops: int, receivers: int) -> None:
+        assert not isinstance(self._air, ModemPair), "a modem has only serial ports"
         # The receivers bind their own ports. These are held until all are chosen, so that none is given twice.
         with ExitStack() as reserved:
             ends = [reserved.enter_context(_bound_socket()).getsockname() for _ in range(receivers)]
@@ -83,8 +91,15 @@ class Ports(ExitStack):
     def now_ms(self) -> float:
         return 1000 * (time.monotonic() - self._began_s)
 
-    def _open_pty(self, loop: int, uplink: bool, urls: list[str]) -> Bridge:
-        assert isinstance(self._air, Air), "an IP link has no serial ports"
+    def _open_bridge(self, loop: int, uplink: bool, urls: list[str]) -> Bridge:
+        assert isinstance(self._air, Air), "only a radio channel has bridges"
+        url, write = self._open_pty(lambda now_ms, data: radio.feed(now_ms, data))
+        radio = Bridge(self._air, loop, uplink, write)
+        urls.append(url)
+        return radio
+
+    def _open_pty(self, feed: Callable[[float, bytes], None]) -> tuple[str, Callable[[bytes], None]]:
+        """`feed` gets what the daemon writes. Returns the port's URL, and the way to write to the daemon."""
         ours, theirs = os.openpty()
         self.callback(os.close, ours)
         # Kept open, or reading our end would fail whenever no daemon has the other.
@@ -98,12 +113,10 @@ class Ports(ExitStack):
 
         def read() -> None:
             with suppress(BlockingIOError):  # the daemon discarded its output in the meantime
-                radio.feed(self.now_ms(), os.read(ours, 4096))
+                feed(self.now_ms(), os.read(ours, 4096))
 
-        radio = Bridge(self._air, loop, uplink, write)
         self._readers[ours] = read
-        urls.append(f"serial://{os.ttyname(theirs)}")
-        return radio
+        return f"serial://{os.ttyname(theirs)}", write
 
 
 class _Relay:
