@@ -1,6 +1,5 @@
 """Goal-oriented transport for control loops."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +15,7 @@ if TYPE_CHECKING:
         Sample,
         Sensor,
     )
-    from gotl.predictor import Predictor
-
-# Both are read once, at import of onnxruntime and numpy, so they are set before anything else.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from gotl.client.predictor import Predictor
 
 __all__ = [
     "AsyncReceiver",
@@ -40,4 +35,4 @@ def __getattr__(name: str) -> Any:
     """The client's names load on first use: the command line needs none, and few apps need numpy."""
     if name not in __all__:
         raise AttributeError(f"module 'gotl' has no attribute {name!r}")
-    return getattr(import_module("gotl.predictor" if name == "Predictor" else "gotl.client"), name)
+    return getattr(import_module("gotl.client.predictor" if name == "Predictor" else "gotl.client"), name)

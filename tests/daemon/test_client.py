@@ -1,4 +1,4 @@
-"""The Python client and the predictor."""
+"""The Python client."""
 
 import asyncio
 import subprocess
@@ -73,7 +73,7 @@ def test_a_client_fails_safe_and_reconnects(rig):
 def test_the_manuals_example_runs(rig, monkeypatch):
     for daemon, name in zip(rig.pair("--policy", "all"), ("receiver.sock", "sensor.sock"), strict=True):
         (rig.folder / name).symlink_to(daemon.socket)
-    page = (Path(__file__).parents[2] / "docs/socket.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
     monkeypatch.chdir(rig.folder)
     names = {}
     exec(page.split("```python")[1].split("```")[0], names)
@@ -87,15 +87,6 @@ def test_the_client_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_the_predictor_is_equation_11():
-    a, b = np.array([[1.1, 0.2], [0.0, 0.9]]), np.array([0.5, 1.0])
-    predictor, states = gotl.Predictor(a, b), [np.array([1.0, -2.0])]
-    for u in (0.3, -1.0, 2.0, 0.7):
-        states.append(a @ states[-1] + b * u)
-        predictor.advance(u)
-    assert predictor.update(gotl.Sample(1, 5, 1, list(states[1]), 0.0)) == pytest.approx(states[4])
-    assert predictor.update(gotl.Sample(1, 5, 0, [9.0, 9.0], 0.0)) == pytest.approx(states[4])
-    assert list(predictor.update(gotl.Sample(1, 6, 0, [9.0, 9.0], 0.0))) == [9, 9]
-    assert predictor.step == 0
-    with pytest.raises(ValueError, match="n by n"):
-        gotl.Predictor([[1, 2]], 1)
+def test_the_client_leaves_the_environment_alone():
+    code = "import os; was = dict(os.environ); import gotl; gotl.Sensor, gotl.Predictor; print(os.environ == was)"
+    assert subprocess.check_output([sys.executable, "-c", code], env={}, text=True) == "True\n"

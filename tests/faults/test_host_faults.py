@@ -85,7 +85,7 @@ def test_steps_of_the_wall_clock_change_only_the_logs_timestamps(rig):
     assert sensor.loop()["handshakes"] == 1
 
 
-@pytest.mark.parametrize("package", ["gotl", "gotl_models"])
+@pytest.mark.parametrize("package", ["gotl.sensor", "gotl_models"])
 def test_telemetry_is_off_before_any_of_our_code_can_import_onnx_runtime(package):
     code = (
         f"import {package}, os, sys; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"

@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gotl.cli.commands import COMMANDS, GROUPS
+from gotl.runtime.environment import prepare_environment
 from gotl_protocol.errors import GotlError, SettingsError, UsageError
 
 _EXTRA_OF = dict.fromkeys(
@@ -19,6 +20,7 @@ _EXTRA_OF = dict.fromkeys(
 
 
 def main() -> None:
+    prepare_environment()
     try:
         _run()
     except SystemExit as end:

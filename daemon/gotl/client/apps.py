@@ -1,4 +1,4 @@
-"""Clients of the app sockets, blocking and asyncio. `docs/socket.md` has examples."""
+"""Clients of the app sockets, blocking and asyncio."""
 
 import math
 import os
@@ -7,12 +7,12 @@ import socket
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 
 import orjson
 
-from gotl.status import connect, explain_socket_error
-from gotl_protocol.errors import GotlError
+from gotl.client.messages import DaemonError, Event, Refused, Reply, Sample
+from gotl.client.status import connect, explain_socket_error
 
 if TYPE_CHECKING:
     import asyncio
@@ -23,35 +23,6 @@ Address = str | os.PathLike[str]
 _READ_BYTES = 2**16
 _MAX_UNREAD = 2**16
 _CONNECT_S = 5.0
-
-
-class DaemonError(GotlError, ConnectionError):
-    """The daemon is not there, or has gone. The next call connects again."""
-
-
-class Refused(GotlError, ValueError):
-    """The daemon answered a line with an error. The connection is still good."""
-
-
-class Reply(NamedTuple):
-    step: int
-    admitted: bool
-    reason: str
-
-
-class Sample(NamedTuple):
-    loop: int
-    run: int
-    step: int
-    x: list[float]
-    age_ms: float
-    """When it was handed to the caller, however long it lay unread."""
-
-
-class Event(NamedTuple):
-    loop: int
-    event: str
-    """Either "stale" or "live"."""
 
 
 def _line(**fields: Any) -> bytes:
@@ -279,7 +250,9 @@ class _Controller(_Client):
 
 def _sample(line: dict[str, Any]) -> Sample:
     unread_ms = max(0.0, time.monotonic() * 1000 - line["time_ms"])
-    return Sample(line["loop"], line["run"], line["step"], line["x"], line["age_ms"] + unread_ms)
+    sample = Sample(line["loop"], line["run"], line["step"], line["x"], line["age_ms"] + unread_ms)
+    sample.time_ms = line["time_ms"] - line["age_ms"]
+    return sample
 
 
 class Receiver(_Controller):

@@ -1,0 +1,16 @@
+"""Clients of the app sockets, blocking and asyncio. `docs/python.md` has examples."""
+
+from gotl.client.apps import AsyncReceiver, AsyncSensor, Receiver, Sensor
+from gotl.client.messages import DaemonError, Event, Refused, Reply, Sample
+
+__all__ = [
+    "AsyncReceiver",
+    "AsyncSensor",
+    "DaemonError",
+    "Event",
+    "Receiver",
+    "Refused",
+    "Reply",
+    "Sample",
+    "Sensor",
+]
