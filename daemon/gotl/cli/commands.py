@@ -16,7 +16,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "probe": (_MODELS + "probe:probe", "Measure a link with synthetic traffic and write traces."),
     "radio": (_MODELS + "radio:radio", "Emulate a shared radio channel in real time."),
     "traces import": (_MODELS + "traces:import_", "Read recordings into the trace table."),
-    "network fit": (_MODELS + "network:fit", "Fit the radio model to traces."),
+    "network fit": (_MODELS + "network:fit", "Fit a radio or an IP link to traces or a ping log."),
     "network replay": (_MODELS + "network:replay", "Send a table's admit pattern through a network."),
     "simulate": (_MODELS + "simulate:simulate", "Compare policies on your plant, in virtual time."),
     "train": (_MODELS + "train:train", "Train a Q-network from traces."),
@@ -40,7 +40,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
 GROUPS = {
     "config": "Check daemon settings.",
     "traces": "Work with recorded traces.",
-    "network": "Fit and replay radio models.",
+    "network": "Fit and replay models of a network.",
     "model": "Inspect, convert and roll out models.",
     "codebook": "Learn and score few-bit codebooks.",
     "bench": "Measure gotl against its rivals.",

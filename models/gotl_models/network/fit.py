@@ -1,251 +1,147 @@
-"""Fitting a network to traces by CMA-ES, replaying their frames through each candidate."""
+"""Fitting a network to traces, and choosing whether they show a contention radio or an IP link."""
 
-import math
-import warnings
 from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import polars as pl
 
-from gotl_models.network.objective import Batch, Objective
-from gotl_models.network.replay import inputs_of, play
-from gotl_models.network.score import Score, compare, with_loads
-from gotl_models.network.sends import Floats, Sends, sends_of
-from gotl_models.network.spec import MAX_QUEUE_FRAMES, Network, load_radio
-from gotl_models.threads import worker_threads
-from gotl_protocol.errors import GotlError
+from gotl_models.network.capacity import capacity_of, mean_kbit_s
+from gotl_models.network.figures import Judge, Match, recorded
+from gotl_models.network.ip_fit import MIN_ROUND_TRIPS, fit_ip
+from gotl_models.network.ip_spec import IpNetwork
+from gotl_models.network.radio_fit import MIN_FRAMES, check_for_radio, fit_radio, usual_starts
+from gotl_models.network.replay import outcome_of
+from gotl_models.network.score import Score, compare
+from gotl_models.network.sends import Sends, sends_of
+from gotl_models.network.spec import AnyNetwork, Network
+from gotl_protocol.errors import GotlError, UsageError
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # cma warns about plotting, which is not used
-    import cma
+__all__ = ["MIN_FRAMES", "Fit", "fit_network"]
 
-MIN_FRAMES = 2000
-_MIN_LOAD_RATIO = 1.5
-_LOAD_BLOCK_STEPS = 300
-_CHANCE = 6 / math.sqrt(_LOAD_BLOCK_STEPS)  # the spread that a steady rate shows in such blocks, with room
-_MIN_RUNS_TO_HOLD_OUT = 3
-_POPULATION = 16
-_GENERATIONS = 260
-_BATCH_FRAMES = (15_000, 90_000)  # the search starts on small batches and settles on large ones
+Kind = Literal["radio", "ip"]
 
-# Key: (unit, lowest, highest). The search moves in asinh(value / unit): in steps of about `unit` near zero,
-# and by factors above it.
-_FITTED = {
-    "data_in_ms": (1.0, 0, 500),
-    "ack_in_ms": (1.0, 0, 500),
-    "in_jitter_ms": (0.5, 0, 500),
-    "data_out_ms": (1.0, 0, 500),
-    "ack_out_ms": (1.0, 0, 500),
-    "queue_frames": (1.0, 1, MAX_QUEUE_FRAMES),
-    "rest_ms": (2.0, 0, 500),
-    "rest_jitter_ms": (3.0, 0, 500),
-    "rest_share": (0.5, 0, 1),
-    "rest_credit_ms": (5.0, 0, 500),
-    "backlog_loss": (0.1, 0, 1),
-    "attempts": (1.0, 1, 32),
-    "first_window_ms": (1.0, 0, 500),
-    "backoff_ms": (0.5, 0, 500),
-    "window_ms": (1.0, 0, 500),
-    "window_growth": (1.0, 1, 4),
-    "blind_ms": (0.2, 0, 500),
-    "capture": (0.4, 0, 1),
-    "data_air_ms": (0.5, 0.01, 500),
-    "ack_air_ms": (0.5, 0.01, 500),
-    "loss": (0.03, 0, 1),
-    "burst_share": (0.02, 0, 0.9),
-    "burst_ms": (10.0, 10, 60_000),
-    "delay_ms": (1.0, 0, 500),
-    "jitter_ms": (1.0, 0, 500),
-}
-_UNIT, _LOWEST, _HIGHEST = np.array(list(_FITTED.values()), float).T
-_DATA_AIR, _ACK_AIR = (list(_FITTED).index(key) for key in ("data_air_ms", "ack_air_ms"))
-_WHOLE = ("queue_frames", "attempts")
-# What the traces leave open stays near the start.
-_PULL = 2e-5
-# Two readings must earn their place by this factor in distance: rests between queued frames only, which
-# promises rates that the traces may never have shown, and bursts, which would lose loops in simulation.
-_MARGIN = 1.15
+_RADIO_FRAME_BYTES = 127
+_RADIO_LEAST_RTT_MS = 1.0
+_CONTENDED_LOSS = 0.01
+_MARGIN, _SAME = 0.05, 0.1  # in the error of a match
 
 
 @dataclass(frozen=True)
 class Fit:
-    network: Network
+    network: AnyNetwork
     held_out: Score
     held_out_part: str  # in words
+    match: Match
+    why: str
+    """Why it is of its kind."""
+
+    @property
+    def close(self) -> bool:
+        """Whether the network can stand in for the one that made the traces."""
+        return not self.match.misfits and (isinstance(self.network, IpNetwork) or self.held_out.close)
 
 
 def fit_network(
     table: pl.DataFrame,
     *,
-    start: Network | None = None,
+    kind: Kind | None = None,
+    start: AnyNetwork | None = None,
     effort: float = 1.0,
     seed: int = 0,
     any_load: bool = False,
+    assumed_kbit_s: float | None = None,
     threads: int | None = None,
     advance: Callable[[float], None] = lambda share: None,
 ) -> Fit:
-    """Fit on two thirds of `table` and score on the rest. The result depends only on the arguments.
+    """The result depends only on the arguments. Raises GotlError if the traces cannot support a fit.
 
-    The search begins at `start`, whose other keys (receivers, rest_after, byte_ms...) are kept; without one it
-    tries the shipped networks first. Time grows with `effort`, and hardly with the table. `advance` is called
-    with shares of the work that add up to 1. Raises GotlError if the traces cannot support a fit.
-    `any_load` accepts traces of a single load, for a model that is to be used near that load only.
+    `kind`, or that of `start`, settles the kind; else the traces do. `any_load` accepts a radio's traces of a
+    single load, for a model that is to be used near that load only. An IP link that the traces never filled gets
+    `assumed_kbit_s`, or the rate of `start`, or else the least rate that matches, so that nothing that is tuned
+    on it counts on more. `advance` is called with shares of the work that add up to 1.
     """
-    starts = [start] if start else _usual_starts()
-    sends = sends_of(table, starts[0].tick_jitter_ms, seed)
-    _check_support(sends)
-    low, high = _loads(sends)
-    if not any_load and (high < _MIN_LOAD_RATIO * low or high - low < _CHANCE * math.sqrt(high)):
-        raise GotlError(
-            f"the traces show one load only ({low:.2f} to {high:.2f} frames a step), so they cannot tell how "
-            "the network behaves at others; add runs with more or fewer loops, or use 'gotl probe'"
-        )
-    held, part = _hold_out(sends)
-    objective = Objective(sends, ~held)
-    rng = np.random.default_rng(seed)
-    generations = max(4, round(_GENERATIONS * effort))
-    trial = generations // 6 if len(starts) > 1 else 0
-    sizes = np.geomspace(*_BATCH_FRAMES, generations).astype(int)
-    plan = [sizes[:trial]] * len(starts) + [sizes[trial:]]
-    work = sum(int(stage.sum()) for stage in plan)
-    with worker_threads(threads) as pool:
-        roughly = partial(_roughly, objective=objective, batch=objective.batch(_BATCH_FRAMES[1], rng))
-        searches = [_Search(network, objective, pool, rng) for network in pool.map(roughly, starts)]
-        for index, stage in enumerate(plan):
-            if index < len(searches):
-                search = searches[index]
+    own: Kind | None = None if start is None else "ip" if isinstance(start, IpNetwork) else "radio"
+    if kind and own and kind != own:
+        raise UsageError(f"--kind is {kind}, but --start is of the kind {own}; give one of them")
+    sends = sends_of(table, (start or usual_starts()[0]).tick_jitter_ms, seed)
+    kind, why = kind or own, "as asked"
+    if kind is None and (sign := _sign_of_ip(sends)):
+        kind, why = "ip", sign
+    _check_support(sends, MIN_ROUND_TRIPS if kind == "ip" else MIN_FRAMES)
+    judge = Judge(sends, seed)
+
+    def as_radio(why: str) -> Fit:
+        first = start if isinstance(start, Network) else None
+        network, score, part = fit_radio(sends, first, effort, seed, threads, advance)
+        return Fit(network, score, part, judge.match(network), why)
+
+    if kind is None and any(
+        not each.misfits and each.error < _SAME for each in map(judge.match, usual_starts())
+    ):
+        kind, why = "radio", "a shipped one would give such traces"
+    if kind == "radio":
+        check_for_radio(sends, any_load)
+        return as_radio(why)
+    if isinstance(start, IpNetwork):
+        assumed_kbit_s = assumed_kbit_s or mean_kbit_s(capacity_of(start))
+    ip = fit_ip(sends, judge, seed, assumed_kbit_s)
+    if kind is None:
+        # Loops that lose frames may have collided, so then an IP link has to match clearly better.
+        radio_like = sends["loop"].max() > 0 and np.nanmean(sends["delivered"]) < 1 - _CONTENDED_LOSS
+        why = "the traces show no contention"
+        if radio_like or ip.match.misfits:
+            try:
+                check_for_radio(sends, any_load)
+            except GotlError:
+                if radio_like:
+                    raise
             else:
-                batch = objective.batch(_BATCH_FRAMES[1], rng)
-                search = min(searches, key=lambda search: _doubt(search.best(), objective, batch))
-            for frames in stage:
-                search.step(frames)
-                advance(frames / work)
-    # A warm start that was already right is not traded for the noise of a short search.
-    batch = objective.batch(4 * _BATCH_FRAMES[1], rng)
-    found = search.best()
-    steady = found.changed(
-        burst_share=0, loss=round(found.loss + (1 - found.loss) * found.burst_share * found.burst_loss, 3)
-    )
-    network = min(steady, found, search.start, key=lambda network: _doubt(network, objective, batch))
-    loads = f"loads of {low:.2f} to {high:.2f} frames a step"
-    network = network.changed(description=f"Fitted to {len(sends) - held.sum():,} frames, at {loads}")
-    return Fit(network, compare(sends, play(network, inputs_of(sends), seed), held), part)
+                radio, advance = as_radio("it matches at least as well as an IP link"), lambda share: None
+                if radio.match.error < ip.match.error + (_MARGIN if radio_like else -_MARGIN):
+                    return radio
+                why = "it matches at least as well as a radio"
+    advance(1.0)
+    return Fit(ip.network, _score(ip.network, sends, ip.match, seed), "all the frames", ip.match, why)
 
 
-class _Search:
-    def __init__(
-        self, start: Network, objective: Objective, pool: Executor, rng: np.random.Generator
-    ) -> None:
-        self.start, self._objective, self._pool, self._rng = start, objective, pool, rng
-        self._origin = np.arcsinh([getattr(start, key) for key in _FITTED] / _UNIT)
-        options = {
-            "popsize": _POPULATION,
-            "randn": lambda *shape: rng.standard_normal(shape),
-            "seed": math.nan,
-            "verbose": -9,
-        }
-        self._strategy: Any = cma.CMAEvolutionStrategy(self._origin, 0.25, options)
-        self._means = [self._origin]
-
-    def step(self, frames: int) -> None:
-        points = self._strategy.ask()
-        cost = partial(self._cost, batch=self._objective.batch(frames, self._rng))
-        self._strategy.tell(points, list(self._pool.map(cost, points)))
-        self._means.append(self._strategy.mean.copy())
-
-    def best(self) -> Network:
-        """Each batch pulls the search its own way, so its last positions are averaged."""
-        return self._network(np.mean(self._means[-1 - len(self._means) // 10 :], axis=0))
-
-    def _cost(self, point: Floats, batch: Batch) -> float:
-        outside = point - np.clip(point, np.arcsinh(_LOWEST / _UNIT), np.arcsinh(_HIGHEST / _UNIT))
-        outside[_ACK_AIR] = max(0.0, point[_ACK_AIR] - point[_DATA_AIR])
-        penalty = _PULL * np.square(point - self._origin).sum() + 100 * _PULL * np.square(outside).sum()
-        return self._objective.distance(self._network(point), batch) + float(penalty)
-
-    def _network(self, point: Floats) -> Network:
-        return _with(self.start, dict(zip(_FITTED, (np.sinh(point) * _UNIT).tolist(), strict=True)))
+def _sign_of_ip(sends: Sends) -> str:
+    if sends.round_trips:
+        return "this is a log of round trips"
+    if sends.crowded_run is not None:
+        return "there are more loops than a radio's model takes"
+    if sends["size_bytes"].max(initial=0) > _RADIO_FRAME_BYTES:
+        return "the frames are too large for a radio"
+    if (sends["rtt_ms"].astype(float) < _RADIO_LEAST_RTT_MS).sum() >= MIN_ROUND_TRIPS:
+        return "the round trips are too short for a radio"
+    return ""
 
 
-def _usual_starts() -> list[Network]:
-    networks = [load_radio(name) for name in ("testbed-strict", "ieee802154", "testbed")]
-    return networks + [network.changed(receivers="shared") for network in networks[:2]]
+def _score(network: IpNetwork, sends: Sends, match: Match, seed: int) -> Score:
+    try:
+        return compare(sends, outcome_of(network, sends, seed))
+    except GotlError:  # too few frames to sort by load
+        lost, rtt = next(each for each in match.figures if each.name == "Lost"), match.figures[0]
+        return Score([], abs(lost.model - lost.traces), None, (rtt.traces, rtt.model), None)
 
 
-def _roughly(start: Network, objective: Objective, batch: Batch) -> Network:
-    """Take the long strides that the search is slow at: to the traces' round trip, and to their loss."""
-    recorded_ms, modelled_ms = objective.rtt_ms(start.changed(loss=0, burst_share=0), batch)
-    timings = [start]
-    if recorded_ms and modelled_ms:
-        delay_ms = np.clip(start.delay_ms + (recorded_ms - modelled_ms) / 2, 0, 500)
-        times = [key for key in _FITTED if key.endswith("_ms") and key != "burst_ms"]
-        scaled = {key: getattr(start, key) * recorded_ms / modelled_ms for key in times}
-        timings += [start.changed(delay_ms=round(float(delay_ms), 3)), _with(start, scaled)]
-    shares = (0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7)
-    doubt = partial(_doubt, objective=objective, batch=batch)
-    # Timing and loss are chosen together, or a slow channel's collisions would be taken for plain loss.
-    steady = [timing.changed(loss=share, burst_share=0) for timing in timings for share in (0, *shares)]
-    nearest = min(timings + steady, key=doubt)
-    bursty = [nearest.changed(loss=0, burst_share=share, burst_ms=ms) for share in shares for ms in (40, 250)]
-    return min([nearest, *bursty], key=doubt)
-
-
-def _with(start: Network, values: dict[str, float]) -> Network:
-    """`start` with some fitted keys set, each brought into its range."""
-    update = {}
-    for key, value in values.items():
-        _, lowest, highest = _FITTED[key]
-        value = min(max(value, lowest), highest)
-        update[key] = round(value) if key in _WHOLE else round(float(value), 3)
-    # Where every frame is ACKed, traces show only the sum of the two air times. Left free, the search may
-    # put most of it on the shorter frame, which would flatter policies that ask for few ACKs.
-    update["ack_air_ms"] = min(update["ack_air_ms"], update["data_air_ms"])
-    return start.model_copy(update=update)
-
-
-def _doubt(network: Network, objective: Objective, batch: Batch) -> float:
-    bold = (network.rest_after == "queued") + (network.burst_share > 0)
-    return objective.distance(network, batch) * _MARGIN**bold
-
-
-def _check_support(sends: Sends) -> None:
-    known = int(sends.frames["delivered"].is_not_nan().sum())
+def _check_support(sends: Sends, least: int) -> None:
+    known, delays, rtts = np.isfinite(recorded(sends)).sum(axis=1)
     if known < len(sends) / 2:
         raise GotlError(
             f"the traces say of only {known:,} of {len(sends):,} frames whether they arrived; "
             "a fit needs the delivered column for most"
         )
-    if known < MIN_FRAMES:
+    if known < least:
+        other = (
+            ", or use a shipped network; an IP link needs fewer (--kind ip)" if least == MIN_FRAMES else ""
+        )
         raise GotlError(
             f"the traces are too short for a fit: {known:,} frames of known delivery, "
-            f"and it needs {MIN_FRAMES:,}; record for longer, or use a shipped network"
+            f"and it needs {least:,}; record for longer{other}"
         )
-    if all(sends.frames[name].is_not_nan().sum() < 100 for name in ("delay_steps", "rtt_ms")):
+    if max(delays, rtts) < min(least, 100):
         raise GotlError(
             "the traces hold too few delays or round trips for a fit; record with ACKs for longer"
         )
-
-
-def _loads(sends: Sends) -> tuple[float, float]:
-    """The lightest and heaviest load, in frames a step, that a fair number of the frames met."""
-    frames = with_loads(sends, _LOAD_BLOCK_STEPS)
-    whole = frames.filter(
-        ((pl.col("block") < pl.col("block").max()) | (pl.col("block") == pl.col("block").min())).over("run")
-    )
-    load = whole.select(pl.len().over("run", "block") / _LOAD_BLOCK_STEPS).to_series()
-    low, high = np.quantile(load.to_numpy(), (0.02, 0.98))
-    return float(low), float(high)
-
-
-def _hold_out(sends: Sends) -> tuple[pl.Series, str]:
-    """Every third run in order of load; or, of a few long runs, every third stretch of time."""
-    runs = sends.frames.group_by("run").agg(loops=pl.col("loop").n_unique(), frames=pl.len())
-    chosen = runs.sort("loops", "run")["run"].gather_every(3, offset=1)
-    held = sends.frames["run"].is_in(chosen.implode())
-    if len(runs) >= _MIN_RUNS_TO_HOLD_OUT and 0.15 * len(held) < held.sum() < 0.5 * len(held):
-        return held, f"{len(chosen)} of {len(runs)} runs"
-    return pl.int_range(len(sends), eager=True) * 12 // len(sends) % 3 == 1, "4 of 12 stretches of time"

@@ -1,11 +1,30 @@
-"""The picture of a fit: recorded and modelled delivery and delay, cell by cell."""
+"""The picture of a fit: a radio's delivery and delay cell by cell, or the tail of an IP link's round trip."""
 
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from gotl_models.network.figures import Match
 from gotl_models.network.score import OTHERS_NAMES, OWN_NAMES, Score
+
+_MOST_POINTS = 400
+
+
+def plot_tail(match: Match, title: str, path: Path) -> None:
+    figure = Figure(figsize=(7, 4.8), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    axes = figure.subplots()
+    least = 1 / len(match.round_trips_ms[0])
+    beyond = np.geomspace(1, least, _MOST_POINTS)
+    for rtt_ms, style, label in zip(match.round_trips_ms, ("-", "--"), ("traces", "model"), strict=True):
+        if len(rtt_ms):
+            axes.loglog(np.quantile(rtt_ms, 1 - beyond).clip(0.01), beyond, style, label=label)
+    axes.set(xlabel="Round trip (ms)", ylabel="Share that took longer")
+    axes.grid(alpha=0.3, which="both")
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=120)
 
 
 def plot_score(score: Score, title: str, path: Path) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from gotl_models.network.replay import OUTCOME, inputs_of, play
+from gotl_models.network.replay import OUTCOME, outcome_of
 from gotl_models.network.sends import Floats, Sends, sends_of
-from gotl_models.network.spec import Network
+from gotl_models.network.spec import AnyNetwork
 from gotl_protocol.errors import GotlError
 
 # Frames a step. The others' load is the sum of their rates, each capped at what one testbed radio can send.
@@ -57,10 +57,10 @@ class Score:
         return self.delivery_error <= 0.05 and max(self.delay_error or 0, self.rtt_error or 0) <= 0.2
 
 
-def score_network(network: Network, table: pl.DataFrame, seed: int = 0) -> Score:
+def score_network(network: AnyNetwork, table: pl.DataFrame, seed: int = 0) -> Score:
     """Replay `table` through `network` and compare with what the table recorded."""
     sends = sends_of(table, network.tick_jitter_ms, seed)
-    return compare(sends, play(network, inputs_of(sends), seed))
+    return compare(sends, outcome_of(network, sends, seed))
 
 
 def compare(sends: Sends, outcome: Floats, chosen: pl.Series | None = None) -> Score:

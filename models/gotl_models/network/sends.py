@@ -1,12 +1,14 @@
 """The frames that a trace table sent, on one time line, with what is known of their fate."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from gotl_models.network.channel import MAX_LOOPS
+from gotl_models.traces.table import ROUND_TRIP
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.frames import ACK_BYTES, SAMPLE_OVERHEAD_BYTES
 
@@ -17,8 +19,11 @@ _DATA_BYTES = SAMPLE_OVERHEAD_BYTES + 8  # one float64
 # Traces do not hold the size of an ACK. Those of the GO RL TL testbed are known by their data frames.
 _PAPER_DATA_BYTES = 21
 _PAPER_ACK_BYTES = 9
-_BLIND = pl.col("reason").is_null() | (
-    (pl.col("reason") == "policy") & pl.col("model").fill_null("").str.contains(r"^(all|random)(,|$)")
+_PING = pl.col("reason").eq_missing(ROUND_TRIP)
+_BLIND = (
+    pl.col("reason").is_null()
+    | _PING
+    | ((pl.col("reason") == "policy") & pl.col("model").fill_null("").str.contains(r"^(all|random)(,|$)"))
 )
 _BETWEEN_RUNS_MS = 100_000.0
 
@@ -31,11 +36,15 @@ class Sends:
     step_ms: float
     open_loop: bool
     """False if the table says that a policy or the guard, which react to losses, chose the frames."""
+    round_trips: bool
+    """Whether these are pings, which count as delivered only if they are answered."""
+    crowded_run: str | None
+    """A run with more loops than the radio model takes."""
 
     def __len__(self) -> int:
         return len(self.frames)
 
-    def __getitem__(self, column: str) -> NDArray[np.generic]:
+    def __getitem__(self, column: str) -> NDArray[Any]:
         return self.frames[column].to_numpy(writable=True)
 
 
@@ -79,7 +88,9 @@ def sends_of(table: pl.DataFrame, tick_jitter_ms: float, seed: int) -> Sends:
         ack_bytes=pl.when(asked).then(ack_bytes).otherwise(0).cast(pl.Int64),
     )
     step_ms = float(np.median(rows["recorded_step_ms"].to_numpy()))
-    return Sends(frames.sort("at_ms"), step_ms, bool(table.select(_BLIND.all()).item()))
+    blind, pings = table.select(_BLIND.all(), pings=_PING.all()).row(0)
+    crowded = rows.filter(pl.col("loop") >= MAX_LOOPS)["name"]
+    return Sends(frames.sort("at_ms"), step_ms, blind, pings, next(iter(crowded), None))
 
 
 def _ticks(table: pl.DataFrame) -> pl.DataFrame:
@@ -106,6 +117,4 @@ def _ticks(table: pl.DataFrame) -> pl.DataFrame:
     rows = rows.with_columns(*loops[rows["series"]]).with_columns(
         run_ms=pl.col("time_ms") - pl.col("time_ms").min().over("run"), recorded_step_ms="step_ms"
     )
-    for name in rows.filter(pl.col("loop") >= MAX_LOOPS)["name"].head(1):
-        raise GotlError(f"run {name!r} has more than {MAX_LOOPS} loops, the limit of the radio model")
     return rows

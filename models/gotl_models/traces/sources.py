@@ -10,7 +10,7 @@ from gotl_models.traces import authors
 from gotl_models.traces.csv_file import read_csv
 from gotl_models.traces.ping import is_ping, read_ping
 from gotl_models.traces.recordings import is_recording, read_recorded_files
-from gotl_models.traces.table import conform, read_table
+from gotl_models.traces.table import conform, is_table, read_table
 from gotl_protocol.errors import GotlError
 
 
@@ -28,7 +28,7 @@ def read_sources(sources: Sequence[Path], ping_interval_ms: float | None = None)
             loop_tables.append(authors.read_loop(file, folder_names))
             advance(1)
         for file in others:
-            if file.suffix.lower() == ".parquet":
+            if is_table(file):
                 tables.append(read_table(file))
             elif is_ping(file):
                 tables.append(read_ping(file, file_names[file], ping_interval_ms))

@@ -42,6 +42,11 @@ ROUND_TRIP = "round_trip"
 _CHECKED_ROWS = 2**20  # at a time, so that the checks need little memory beside the table
 
 
+def is_table(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".parquet" or file.read(4) == b"PAR1"
+
+
 def read_table(path: Path) -> pl.DataFrame:
     """Read any Parquet file that keeps the contract, whichever program wrote it."""
     with path.open("rb") as file:

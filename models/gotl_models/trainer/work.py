@@ -40,7 +40,7 @@ def refit(
 ) -> tuple[dict[str, Any], Errors]:
     first = Network(**start) if start else None
     table = _table(archive, site, after_id)
-    network = fit_network(table, start=first, effort=effort, any_load=True).network
+    network = fit_network(table, kind="radio", start=first, effort=effort, any_load=True).network
     # On the whole window, as later checks are: the held-out part can be too short to show every error.
     return network.model_dump(), _errors(score_network(network, table))
 

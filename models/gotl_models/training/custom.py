@@ -86,7 +86,10 @@ def train_custom(
     matches = True
     if network is None:
         with progress("Fitting the network", 1.0) as advance:
-            fit = fit_network(table, effort=min(effort, 1.0), seed=seed, any_load=True, advance=advance)
+            fit = fit_network(
+                table, kind="radio", effort=min(effort, 1.0), seed=seed, any_load=True, advance=advance
+            )
+        assert isinstance(fit.network, Network)
         network, matches = fit.network, fit.held_out.close
     plants = tuple(plants or identify_plants(table))
     loops_by_run = table.group_by("run").agg(pl.col("loop").n_unique())["loop"].to_list()
