@@ -92,7 +92,6 @@ def _run(experiment: "Experiment", policy: str, relay: bool) -> "list[Result]":
 
     from gotl.policies import load_policy
     from gotl_models.demo import picture
-    from gotl_models.demo.control import RELAY
     from gotl_models.network.spec import load_radio
 
     policies = [f"paper-{plant}" if policy.lower() == "paper" else policy for plant in experiment.plants]
@@ -100,9 +99,7 @@ def _run(experiment: "Experiment", policy: str, relay: bool) -> "list[Result]":
     load_radio(experiment.network)
     for name in set(policies):
         load_policy(name)
-    runs = {"gotl": [["--policy", name] for name in policies]}
-    if relay:
-        runs["relay"] = [list(RELAY)] * len(policies)
+    runs = {"gotl": policies, "relay": []} if relay else {"gotl": policies}
     console = Console(stderr=True)
     results: list[Result] = []
     # No thread draws by itself, since it would hold up the plants' ticks.
@@ -114,11 +111,8 @@ def _run(experiment: "Experiment", policy: str, relay: bool) -> "list[Result]":
             live.update(Group(picture.table([*results, result]), clock), refresh=True)
 
     with live if console.is_terminal else nullcontext():
-        for title, words in runs.items():
-            console.print(
-                f"{title}: starting a radio, a receiver and {len(words)} sensors",
-                style="dim",
-                highlight=False,
-            )
-            results.append(experiment.run(title, words, look))
+        for title, chosen in runs.items():
+            daemons = f", a receiver and {len(chosen)} sensors" if chosen else ""
+            console.print(f"{title}: starting a radio{daemons}", style="dim", highlight=False)
+            results.append(experiment.run(title, chosen, look))
     return results

@@ -1,13 +1,14 @@
 """Plants and their controllers as ordinary apps on the daemons' sockets, ticking as the simulator's do."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Self
 
 from gotl.client import Receiver, Sample, Sensor
 from gotl.plants.spec import PlantSpec
+from gotl_models.demo.plain import PlainEnd
 from gotl_models.demo.rig import Rig
 from gotl_models.plants.dynamics import Plant, new_plant, squared_error, step_plant
 from gotl_protocol.control import receive
@@ -22,7 +23,7 @@ class App:
     loop: int
     spec: PlantSpec
     plant: Plant
-    sensor: Sensor
+    sensor: Sensor | PlainEnd
     timing: Rng = field(default_factory=Rng)
     tick_ms: float = 0.0
     # An item for each step so far.
@@ -31,23 +32,37 @@ class App:
 
 
 class Apps:
-    """Loops 1, 2 and so on of a rig that is up, all in this thread.
+    """Loops 1, 2 and so on of a rig that is up, all in this thread. If `plain`, they take the daemons' places.
 
     When this process is held up, the plants' clock stops for as long. Catching up in a burst would run
     them without a network, and would bring their ticks into step.
     """
 
     def __init__(
-        self, rig: Rig, specs: Sequence[PlantSpec], tick_jitter_ms: float, seed: int, report_u: bool = False
+        self,
+        rig: Rig,
+        specs: Sequence[PlantSpec],
+        tick_jitter_ms: float,
+        seed: int,
+        report_u: bool = False,
+        plain: bool = False,
     ) -> None:
         self.loops: list[App] = []
         self.paused_ms = 0.0
         self._tick_jitter_ms = tick_jitter_ms
         self._report_u = report_u
         with ExitStack() as sockets:
-            self._receiver = sockets.enter_context(Receiver(rig.receiver_socket))
+            self._receiver = (
+                PlainEnd(rig.receiver_url(), listens=True) if plain else Receiver(rig.receiver_socket)
+            )
+            sockets.enter_context(self._receiver)
             for loop, spec in enumerate(specs, 1):
-                sensor = sockets.enter_context(Sensor(rig.sensor_sockets[loop], timeout_s=_PATIENCE_S))
+                sensor = (
+                    PlainEnd(rig.sensor_url(loop))
+                    if plain
+                    else Sensor(rig.sensor_sockets[loop], timeout_s=_PATIENCE_S)
+                )
+                sockets.enter_context(sensor)
                 app = App(loop, spec, new_plant(spec), sensor)
                 reseed(app.plant.rng, seed, 2 * loop)
                 reseed(app.timing, seed, 2 * loop + 1)
@@ -75,14 +90,25 @@ class Apps:
         return 1000 * time.monotonic() - self._start_ms - self.paused_ms
 
     def _tick(self, app: App) -> None:
-        while (news := self._receiver.receive(timeout_s=0)) is not None:
-            if isinstance(news, Sample):
-                receive(self.loops[news.loop - 1].plant.controller, news.step, news.x)
+        for loop, step, x in self._arrived():
+            receive(self.loops[loop - 1].plant.controller, step, x)
         plant, controller, set_point = app.plant, app.plant.controller, app.spec.set_point
         step_plant(plant)
-        reference = controller.reference[: controller.states] if set_point and set_point.told else None
-        reply = app.sensor.send(plant.measured[: controller.states], controller.step, reference=reference)
-        if self._report_u:
+        x, admitted = plant.measured[: controller.states], True
+        if isinstance(app.sensor, PlainEnd):
+            app.sensor.send_sample(app.loop, controller.step, x)
+        else:
+            reference = controller.reference[: controller.states] if set_point and set_point.told else None
+            admitted = app.sensor.send(x, controller.step, reference=reference).admitted
+        if self._report_u and isinstance(self._receiver, Receiver):
             self._receiver.report(app.loop, controller.step, controller.u[: controller.inputs])
         app.squared_errors.append(squared_error(plant))
-        app.admitted.append(reply.admitted)
+        app.admitted.append(admitted)
+
+    def _arrived(self) -> Iterator[tuple[int, int, list[float]]]:
+        if isinstance(self._receiver, PlainEnd):
+            yield from self._receiver.arrived_samples()
+            return
+        while (news := self._receiver.receive(timeout_s=0)) is not None:
+            if isinstance(news, Sample):
+                yield int(news.loop), news.step, news.x

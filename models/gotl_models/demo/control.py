@@ -1,4 +1,4 @@
-"""The main demo: the paper's loops through real daemons, once with a policy and once sending everything."""
+"""The main demo: the paper's loops through real daemons, and then through a plain relay."""
 
 import math
 import statistics
@@ -11,8 +11,6 @@ from gotl.plants.spec import load_plant
 from gotl_models.demo.apps import Apps
 from gotl_models.demo.rig import Rig
 from gotl_models.network.spec import load_radio
-
-RELAY = ("--policy", "all", "--no-guard", "--no-hold")
 
 _WARMUP_SHARE = 0.2  # as in the paper
 _LOOK_EVERY_S = 0.5
@@ -66,20 +64,19 @@ class Experiment:
     seconds: float
     seed: int
 
-    def run(
-        self, title: str, sensor_words: Sequence[Sequence[str]], look: Callable[[Result], None]
-    ) -> Result:
-        """Run with these options for each loop's sensor, and call `look` twice a second."""
+    def run(self, title: str, policies: Sequence[str], look: Callable[[Result], None]) -> Result:
+        """Run with a policy for each loop, or with none as a plain relay. Call `look` twice a second."""
         tick_jitter_ms = load_radio(self.network).tick_jitter_ms
         specs = [load_plant(name) for name in self.plants]
         with Rig() as rig:
-            rig.radio(self.network, len(specs), "--seed", self.seed)
-            rig.receiver()
-            for loop, words in enumerate(sensor_words, 1):
-                rig.sensor(loop, *words)
+            rig.radio(self.network, len(specs), "--seed", self.seed, *([] if policies else ["--udp"]))
+            if policies:
+                rig.receiver()
+            for loop, policy in enumerate(policies, 1):
+                rig.sensor(loop, "--policy", policy)
             rig.wait_until_up()
             try:
-                with Apps(rig, specs, tick_jitter_ms, self.seed) as apps:
+                with Apps(rig, specs, tick_jitter_ms, self.seed, plain=not policies) as apps:
                     return self._watch(title, rig, apps, look)
             except DaemonError:
                 rig.check()  # the daemon's own last words say more
@@ -87,7 +84,13 @@ class Experiment:
 
     def _watch(self, title: str, rig: Rig, apps: Apps, look: Callable[[Result], None]) -> Result:
         loops = [
-            LoopResult(app.loop, plant, rig.status(app.loop)["model"], app.squared_errors, app.admitted)
+            LoopResult(
+                app.loop,
+                plant,
+                rig.status(app.loop)["model"] if rig.sensor_sockets else "",
+                app.squared_errors,
+                app.admitted,
+            )
             for app, plant in zip(apps.loops, self.plants, strict=True)
         ]
         result = Result(title, loops)
@@ -96,7 +99,7 @@ class Experiment:
             # One sensor at a time, so that asking fits between two ticks.
             for loop in loops:
                 apps.run_until(start_s + (result.seconds - start_s) * loop.loop / len(loops))
-                if rtt_ms := rig.status(loop.loop)["rtt_ms"]:
+                if rig.sensor_sockets and (rtt_ms := rig.status(loop.loop)["rtt_ms"]):
                     loop.rtts_ms.append(rtt_ms)
             rig.check()
             result.paused_s = apps.paused_ms / 1000

@@ -98,14 +98,18 @@ class Rig:
         self.wait_for(lambda: b"\n" in out.read_bytes(), "the radio to start")
         self._links = json.loads(out.read_bytes().splitlines()[0])
 
+    def receiver_url(self) -> str:
+        return str(self._links["receiver"])
+
+    def sensor_url(self, loop: int) -> str:
+        return str(self._links["sensors"][str(loop)])
+
     def receiver(self, *words: object) -> None:
-        self._daemon("receiver", self.receiver_socket, self._links["receiver"], "receiver", *words)
+        self._daemon("receiver", self.receiver_socket, self.receiver_url(), "receiver", *words)
 
     def sensor(self, loop: int, *words: object) -> None:
         path = self.sensor_sockets[loop] = self.folder / f"sensor{loop}.sock"
-        self._daemon(
-            f"sensor{loop}", path, self._links["sensors"][str(loop)], "sensor", "--loop", loop, *words
-        )
+        self._daemon(f"sensor{loop}", path, self.sensor_url(loop), "sensor", "--loop", loop, *words)
 
     def wait_until_up(self) -> None:
         """Wait until every sensor has its session with the receiver."""
