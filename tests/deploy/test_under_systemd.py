@@ -5,6 +5,7 @@ import pytest
 from support.daemons import wait_for
 from support.manager import service_manager
 from support.manual import code_blocks
+from support.programs import need
 
 SENSOR, SOCKET = "gotl-sensor@tank", "/run/gotl/sensor-tank/app.sock"
 KEY = "/etc/gotl/tank/secrets/tank.key"
@@ -67,3 +68,27 @@ def test_a_start_that_may_yet_succeed_is_tried_again_at_leisure(host):
     host("cp -a /etc/gotl/tank /etc/gotl/twin && systemctl start --no-block gotl-receiver@twin")
     wait_for(lambda: "sleep 5" in host("systemctl status gotl-receiver@twin", None))
     assert "cannot listen" in host("journalctl -u gotl-receiver@twin -o cat")
+
+
+def test_the_fleet_page_joins_a_gateway_to_a_trainer(host):
+    need("mosquitto", "apt install mosquitto")
+    _, _, trainer, gateway, *_ = code_blocks("fleet.md", "sh")
+    table = code_blocks("fleet.md", "toml")[0].replace("broker.example.net", "localhost")
+    trainer = trainer.replace(
+        "systemctl", "sed -i s/broker.example.net/localhost/ /etc/gotl/trainer.toml\nsystemctl"
+    )
+    host(f"""
+        cp -r deploy /root && cp deploy/mosquitto/* /root && cd /root && umask 077
+        ./make-certificates localhost
+        touch passwords && mosquitto_passwd -b passwords trainer one && mosquitto_passwd -b passwords press-1 two
+        echo one > /etc/gotl/trainer.password && echo two > broker.password
+        sed -i 's|/etc/mosquitto/gotl|/root|; 1i user root' gotl.conf
+        systemd-run -p DefaultDependencies=no mosquitto -c /root/gotl.conf
+        {trainer}
+        cp /var/lib/gotl-trainer/trainer.pub .
+        {gateway}
+        echo '{table}' >> /etc/gotl/tank/sensor.toml
+        gotl doctor /etc/gotl/tank/sensor.toml
+        systemctl restart {SENSOR}
+    """)
+    wait_for(lambda: "press-1/sensor" in host("gotl model list --socket /run/gotl-trainer/socket"))

@@ -136,12 +136,14 @@ async def test_an_upload_may_outlast_the_keepalive():
                 await asyncio.sleep(len(data) / bytes_per_s)
 
     async def relay(reader, writer):
+        relays.append(asyncio.current_task())
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", fleet.broker.port)
         await asyncio.gather(pump(reader, far_writer, 50_000), pump(far_reader, writer, math.inf))
 
     async def upload(_):
         outcomes.append(await bus.retain_large("gotl/default/all/models/0", bytes(170_000)))
 
+    relays = []
     with Fleet() as fleet:
         async with await asyncio.start_server(relay, "127.0.0.1") as server:
             config = BrokerConfig(
@@ -149,6 +151,7 @@ async def test_an_upload_may_outlast_the_keepalive():
             )
             bus, outcomes = Bus(config, "trainer", "gotl:trainer", lambda *_, **__: None, 4), []
             await bus.once(upload, lambda *_: None)
+            await asyncio.gather(*relays)
     assert outcomes == [True]
 
 

@@ -28,7 +28,10 @@ share "$PACKAGES" opt/packages
 share "$CHECKOUT" opt/checkout
 cp -r ../files/. .
 mount -t tmpfs -o mode=755 dev dev
-for each in null zero random urandom; do cp -a /dev/$each dev; done
+for each in null zero full random urandom tty; do cp -a /dev/$each dev; done
+mkdir dev/pts dev/shm
+mount -t devpts -o newinstance devpts dev/pts
+ln -s pts/ptmx dev/ptmx
 mount -t proc proc proc
 share proc/sys proc/sys
 mount -t sysfs -o ro sys sys
@@ -75,6 +78,8 @@ def service_manager(folder):
         (folder / "files" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "files" / name).write_text(text)
     (folder / "files/opt/gotl/bin/gotl").chmod(0o755)
+    (folder / "files/etc/ssl").mkdir()
+    shutil.copy("/etc/ssl/openssl.cnf", folder / "files/etc/ssl")
     shutil.copy("/etc/os-release", folder / "files/etc")
     paths = {"PYTHON": sys.base_prefix, "PACKAGES": sysconfig.get_path("purelib"), "CHECKOUT": str(CHECKOUT)}
     unshare = "unshare --cgroup --pid --net --mount --ipc --uts --kill-child"
