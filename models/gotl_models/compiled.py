@@ -15,10 +15,12 @@ import numpy as np
 from numba.core import event
 from numba.extending import overload, register_jitable
 
+from gotl_protocol.flat import sort_by
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OURS = ("gotl_protocol", "gotl_models")
-_registered: set[Callable[..., Any]] = set()
+_registered: set[Callable[..., Any]] = {sort_by}
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
@@ -42,6 +44,19 @@ if os.isatty(2):
 @overload(float)
 def _float_of_bool(value):  # type: ignore[no-untyped-def]  # numba wants the signature of the lambda
     return (lambda value: 1.0 if value else 0.0) if isinstance(value, numba.types.Boolean) else None
+
+
+@overload(sort_by)
+def _sort_in_place(items, count, keys):  # type: ignore[no-untyped-def]
+    def by_insertion(items, count, keys):  # type: ignore[no-untyped-def]  # numba's own sort makes arrays
+        for end in range(1, count):
+            item, hole = items[end], end
+            while hole > 0 and keys[items[hole - 1]] > keys[item]:
+                items[hole] = items[hole - 1]
+                hole -= 1
+            items[hole] = item
+
+    return by_insertion
 
 
 def lean_kernel(function: F) -> F:

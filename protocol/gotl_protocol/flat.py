@@ -21,5 +21,10 @@ def ints(length: int, fill: int = 0) -> list[int]:
     return field(default_factory=lambda: [fill] * length)
 
 
+def sort_by(items: list[int], count: int, keys: list[float]) -> None:
+    """Put the first `count` items in rising order of `keys[item]`. Equal ones keep their order."""
+    items[:count] = sorted(items[:count], key=keys.__getitem__)
+
+
 def records(length: int, make: Callable[[], T]) -> list[T]:
     return field(default_factory=lambda: [make() for _ in range(length)])

@@ -45,7 +45,7 @@ class Brain:
     unit: float = 1.0
     trained_range: float = 0.0
     shape: Shape = field(default_factory=Shape)
-    q: list[float] = floats(3)
+    q: list[float] = floats(4)
     inputs: list[float] = floats(_MAX_INPUTS)
     rules: Rules = field(default_factory=Rules)
 

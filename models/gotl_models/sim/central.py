@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gotl_models.compiled import lean_kernel
-from gotl_models.network.spec import Network
+from gotl_models.network.spec import AnyNetwork
 from gotl_models.sim.brains import Workspace
-from gotl_models.sim.engine import Run, switch, tick
+from gotl_models.sim.engine import switch, tick
 from gotl_models.sim.scenario import LoopSpec, Scenario
+from gotl_models.sim.state import Run
 from gotl_protocol.control import receive
 from gotl_protocol.errors import GotlError
 
@@ -26,7 +27,7 @@ def _schedule(run: Run, by_age: bool) -> None:
         for index in range(len(run.members)):
             member = run.members[index]
             if now_ms >= member.switch_ms:
-                switch(member, run.fresh[index], now_ms)
+                switch(run, index, now_ms)
             if not (member.on and tick(member, now_ms, scored)):
                 continue
             plant, controller = member.plant, member.plant.controller
@@ -53,7 +54,7 @@ class Scheduled(Scenario):
 
     def __init__(
         self,
-        network: Network,
+        network: AnyNetwork,
         loops: Sequence[LoopSpec],
         seconds: float,
         warmup_s: float,
@@ -64,7 +65,7 @@ class Scheduled(Scenario):
         super().__init__(network, loops, seconds, warmup_s)
         self._by_age = by_age
 
-    def _run(self, seed: int, work: Workspace | None, log: Any) -> Any:
+    def _run(self, seed: int, work: Workspace | None, log: Any) -> Run:
         run = self._start(seed, log)
         _schedule(run, self._by_age)
-        return run.members
+        return run

@@ -1,94 +1,81 @@
-"""The simulator's event loop: plants tick, senders decide, frames cross the channel, receivers answer."""
+"""The simulator's event loop: plants tick, policies decide, and gateways send. It drives the core as a daemon does."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gotl_models.compiled import lean_kernel
-from gotl_models.network.channel import ARRIVED, DONE, Channel, advance, next_event_ms, seed_channel, submit
+from gotl_models.network.channel import ARRIVED, DONE
 from gotl_models.plants.dynamics import squared_error, state_error, step_plant
 from gotl_models.sim.brains import PYTHON, Workspace, decide
-from gotl_models.sim.state import Member, Row
-from gotl_protocol.admission.loop import (
-    KEEPALIVE,
-    NO_FRAME,
-    REPEAT,
-    next_deadline_ms,
-    next_frame,
-    on_done,
-    settle,
-    take_sample,
-)
+from gotl_models.sim.frames import poll, take_frame, take_report
+from gotl_models.sim.medium import advance, next_event_ms, seed_medium
+from gotl_models.sim.state import Gateway, Member, Run
+from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.admission.signal import set_reference
-from gotl_protocol.codecs.log import round_trip
-from gotl_protocol.control import receive
-from gotl_protocol.decision import POLICY, REPLACE, Decision
+from gotl_protocol.decision import POLICY, REPLACE, UNCHANGED, Decision
+from gotl_protocol.path.packer import admit, brief, needs_policy
+from gotl_protocol.path.path import on_done
 from gotl_protocol.rng import exponential, reseed, uniform
-from gotl_protocol.window import RING, bitmap_before, is_new, mark_seen, on_ack
-from gotl_protocol.wire.frames import SYNC_BYTES
+from gotl_protocol.window import RING, UNKNOWN
 
 FINISHED = -1
-LATE_EXTRA_BYTES = 2
 
 _STREAMS_PER_LOOP = 4
-# A frame's token: 32 bits of payload (an ACK's bitmap, or whether to answer), its number, and the spell.
-_SEQ_SHIFT, _SPELL_SHIFT = 32, 58
-MAX_FRAMES_PER_LOOP = 1 << (_SPELL_SHIFT - _SEQ_SHIFT)
-_SPELLS = 32
-
-
-class Run(NamedTuple):
-    members: list[Member]
-    fresh: list[Member]  # as they were at the start
-    channels: list[Channel]  # just one
-    wake_ms: NDArray[np.float64]
-    log: list[list[Row]]  # for each member; of length zero to keep none
-    warmup_ms: float
-    end_ms: float
 
 
 @lean_kernel
 def start(run: Run, seed: int) -> None:
-    seed_channel(run.channels[0], seed)
-    for i in range(len(run.members)):
-        member = run.members[i]
-        reseed(member.plant.rng, seed, _STREAMS_PER_LOOP * i)
-        reseed(member.timing, seed, _STREAMS_PER_LOOP * i + 1)
-        reseed(member.churn, seed, _STREAMS_PER_LOOP * i + 2)
-        reseed(member.brain.rules.random.rng, seed, _STREAMS_PER_LOOP * i + 3)
-        if member.mean_off_ms > 0.0:
-            member.on = uniform(member.churn) * (member.mean_on_ms + member.mean_off_ms) < member.mean_on_ms
-            member.switch_ms = exponential(member.churn) * (
-                member.mean_on_ms if member.on else member.mean_off_ms
-            )
-        member.grid_ms = member.period_ms * uniform(member.timing)
-        run.wake_ms[i] = member.tick_ms = member.grid_ms if member.on else member.switch_ms
+    seed_medium(run.medium, seed)
+    for index in range(len(run.gateways)):
+        gateway = run.gateways[index]
+        for i in range(gateway.first, gateway.end):
+            member = run.members[i]
+            reseed(member.plant.rng, seed, _STREAMS_PER_LOOP * i)
+            # A gateway's loops of one period tick together.
+            reseed(member.timing, seed, _STREAMS_PER_LOOP * gateway.first + 1)
+            reseed(member.churn, seed, _STREAMS_PER_LOOP * i + 2)
+            reseed(member.brain.rules.random.rng, seed, _STREAMS_PER_LOOP * i + 3)
+            if member.mean_off_ms > 0.0:
+                member.on = uniform(member.churn) * (member.mean_on_ms + member.mean_off_ms) < member.mean_on_ms
+                _plan_switch(member, 0.0)
+            member.grid_ms = member.period_ms * uniform(member.timing)
+            member.tick_ms = member.grid_ms if member.on else member.switch_ms
+            gateway.tick_ms = min(gateway.tick_ms, member.tick_ms)
+        run.wake_ms[index] = gateway.tick_ms
 
 
-def switch(member: Member, fresh: Member, now_ms: float) -> None:
+def _plan_switch(member: Member, now_ms: float) -> None:
+    mean_ms = member.mean_on_ms if member.on else member.mean_off_ms
+    member.switch_ms = now_ms + exponential(member.churn) * mean_ms
+
+
+def switch(run: Run, i: int, now_ms: float) -> None:
     """Stop a loop, or start it afresh. Its policy carries on, and sees the tick count start again."""
+    member, loop = run.members[i], run.loops[i]
     member.on = not member.on
-    member.switch_ms = now_ms + exponential(member.churn) * (
-        member.mean_on_ms if member.on else member.mean_off_ms
-    )
-    if member.on:
-        noise = member.plant.rng.state
-        member.plant, member.loop, member.seen = fresh.plant, fresh.loop, fresh.seen
-        reseed(member.plant.rng, noise, member.spell)
-        member.grid_ms = member.fresh_ms = now_ms
-        member.in_radio = 0
-    else:
+    _plan_switch(member, now_ms)
+    if not member.on:
         member.spell += 1
         member.tick_ms = member.switch_ms
+        loop.waiting = loop.unsent = False
+        loop.window.next_seq += RING  # so that no news of its frames concerns its next life
+        return
+    noise, listed, parked, seq = member.plant.rng.state, loop.listed, loop.parked, loop.window.next_seq
+    member.plant = run.fresh[i].plant
+    run.loops[i] = run.fresh_loops[i]
+    reseed(member.plant.rng, noise, member.spell)
+    member.grid_ms = member.tick_ms = member.fresh_ms = now_ms
+    loop.listed, loop.parked, loop.newer_seq = listed, parked, seq
+    loop.window.next_seq, loop.window.confirmed_seq = seq, seq - 1
+    for slot in range(RING):
+        loop.window.tick[slot], loop.window.fate[slot] = -(2**40), UNKNOWN
 
 
 def tick(member: Member, now_ms: float, scored: bool) -> bool:
     """Step the plant. Return whether the sensor has a sample."""
     plant = member.plant
     step_plant(plant)
-    states = plant.controller.states
     if scored:
         tally = member.tally
         error = squared_error(plant)
@@ -97,7 +84,7 @@ def tick(member: Member, now_ms: float, scored: bool) -> bool:
         tally.peak_squared_error = max(tally.peak_squared_error, error)
         tally.longest_gap_ms = max(tally.longest_gap_ms, now_ms - member.fresh_ms)
         outside = False
-        for i in range(states):
+        for i in range(plant.controller.states):
             outside = outside or not member.low[i] <= plant.x[i] <= member.high[i]
             size = abs(state_error(plant, i))
             tally.state_squared_error[i] += size * size
@@ -107,109 +94,93 @@ def tick(member: Member, now_ms: float, scored: bool) -> bool:
     member.tick_ms = member.grid_ms
     if member.jitter_ms > 0.0:
         member.tick_ms = max(member.grid_ms + member.jitter_ms * uniform(member.timing), now_ms)
-    if member.missed > 0.0 and uniform(member.timing) < member.missed:
-        return False
-    if member.told_reference:
-        set_reference(member.loop.signal, plant.controller.reference, states)
-    member.newest_step = plant.controller.step
-    take_sample(member.loop, plant.measured, states, now_ms)
-    return True
+    return not (member.missed > 0.0 and uniform(member.timing) < member.missed)
 
 
-def _settle(member: Member, log: list[Row], decision: Decision, now_ms: float, scored: bool) -> None:
-    admitted, reason = settle(member.loop, decision, now_ms)
-    member.loop.waiting_ask |= member.always_ask
-    if scored:
-        member.tally.admitted += admitted
-        member.tally.guard_trips += reason != POLICY and reason != REPLACE
-    if len(log) > 0:
-        row, controller = log[member.rows], member.plant.controller
-        member.rows += 1
-        row.spell, row.step, row.time_ms = member.spell, controller.step, now_ms
-        row.admitted, row.reason = admitted, reason
-        for i in range(controller.states):
-            row.x[i] = member.plant.measured[i]
-            row.reference[i] = controller.reference[i]
-        for i in range(controller.inputs):
-            row.u[i] = controller.u[i]
-
-
-def _send(member: Member, index: int, channel: Channel, log: list[Row], now_ms: float, scored: bool) -> float:
-    """Send what is due, and return when the member next needs attention."""
-    loop = member.loop
-    if loop.signal.tick < 0:
-        return member.tick_ms
-    kind, seq, ask = next_frame(loop, now_ms)
-    if kind != NO_FRAME:
-        slot, states = seq % RING, loop.signal.count
-        size = SYNC_BYTES
-        member.frame_step[slot] = -1
-        if kind != KEEPALIVE:
-            size = member.sample_bytes + (LATE_EXTRA_BYTES if kind == REPEAT else 0)
-            member.frame_step[slot] = member.newest_step
-            member.frame_row[slot] = member.rows - 1
-            for i in range(states):
-                member.values[i] = loop.signal.components[i].x
-            _encode(member, states)
-            for i in range(states):
-                member.frame_values[slot * states + i] = member.values[i]
-            member.tally.sent += scored
-            if len(log) > 0:
-                log[member.rows - 1].sent = True
-                log[member.rows - 1].asked |= ask
-        member.in_radio += submit(channel, now_ms, index, True, size, _token(member, seq, int(ask)))
-    return min(member.tick_ms, next_deadline_ms(loop))
-
-
-def _encode(member: Member, states: int) -> None:
-    """Round `member.values` as the codec would."""
-    if member.bits == 32:
-        for i in range(states):
-            member.values[i] = float(np.float32(member.values[i]))
-    elif member.bits < 32:
-        round_trip(member.values, states, member.bits, member.values)
-
-
-def _token(member: Member, seq: int, payload: int) -> int:
-    return (member.spell % _SPELLS) << _SPELL_SHIFT | seq << _SEQ_SHIFT | payload
-
-
-def _deliver(member: Member, seq: int, log: list[Row], now_ms: float, scored: bool) -> None:
+def _take(member: Member, loop: Loop, now_ms: float) -> None:
     controller = member.plant.controller
-    slot, states = seq % RING, controller.states
-    step = member.frame_step[slot]
-    if step < 0:
-        return
-    member.tally.delivered += scored
-    if len(log) > 0 and log[member.frame_row[slot]].delay_steps == 0:
-        log[member.frame_row[slot]].delay_steps = controller.step - step + 1
-    if step > controller.sample_step:
-        member.fresh_ms = now_ms
-        for i in range(states):
-            member.values[i] = member.frame_values[slot * states + i]
-        receive(controller, step, member.values)
+    if member.told_reference:
+        set_reference(loop.signal, controller.reference, controller.states)
+    for i in range(controller.states):
+        x = member.plant.measured[i]
+        member.values[i] = float(np.float32(x)) if member.single else x
+    take_sample(loop, member.values, controller.states, controller.step, now_ms)
+    member.sampled = True
 
 
-def _on_report(member: Member, channel: Channel, event: int, log: list[Row], scored: bool) -> None:
-    out, window = channel.out, member.loop.window
-    seq = (out.token >> _SEQ_SHIFT) % MAX_FRAMES_PER_LOOP
-    payload = out.token & ((1 << _SEQ_SHIFT) - 1)
-    if event == DONE:
-        member.in_radio -= 1
-        if member.in_radio == 0:
-            on_done(member.loop, out.on_air, out.time_ms)
-    elif out.uplink:
-        if is_new(member.seen, seq) and seq >= window.next_seq - RING:
-            mark_seen(member.seen, seq)
-            _deliver(member, seq, log, out.time_ms, scored)
-            if payload:
-                token = _token(member, seq, bitmap_before(member.seen, seq))
-                submit(channel, out.time_ms, out.loop, False, member.ack_bytes, token)
-    elif on_ack(window, seq, payload, out.time_ms):
-        member.tally.acks += scored
-        member.tally.rtt_ms += window.rtt_ms[seq % RING] * scored
-        if len(log) > 0 and member.frame_step[seq % RING] >= 0:
-            log[member.frame_row[seq % RING]].rtt_ms = window.rtt_ms[seq % RING]
+def _keep(member: Member, decision: Decision) -> None:
+    member.admit, member.ask_ack, member.delay_ms, member.reason, member.worth = decision
+
+
+def _ask_policies(run: Run, gateway: Gateway, first: int, work: Workspace, now_ms: float) -> int:
+    """Tick the gateway's loops from `first` on. Stops at one whose policy is Python code, and returns it."""
+    for i in range(first, gateway.end):
+        member, loop = run.members[i], run.loops[i]
+        if now_ms >= member.switch_ms:
+            switch(run, i, now_ms)
+        if member.on and now_ms >= member.tick_ms and tick(member, now_ms, now_ms >= run.warmup_ms):
+            _take(member, loop, now_ms)
+            if not needs_policy(gateway.path, loop):
+                _keep(member, Decision(True, False, 0.0, POLICY, 0.0))
+                continue
+            brief(gateway.path, loop)
+            if member.brain.kind == PYTHON:
+                return i
+            _keep(member, decide(member.brain, loop, now_ms, work))
+    return FINISHED
+
+
+def _admit_samples(run: Run, gateway: Gateway, now_ms: float) -> None:
+    loops = run.loops[gateway.first : gateway.end]
+    gateway.tick_ms, gateway.on = math.inf, False
+    for i in range(gateway.first, gateway.end):
+        member, loop = run.members[i], run.loops[i]
+        gateway.tick_ms = min(gateway.tick_ms, member.tick_ms)
+        gateway.on = gateway.on or member.on
+        if not member.sampled:
+            continue
+        member.sampled = False
+        decision = Decision(member.admit, member.ask_ack, member.delay_ms, member.reason, member.worth)
+        reason = admit(gateway.path, gateway.packer, loops, i - gateway.first, decision, now_ms)
+        if now_ms >= run.warmup_ms:
+            member.tally.admitted += loop.waiting
+            member.tally.guard_trips += reason not in (POLICY, REPLACE, UNCHANGED)
+        if len(run.log[i]) > 0:
+            row, controller = run.log[i][member.rows], member.plant.controller
+            member.rows += 1
+            row.spell, row.step, row.time_ms = member.spell, controller.step, now_ms
+            row.admitted, row.reason = loop.waiting, reason
+            row.price, row.bytes_per_ms = gateway.path.price, gateway.path.pace.bytes_per_ms
+            row.queue_ms = gateway.path.pace.queue_ms
+            for j in range(controller.states):
+                row.x[j] = member.plant.measured[j]
+                row.reference[j] = controller.reference[j]
+            for j in range(controller.inputs):
+                row.u[j] = controller.u[j]
+
+
+def _next_gateway(run: Run) -> int:
+    """Let the network run until a gateway needs attention, and return that gateway."""
+    wake_ms, index = run.wake_ms, 0
+    for i in range(1, len(wake_ms)):
+        if wake_ms[i] < wake_ms[index]:
+            index = i
+    while True:
+        now_ms = next_event_ms(run.medium)
+        if now_ms > min(wake_ms[index], run.end_ms):
+            return index
+        kind, owner, uplink, token, on_air = advance(run.medium)
+        if kind == ARRIVED and uplink:
+            take_frame(run, owner, token, now_ms)
+            continue
+        if kind == ARRIVED:
+            take_report(run, owner, token, now_ms)
+        elif kind == DONE and uplink and run.gateways[owner].hears_radio:
+            on_done(run.gateways[owner].path, token >> 1, on_air, now_ms)
+        else:
+            continue
+        wake_ms[owner] = now_ms
+        return owner
 
 
 @lean_kernel
@@ -218,36 +189,21 @@ def resume(run: Run, work: Workspace, asked: int, answer: Decision) -> int:
 
     The caller then passes that index as `asked`, with the policy's answer. At first `asked` is FINISHED.
     """
-    channel, wake_ms = run.channels[0], run.wake_ms
-    if asked != FINISHED:
-        member, now_ms = run.members[asked], wake_ms[asked]
-        _settle(member, run.log[asked], answer, now_ms, now_ms >= run.warmup_ms)
-        wake_ms[asked] = _send(member, asked, channel, run.log[asked], now_ms, now_ms >= run.warmup_ms)
     while True:
-        index, now_ms = 0, math.inf
-        for i in range(len(wake_ms)):
-            if wake_ms[i] < now_ms:
-                index, now_ms = i, wake_ms[i]
-        while next_event_ms(channel) <= min(now_ms, run.end_ms):
-            event, out = advance(channel), channel.out
-            member = run.members[out.loop]
-            wanted = event == ARRIVED or (event == DONE and out.uplink)
-            if wanted and out.token >> _SPELL_SHIFT == member.spell % _SPELLS:
-                _on_report(member, channel, event, run.log[out.loop], out.time_ms >= run.warmup_ms)
-                due_ms = max(next_deadline_ms(member.loop), out.time_ms)
-                wake_ms[out.loop] = min(wake_ms[out.loop], due_ms)
-                if due_ms < now_ms:
-                    index, now_ms = out.loop, due_ms
+        if asked == FINISHED:
+            index = _next_gateway(run)
+            first = run.gateways[index].first
+        else:
+            _keep(run.members[asked], answer)
+            index, first = run.members[asked].gateway, asked + 1
+        gateway, now_ms = run.gateways[index], run.wake_ms[index]
         if now_ms > run.end_ms:
             return FINISHED
-        member, log, scored = run.members[index], run.log[index], now_ms >= run.warmup_ms
-        if now_ms >= member.switch_ms:
-            switch(member, run.fresh[index], now_ms)
-            if not member.on:
-                wake_ms[index] = member.tick_ms
-                continue
-        if now_ms >= member.tick_ms and tick(member, now_ms, scored):
-            if member.brain.kind == PYTHON:
-                return index
-            _settle(member, log, decide(member.brain, member.loop, now_ms, work), now_ms, scored)
-        wake_ms[index] = _send(member, index, channel, log, now_ms, scored)
+        if now_ms >= gateway.tick_ms:
+            asked = _ask_policies(run, gateway, first, work, now_ms)
+            if asked != FINISHED:
+                return asked
+            _admit_samples(run, gateway, now_ms)
+        # A timer never fires early, and rounding must not make it fire for ever.
+        due_ms = max(poll(run, index, now_ms), now_ms + 1e-3) if gateway.on else math.inf
+        run.wake_ms[index] = min(gateway.tick_ms, due_ms)

@@ -12,60 +12,33 @@ from gotl.plants.spec import PlantSpec
 from gotl.policies import LoadedPolicy
 from gotl_models.compiled import pack
 from gotl_models.mlp import Floats, from_onnx
-from gotl_models.network.channel import MAX_LOOPS, new_channel
-from gotl_models.network.spec import Network
+from gotl_models.network import channel, ip
+from gotl_models.network.capacity import Capacity, capacity_of
+from gotl_models.network.ip_spec import IpNetwork
+from gotl_models.network.spec import AnyNetwork, load_network
 from gotl_models.plants.dynamics import new_plant
 from gotl_models.sim import engine
 from gotl_models.sim.brains import NETWORK, PYTHON, Brain, Workspace, new_workspace, rule_brain
 from gotl_models.sim.forward import Shape, flatten
-from gotl_models.sim.state import Member, Row
+from gotl_models.sim.medium import Medium
+from gotl_models.sim.sender import LoopSpec, Sender, new_gateway, new_loop
+from gotl_models.sim.state import QUEUE_BIN_MS, Member, Row, Run
 from gotl_models.threads import worker_threads
-from gotl_protocol.admission.guard import DEFAULT_MAX_SILENCE, Guard
-from gotl_protocol.admission.loop import DEFAULT_HEARTBEAT_MS, Loop
 from gotl_protocol.decision import Decision
 from gotl_protocol.errors import GotlError
+from gotl_protocol.policies.base import checked
 from gotl_protocol.policies.qnetwork import OBSERVATIONS
-from gotl_protocol.wire.frames import ACK_BYTES, SAMPLE_OVERHEAD_BYTES
+from gotl_protocol.path.packer import ITEMS, LOOPS
 
+__all__ = ["LoopSpec", "Scenario", "Scores", "Sender", "in_parallel"]
+
+MAX_GATEWAYS = channel.MAX_LOOPS
+MAX_LOOPS = LOOPS - 1
 MAX_STEPS = 10_000_000
 RUNAWAY_MSE = 1000.0
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-@dataclass(frozen=True)
-class Sender:
-    """A sensor daemon's settings. The defaults are the daemon's, on a radio that reports finished frames."""
-
-    policy: LoadedPolicy
-    guard: bool = True
-    hold: bool = True
-    heartbeat_ms: float = DEFAULT_HEARTBEAT_MS
-    max_silence: int = DEFAULT_MAX_SILENCE
-    max_rate_hz: float = np.inf
-    bits: int = 64
-    """For each component on the wire: 64, 32, or the few of the lossy code."""
-    overhead_bytes: int = SAMPLE_OVERHEAD_BYTES
-    ack_bytes: int = ACK_BYTES
-    always_ask: bool = False
-    """Ask for an ACK on every sample, whatever the policy says: for the ablation."""
-
-    def sample_bytes(self, components: int) -> int:
-        return self.overhead_bytes + -(-self.bits * components // 8)
-
-    @classmethod
-    def as_published(cls, policy: LoadedPolicy) -> "Sender":
-        """As the paper's authors ran theirs: 21-byte samples, 9-byte ACKs, and nothing but the policy."""
-        return cls(policy, guard=False, hold=False, heartbeat_ms=np.inf, overhead_bytes=13, ack_bytes=9)
-
-
-@dataclass(frozen=True)
-class LoopSpec:
-    plant: PlantSpec
-    sender: Sender
-    churn_s: tuple[float, float] | None = None
-    """Mean lengths of its spells on and off; None to stay on."""
 
 
 @dataclass(frozen=True)
@@ -103,25 +76,62 @@ class Scores:
         return np.asarray(self.tally[top] / np.where(self.tally[bottom] > 0, self.tally[bottom], np.nan))
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """One run. Bytes are counted after the warm-up, but for those of the bulk flows."""
+
+    tally: Any
+    """For each loop."""
+    traffic: Any
+    """For each gateway."""
+    bulk_bytes: int
+
+    def queue_ms(self, share: float) -> float:
+        """The time within which this share of the frames got onto an IP link's line, stalls apart."""
+        counts = self.traffic["queued"].sum(axis=0).cumsum()
+        return float(QUEUE_BIN_MS * (1 + np.searchsorted(counts, share * counts[-1])))
+
+
 class Scenario:
-    """Loops on a network. The same seed gives every policy the same noise, phases and churn."""
+    """Loops on a network. The same seed gives every policy the same noise, phases and churn.
+
+    The loops are dealt in runs to `gateways`; by default each has its own. A gateway has the settings of its first
+    loop's sender. The receiver's clock gains `drift_ppm` on theirs.
+    """
 
     def __init__(
-        self, network: Network, loops: Sequence[LoopSpec], seconds: float = 50.0, warmup_s: float = 10.0
+        self,
+        network: AnyNetwork,
+        loops: Sequence[LoopSpec],
+        seconds: float = 50.0,
+        warmup_s: float = 10.0,
+        gateways: int | None = None,
+        drift_ppm: float = 0.0,
     ) -> None:
+        gateways = len(loops) if gateways is None else gateways
         if not 1 <= len(loops) <= MAX_LOOPS:
             raise GotlError(f"the simulator takes 1 to {MAX_LOOPS} loops, not {len(loops)}")
+        if not 1 <= gateways <= min(MAX_GATEWAYS, len(loops)):
+            raise GotlError(f"the simulator takes 1 to {MAX_GATEWAYS} gateways, each with a loop or more, not {gateways}")
         self.loops = tuple(loops)
         self.steps = max(int(1000 * seconds / loop.plant.period_ms) + 2 for loop in loops)
         if self.steps > MAX_STEPS:
             raise GotlError(f"a run takes up to {MAX_STEPS:,} steps, not {self.steps:,}; shorten it")
         self._times_ms = 1000.0 * warmup_s, 1000.0 * seconds
+        self._far_clock = 1 + drift_ppm / 1e6
         self.weights: Floats = np.zeros(0, np.float32)
         self._shapes: dict[bytes, Shape] = {}
         distinct = {id(loop): loop for loop in loops}
-        packed = {key: pack([self._member(loop, network)]) for key, loop in distinct.items()}
-        self._members = _joined([packed[id(loop)] for loop in loops])
-        self._channel = _packed_channel(network)
+        # Copies are made for each run, since training keeps hundreds of scenarios.
+        members = {key: pack([self._member(loop, network)]) for key, loop in distinct.items()}
+        cores = {key: pack([new_loop(loop)]) for key, loop in distinct.items()}
+        self._members = [members[id(loop)] for loop in loops]
+        self._cores = [cores[id(loop)] for loop in loops]
+        self._bounds = np.arange(gateways + 1) * len(loops) // gateways
+        firsts = [id(loops[first]) for first in self._bounds[:-1]]
+        hosts = {key: pack([new_gateway(distinct[key], network)]) for key in set(firsts)}
+        self._gateways = [hosts[key] for key in firsts]
+        self._medium = _packed_medium(network)
         self._local = threading.local()
 
     def scores(self, seeds: Iterable[int], advance: Callable[[float], None] = lambda _: None) -> Scores:
@@ -136,38 +146,53 @@ class Scenario:
 
     def tally(self, seed: int, work: Workspace | None = None) -> Any:
         """One run's sums for each loop. Training passes `work`, with other weights of the same shapes."""
-        return self._run(seed, work, _NO_LOG[: len(self.loops)])["tally"].copy()
+        return self.outcome(seed, work).tally
+
+    def outcome(self, seed: int, work: Workspace | None = None) -> Outcome:
+        run: Any = self._run(seed, work, _NO_LOG[: len(self.loops)])
+        bulk_bytes = int(run.medium.links["bulk"]["arrived_bytes"].sum())
+        return Outcome(run.members["tally"].copy(), run.gateways["traffic"].copy(), bulk_bytes)
 
     def log(self, seed: int) -> list[Any]:
         """One run's samples: an array of `Row` for each loop."""
         log = np.zeros((len(self.loops), self.steps), _NO_LOG.dtype)
-        members = self._run(seed, None, log)
+        members: Any = self._run(seed, None, log).members
         return [rows[:count] for rows, count in zip(log, members["rows"], strict=True)]
 
-    def _start(self, seed: int, log: Any) -> engine.Run:
-        members, wake_ms = _joined([self._members]), np.zeros(len(self.loops))
-        run = engine.Run(members, self._members, _joined([self._channel]), wake_ms, log, *self._times_ms)
+    def _start(self, seed: int, log: Any) -> Run:
+        members, cores, gateways = map(_joined, (self._members, self._cores, self._gateways))
+        gateways["first"], gateways["end"] = self._bounds[:-1], self._bounds[1:]
+        members["gateway"] = np.repeat(np.arange(len(gateways)), np.diff(self._bounds))
+        churns = any(loop.churn_s for loop in self.loops)
+        fresh = (_joined([members]), _joined([cores])) if churns else (members, cores)
+        channels, links, capacity = self._medium
+        medium = Medium(_joined([channels]), _joined([links]), capacity)
+        cargo = np.empty((len(gateways), ITEMS, 3 + max(loop.plant.states for loop in self.loops)))
+        wake_ms = np.zeros(len(gateways))
+        run = Run(members, cores, *fresh, gateways, medium, wake_ms, cargo, log, *self._times_ms, self._far_clock)
         engine.start(run, seed)
         return run
 
-    def _run(self, seed: int, work: Workspace | None, log: Any) -> Any:
+    def _run(self, seed: int, work: Workspace | None, log: Any) -> Run:
         run = self._start(seed, log)
         members: Any = run.members
+        cores: Any = run.loops
         work = work or self._workspace()
-        asked = engine.resume(run, work, engine.FINISHED, Decision(False))
+        asked = engine.resume(run, work, engine.FINISHED, Decision(False, False, 0.0, 0, 0.0))
         python = np.flatnonzero(members["brain"]["kind"] == PYTHON).tolist()
-        policies = {i: (self.loops[i].sender.policy.make(), members[i].loop) for i in python}
+        policies = {i: (self.loops[i].sender.policy.make(), cores.view(np.recarray)[i]) for i in python}
         while asked != engine.FINISHED:
             policy, loop = policies[asked]
             try:
-                admit, ask_ack, delay_ms, reason = policy.decide(loop, float(run.wake_ms[asked]))
-                answer = Decision(bool(admit), bool(ask_ack), float(delay_ms), int(reason))
+                now_ms = float(run.wake_ms[members["gateway"][asked]])
+                admit, ask_ack, delay_ms, reason, worth = checked(policy.decide(loop, now_ms))
+                answer = Decision(admit, ask_ack, float(delay_ms), int(reason), float(worth))
             except Exception as error:
                 # A daemon would carry on with its plain rule, but then the scores would not be this policy's.
                 name = self.loops[asked].sender.policy.name
                 raise GotlError(f"the policy {name} failed: {type(error).__name__}: {error}") from error
             asked = engine.resume(run, work, asked, answer)
-        return members
+        return run
 
     def _workspace(self) -> Workspace:
         if not hasattr(self._local, "work"):
@@ -175,9 +200,8 @@ class Scenario:
         work: Workspace = self._local.work
         return work
 
-    def _member(self, spec: LoopSpec, network: Network) -> Member:
+    def _member(self, spec: LoopSpec, network: AnyNetwork) -> Member:
         plant, sender = spec.plant, spec.sender
-        guard = Guard(sender.guard, sender.max_rate_hz, sender.max_silence, len(plant.limits))
         member = Member(
             period_ms=plant.period_ms,
             drift_ms=network.tick_jitter_ms,
@@ -185,15 +209,12 @@ class Scenario:
             missed=plant.sensor.missed,
             told_reference=plant.set_point is not None and plant.set_point.told,
             sample_bytes=sender.sample_bytes(plant.states),
-            ack_bytes=sender.ack_bytes,
-            always_ask=sender.always_ask,
-            bits=sender.bits,
-            loop=Loop(monitor=plant.monitor, hold=sender.hold, heartbeat_ms=sender.heartbeat_ms, guard=guard),
+            single=sender.bits == 32,
             brain=self._brain(sender.policy),
             plant=new_plant(plant),
         )
         for i, (low, high) in enumerate(plant.limits):
-            member.low[i], member.high[i] = guard.low[i], guard.high[i] = low, high
+            member.low[i], member.high[i] = low, high
         if spec.churn_s:
             member.mean_on_ms, member.mean_off_ms = (1000 * seconds for seconds in spec.churn_s)
         return member
@@ -217,8 +238,20 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 
 @lru_cache(maxsize=8)  # tuning builds hundreds of scenarios on one network
-def _packed_channel(network: Network) -> Any:
-    return pack([new_channel(network, 0)])
+def _packed_medium(network: AnyNetwork) -> tuple[Any, Any, Any]:
+    if isinstance(network, IpNetwork):
+        corners: Any = map(np.array, capacity_of(network))
+        return _no_medium()[0], pack([ip.new_link(network, 0)]), Capacity(*corners)
+    return pack([channel.new_channel(network, 0)]), *_no_medium()[1:]
+
+
+@lru_cache(maxsize=1)
+def _no_medium() -> tuple[Any, Any, Any]:
+    """Empty arrays of the right types, so that one compiled simulator serves both kinds of network."""
+    radio: Any = load_network("ieee802154")
+    link: Any = load_network("narrow")
+    corners: Any = np.zeros(0)
+    return pack([channel.new_channel(radio, 0)])[:0], pack([ip.new_link(link, 0)])[:0], Capacity(corners, corners)
 
 
 def _joined(arrays: Sequence[Any]) -> Any:

@@ -1,15 +1,28 @@
-"""The flat state of one simulated loop."""
+"""The flat state of a simulation: its loops, its gateways, and the run that holds them."""
 
 import math
 from dataclasses import dataclass, field
 
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
 from gotl_models.plants.dynamics import Plant
 from gotl_models.sim.brains import Brain
+from gotl_models.sim.medium import Medium
 from gotl_protocol.admission.loop import Loop
 from gotl_protocol.control import MAX_INPUTS, MAX_STATES
-from gotl_protocol.flat import floats, ints
+from gotl_protocol.flat import floats, ints, records
+from gotl_protocol.path.packer import Packer
+from gotl_protocol.path.path import Path
+from gotl_protocol.path.seen import Seen
 from gotl_protocol.rng import Rng
-from gotl_protocol.window import RING, Seen
+from gotl_protocol.wire.records import Writer
+
+REPORTS = 256  # that may be under way
+QUEUE_BINS = 256
+QUEUE_BIN_MS = 5.0
 
 
 @dataclass(slots=True)
@@ -41,33 +54,72 @@ class Member:
     told_reference: bool = False
     mean_on_ms: float = math.inf
     mean_off_ms: float = 0.0
-    sample_bytes: int = 0
-    ack_bytes: int = 0
-    always_ask: bool = False
-    bits: int = 0  # for each component on the wire
+    gateway: int = 0
+    sample_bytes: int = 0  # in a frame of fixed sizes
+    single: bool = False  # its values are rounded to 32 bits
     on: bool = True
     spell: int = 0  # counts its stops, so that frames of an earlier life are ignored
     switch_ms: float = math.inf
     grid_ms: float = 0.0
     tick_ms: float = 0.0
     fresh_ms: float = 0.0  # when the controller last got a newer sample
-    in_radio: int = 0
+    # The newest sample's decision, until all that were written with it have theirs.
+    sampled: bool = False
+    admit: bool = False
+    ask_ack: bool = False
+    delay_ms: float = 0.0
+    reason: int = 0
+    worth: float = 0.0
     rows: int = 0  # of its log
     timing: Rng = field(default_factory=Rng)
     churn: Rng = field(default_factory=Rng)
     tally: Tally = field(default_factory=Tally)
-    seen: Seen = field(default_factory=Seen)
     low: list[float] = floats(MAX_STATES, -math.inf)
     high: list[float] = floats(MAX_STATES, math.inf)
     values: list[float] = floats(MAX_STATES)
-    newest_step: int = 0
-    loop: Loop = field(default_factory=Loop)
     brain: Brain = field(default_factory=Brain)
     plant: Plant = field(default_factory=Plant)
-    # What each frame carries, by its slot in the window.
-    frame_step: list[int] = ints(RING)
-    frame_row: list[int] = ints(RING)
-    frame_values: list[float] = floats(RING * MAX_STATES)
+
+
+@dataclass(slots=True)
+class Traffic:
+    """A gateway's frames after the warm-up. Bytes include the link's own headers."""
+
+    frames: int = 0
+    sent_bytes: int = 0
+    report_bytes: int = 0
+    # On an IP link that was not stalled, by the time that they queued. The last bin has those dropped too.
+    queued: list[int] = ints(QUEUE_BINS)
+
+
+@dataclass(slots=True)
+class Report:
+    seq: int = 0
+    taken: int = 0
+    arrival_ms: float = 0.0
+    held_ms: float = 0.0
+
+
+@dataclass(slots=True)
+class Gateway:
+    """A sensor daemon, and the receiver's side of its session."""
+
+    first: int = 0  # its members are those from `first` up to `end`
+    end: int = 0
+    header_bytes: int = 0  # of a frame of fixed sizes; zero for gotl's own frames
+    report_bytes: int = 0
+    always_ask: bool = False
+    hears_radio: bool = False
+    on: bool = False  # one of its loops is
+    tick_ms: float = math.inf
+    least_way_ms: float = math.inf
+    report_count: int = 0
+    seen: Seen = field(default_factory=Seen)
+    traffic: Traffic = field(default_factory=Traffic)
+    writer: Writer = field(default_factory=Writer)
+    path: Path = field(default_factory=Path)
+    packer: Packer = field(default_factory=Packer)
+    reports: list[Report] = records(REPORTS, Report)
 
 
 @dataclass(slots=True)
@@ -83,6 +135,26 @@ class Row:
     asked: bool = False
     delay_steps: int = 0  # zero: never arrived
     rtt_ms: float = 0.0
+    frame_bytes: int = 0
+    # The path as the sample found it.
+    price: float = 0.0
+    bytes_per_ms: float = 0.0
+    queue_ms: float = 0.0
     x: list[float] = floats(MAX_STATES)
     reference: list[float] = floats(MAX_STATES)
     u: list[float] = floats(MAX_INPUTS)
+
+
+class Run(NamedTuple):
+    members: list[Member]
+    loops: list[Loop]  # one for each member
+    fresh: list[Member]  # both as they were at the start
+    fresh_loops: list[Loop]
+    gateways: list[Gateway]
+    medium: Medium
+    wake_ms: NDArray[np.float64]  # for each gateway
+    cargo: NDArray[np.float64]  # for each gateway and item of its packer: spell, step, row of the log, values
+    log: list[list[Row]]  # for each member; of length zero to keep none
+    warmup_ms: float
+    end_ms: float
+    far_clock: float  # the receiver's milliseconds in one of the gateways'

@@ -29,7 +29,7 @@ def _table(rows: Any, spec: LoopSpec) -> pl.DataFrame:
     skipped[restarts] = rows["step"][restarts - 1] + 1
     columns = {
         name: np.ascontiguousarray(rows[name])
-        for name in ("time_ms", "admitted", "sent", "asked", "delay_steps", "rtt_ms")
+        for name in ("time_ms", "admitted", "sent", "asked", "delay_steps", "rtt_ms", "frame_bytes")
     }
     for name, width in (("x", plant.states), ("reference", plant.states), ("u", plant.inputs)):
         columns[name] = np.ascontiguousarray(rows[name][:, :width])
@@ -45,7 +45,7 @@ def _table(rows: Any, spec: LoopSpec) -> pl.DataFrame:
         step=pl.Series(rows["step"] + skipped.cumsum()),
         reason=pl.Series(REASONS).gather(np.ascontiguousarray(rows["reason"])),
         model=pl.lit(spec.sender.policy.name),
-        frame_bytes=pl.when("sent").then(spec.sender.sample_bytes(plant.states)),
+        frame_bytes=pl.when("sent").then("frame_bytes"),
         ack_requested=pl.when("sent").then("asked"),
         delivered=pl.when("sent").then(pl.col("delay_steps") > 0),
     )

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from gotl_protocol.admission.guard import Guard, beyond_limits, has_stepped, take_token
-from gotl_protocol.admission.signal import Signal, take
+from gotl_protocol.admission.response import Response, learn
+from gotl_protocol.admission.signal import Signal, most_urgent, take
 from gotl_protocol.decision import (
     FALLBACK,
     LIMITS,
@@ -23,6 +24,7 @@ from gotl_protocol.window import Window, note_frame
 URGENT = 2e6
 ADMITTED = 1e6
 
+_TOLERANCE_WORTH = 2.0  # an error of one tolerance is worth about what a usual move is to a model
 _SHARE_GAIN = 1 / 32
 _RECENT_SHARE_GAIN = 1 / 6
 _REST_PERIODS = 3.0
@@ -47,7 +49,8 @@ class Loop:
     waiting_ask: bool = False
     listed: bool = False  # among the packer's ready loops
     parked: bool = False  # among those that it looks at now and then
-    worth: float = 0.0
+    worth: float = 0.0  # the logarithm of a squared error, roughly
+    tolerances: float = 0.0  # how far off a monitor's far copy is; infinite if it must be exact, and is not
     send_at_ms: float = 0.0
     bits: int = 72  # of its last record
 
@@ -70,6 +73,7 @@ class Loop:
 
     guard: Guard = field(default_factory=Guard)
     signal: Signal = field(default_factory=Signal)
+    response: Response = field(default_factory=Response)
     window: Window = field(default_factory=Window)
 
 
@@ -78,26 +82,52 @@ def take_sample(loop: Loop, x: list[float], count: int, step: int, taken_ms: flo
     take(signal, x, count, taken_ms)
     signal.step = step
     loop.sent_history = (loop.sent_history << 1) & 0xFFFF
-    loop.unsent = loop.restates or loop.sent_tick < 0 or loop.window.last_lost or differs(signal)
+    loop.tolerances = math.inf if loop.restates else tolerances_off(signal)
+    loop.unsent = loop.tolerances > 1.0 or loop.sent_tick < 0 or loop.window.last_lost
 
 
-def differs(signal: Signal) -> bool:
-    """Whether the last sample sent leaves the far copy outside the tolerance."""
+def tolerances_off(signal: Signal) -> float:
+    """The largest error that the last sample sent leaves in the far copy, of those beyond their tolerance."""
+    most = 0.0
     for i in range(signal.count):
         part = signal.components[i]
-        if not (part.absent or part.ignored) and abs(part.number - part.mirror) > part.tolerance:
-            return True
-    return False
+        error = abs(part.number - part.mirror)
+        if error > part.tolerance and not (part.absent or part.ignored):
+            if part.tolerance == 0.0:
+                return math.inf
+            most = max(most, error / part.tolerance, 1.0 + 1e-9)
+    return most
 
 
-def settle(loop: Loop, decision: Decision, price: float, now_ms: float) -> int:
-    """Put the decision past the price and the guard. Return the reason; `loop.waiting` says if it is admitted."""
+def study(loop: Loop) -> None:
+    """Bring `loop.response` up to date, for a model that is about to judge the newest sample."""
+    signal, response = loop.signal, loop.response
+    response.part = most_urgent(signal, loop.monitor) if signal.count > 1 else 0
+    if not (loop.monitor or loop.window.last_lost or loop.sent_tick < 0):
+        learn(response, signal.components[response.part], signal.tick - loop.sent_tick, delay_steps(loop))
+
+
+def delay_steps(loop: Loop) -> float:
+    """About how many steps pass before a sample shows in the signal."""
+    return 1.0 + loop.window.srtt_ms / 2 / max(loop.signal.period_ms, 1e-3)
+
+
+def settle(loop: Loop, decision: Decision, price: float, contended: bool, overdue: bool, now_ms: float) -> int:
+    """Put the decision past the price and the guard. Return the reason; `loop.waiting` says if it is admitted.
+
+    `overdue`: a heartbeat would go before the next sample comes, so it may as well be this sample.
+    """
     signal, guard, was_waiting = loop.signal, loop.guard, loop.waiting
     reason, worth = FALLBACK if decision.reason == FALLBACK else POLICY, -math.inf
     if not loop.ranked or reason == FALLBACK:
         worth = ADMITTED if decision.admit else -math.inf
     elif loop.unsent:
-        worth = decision.worth + loop.log_priority
+        worth = decision.worth
+        if loop.tolerances < math.inf:  # the user has said what an error is worth
+            worth = _TOLERANCE_WORTH + 2 * math.log(max(loop.tolerances, 1.0))
+        worth += loop.log_priority
+        if not contended:
+            worth = max(worth, 0.0)  # the lowest price refuses nothing
     else:
         reason = UNCHANGED
     admitted = worth >= price and worth > -math.inf
@@ -108,10 +138,12 @@ def settle(loop: Loop, decision: Decision, price: float, now_ms: float) -> int:
             reason, worth = OUT_OF_RANGE, URGENT
         elif loop.ranked and (not admitted or guard.max_rate_hz < math.inf) and has_stepped(signal):
             reason, worth = STEP, URGENT
-        elif not admitted and (loop.sent_tick < 0 or signal.tick - loop.admitted_tick >= guard.max_silence):
+        elif loop.sent_tick < 0 or signal.tick - loop.sent_tick >= guard.max_silence:
+            reason, worth = reason if admitted else MAX_SILENCE, ADMITTED
+        elif overdue and not admitted and loop.unsent:
             reason, worth = MAX_SILENCE, ADMITTED
         admitted = admitted or worth >= ADMITTED
-    if was_waiting and loop.worth >= ADMITTED:
+    if was_waiting and (contended or loop.worth >= ADMITTED):
         # Its place in a frame is promised, and had better carry the freshest value.
         admitted, reason, worth = True, REPLACE, max(worth, loop.worth)
     elif admitted and not was_waiting and not take_token(guard, worth >= URGENT, now_ms):

@@ -15,6 +15,8 @@ _SCALE_DOWN = 0.986
 # This many values in a row on one side of a statistic mean that the signal has changed its ways.
 _SHIFT_STEPS = 32
 _AT_REST = 0.003  # share of the mean move; the tail of a transient is below it
+_GLITCH_MOVES = 200.0  # a value this many usual moves away counts only if the next one bears it out
+_FALSE_RESTS = 4  # a tail does not keep turning round; noise does, under statistics that a wild value has spoilt
 _HUGE = 1e150  # statistics see values cut to this, so that no sum or ratio overflows
 
 
@@ -38,7 +40,7 @@ class Component:
     last_least: float = -math.inf  # and this pair covers the last send alone
     last_most: float = math.inf
 
-    seen: bool = False
+    age: int = 0  # samples in its statistics
     x: float = 0.0
     previous: float = 0.0
     before_previous: float = 0.0
@@ -51,6 +53,8 @@ class Component:
     scale: float = 0.0  # size of a small move between samples; zero until the signal first moves
     mean_move: float = 0.0  # over a long time, with rests and jumps
     moves: int = 0
+    trusted: float = 0.0  # the last value that the statistics took
+    false_rests: int = 0
     scale_run: int = 0  # moves in a row above (+) or below (-) the scale
     side_run: int = 0  # values in a row above (+) or below (-) the centre
 
@@ -81,13 +85,20 @@ def take(signal: Signal, x: list[float], count: int, now_ms: float) -> None:
             continue
         part.number = x[i]
         value = max(-_HUGE, min(float(x[i]), _HUGE))
-        if not part.seen:
-            _begin(part, value)
+        if part.age == 0:
+            part.x = part.previous = part.sent = part.earlier_sent = value
         part.before_previous = part.previous
         part.previous = part.x
         part.x = value
-        _track_scale(part, signal.tick)
-        _track_level(part, signal.tick, signal.has_reference)
+        if part.age == 0 or part.false_rests >= _FALSE_RESTS:
+            _begin(part)
+        move = abs(value - part.trusted)
+        wild = part.moves > _SEEDING_MOVES and move > _GLITCH_MOVES * (part.scale + part.mean_move)
+        if not wild or part.trusted != part.previous:
+            part.trusted = value
+            part.age += 1
+            _track_scale(part, move)
+        _track_level(part, signal.has_reference)
     signal.count = count
 
 
@@ -98,6 +109,19 @@ def set_reference(signal: Signal, reference: list[float], count: int) -> None:
         signal.components[i].reference = max(-_HUGE, min(reference[i], _HUGE))
 
 
+def most_urgent(signal: Signal, monitor: bool) -> int:
+    """The component that is most in need of a sample."""
+    chosen, most = 0, 0.0
+    for i in range(signal.count):
+        part = signal.components[i]
+        if part.scale > 0.0 and not (part.absent or part.ignored):
+            need = abs(part.x - part.sent) + (0.0 if monitor else abs(part.level))
+            urgency = need / (part.spread + part.scale)
+            if urgency > most:
+                chosen, most = i, urgency
+    return chosen
+
+
 def squared_deviation(signal: Signal) -> float:
     """Squared distance from the reference, which is zero unless the app gave one."""
     total = 0.0
@@ -106,16 +130,19 @@ def squared_deviation(signal: Signal) -> float:
     return total
 
 
-def _begin(part: Component, value: float) -> None:
-    part.x = part.previous = part.sent = part.earlier_sent = part.centre = value
-    part.seen = True
+def _begin(part: Component) -> None:
+    part.centre = part.trusted = part.x
+    part.scale = part.spread = part.mean_move = 0.0
+    part.age = part.moves = part.scale_run = part.side_run = part.false_rests = 0
 
 
-def _track_scale(part: Component, tick: int) -> None:
-    move = abs(part.x - part.previous)
-    part.mean_move += (move - part.mean_move) / min(tick + 1, 256)
-    if move < 1 / _HUGE + _AT_REST * part.mean_move:
+def _track_scale(part: Component, move: float) -> None:
+    part.mean_move += (move - part.mean_move) / min(part.age, 256)
+    # Early on, one wild reading is most of the mean.
+    if move < 1 / _HUGE + (_AT_REST if part.age > _SHIFT_STEPS else 10 * _AT_REST) * part.mean_move:
+        part.false_rests += (part.x - part.previous) * (part.previous - part.before_previous) < 0.0
         return  # a resting or quantised signal says nothing about its noise
+    part.false_rests = 0
     part.moves += 1
     if part.moves == 1:
         part.scale = 0.5 * move
@@ -131,7 +158,7 @@ def _track_scale(part: Component, tick: int) -> None:
         part.scale *= factor
 
 
-def _track_level(part: Component, tick: int, has_reference: bool) -> None:
+def _track_level(part: Component, has_reference: bool) -> None:
     # Excursions are cut short, so that one of them does not drag the statistics along.
     reach = 3 * part.spread + 3 * part.scale
     offset = part.x - part.centre
@@ -139,14 +166,14 @@ def _track_level(part: Component, tick: int, has_reference: bool) -> None:
     if abs(part.side_run) > _SHIFT_STEPS:
         part.centre += offset / 16
     else:
-        part.centre += max(-reach, min(offset, reach)) / min(tick + 1, 256)
+        part.centre += max(-reach, min(offset, reach)) / min(part.age, 256)
     if has_reference:
         part.level = part.x - part.reference
     elif abs(part.centre) < part.spread + part.scale:
         part.level = part.x  # most set points are zero, and the mean of a noisy signal only wanders about it
     else:
         part.level = part.x - part.centre
-    part.spread += (min(abs(part.level), reach) - part.spread) / min(tick + 1, 128)
+    part.spread += (min(abs(part.level), reach) - part.spread) / min(part.age, 128)
 
 
 def _extend(run: int, above: bool) -> int:

@@ -25,10 +25,13 @@ class Budget:
 def refill(budget: Budget, now_ms: float) -> None:
     passed_ms = now_ms - budget.filled_ms
     if passed_ms > 0.0:
-        most = max(budget.saved_ms * budget.bytes_per_ms, _LEAST_CREDIT_BYTES)
-        budget.tokens = min(budget.tokens + passed_ms * budget.bytes_per_ms, most)
+        budget.tokens = min(budget.tokens + passed_ms * budget.bytes_per_ms, most_tokens(budget))
         budget.frame_tokens = min(budget.frame_tokens + passed_ms * budget.frames_per_ms, _SAVED_FRAMES)
         budget.filled_ms = now_ms
+
+
+def most_tokens(budget: Budget) -> float:
+    return max(budget.saved_ms * budget.bytes_per_ms, _LEAST_CREDIT_BYTES)
 
 
 def spend(budget: Budget, size_bytes: int, frames: int) -> None:

@@ -1,62 +1,211 @@
-"""Congestion control for a link with a queue: the rate that keeps that queue short."""
+"""Congestion control for a link with a queue: the rate that keeps that queue short. See docs/congestion.md.
+
+The rate is unlimited until the link shows a queue. From then on it creeps up and down around a small target
+delay, and falls at once to what the line delivers if a real queue forms. A queue that outlasts several such cuts
+is not ours: if it is steady, the route has grown longer; if not, another flow fills the buffer, and we compete.
+Loss alone is never taken for congestion.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from gotl_protocol.flat import floats
+from gotl_protocol.path.delay import Delay, measure
 from gotl_protocol.path.flight import FRAMES, Flight
 
-_FIRST_BYTES = 3000.0
-_LEAST_BYTES_PER_MS = 0.05
-_TARGET_QUEUE_MS = 15.0
-_SPARE_MS = 80.0
-_BURST_MS = 30.0
-_DRIFT = 5e-4
+K0 = dict(TARGET_MS=4.0, JITTERS=0.6, QUEUE_MS=20.0, CUT=0.9, EASE=0.004, GROWTH=0.015, HASTE=0.05, SPARE_MS=60.0, FAIR=0.3, TURN_MS=40.0, BURST=1.15, BURST_BYTES=110.0, GOOD_BYTES=130.0, DEPTH_BYTES=450.0, DEPTH_MS=100.0, ASK_MS=80.0, FILL=0.6, LOW=0.7, CALM_MS=300.0)
+TARGET_MS, JITTERS, QUEUE_MS, CUT, EASE, GROWTH, HASTE, SPARE_MS, FAIR, TURN_MS, BURST, BURST_BYTES, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW, CALM_MS = range(19)
+
+_FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, and plenty for most signals
+_LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
+_GRACE_MS = 60.0  # a link that has shown no queue may overrun its window this long, as a burst on a LAN does
+_LEAST_BYTES_PER_MS = 0.03
+_UNLIMITED_BYTES_PER_MS = 1e5
+_FORGET_MS = 10_000.0  # a rate that has held nothing back for this long says nothing of the link any more
+_USUAL_BYTES_PER_MS = 8.0
+_SHORTEST_SPAN_MS = 10.0  # of arrivals from which a rate is worked out
+_MOST_LOSS = 0.35  # the most that is put down to chance, and not to a full buffer
+_FOREIGN_CUTS = 4
+_FOREIGN_MS = 500.0
+_RIVAL_MEMORY_MS = 10_000.0
+_RIVAL_GROWTH = 0.25  # of the window in a round trip
+_RIVAL_TURNS = 6.0  # round trips between two halvings, at most
+_OUR_FALL = 0.72  # of the round trip when we halve our window, if we hold over half of the buffer
 
 
 @dataclass(slots=True)
 class Pace:
-    bytes_per_ms: float = math.inf  # until the link first shows a queue
-    window_bytes: float = _FIRST_BYTES
+    k: list[float] = field(default_factory=lambda: list(K0.values()))
+    bytes_per_ms: float = math.inf
+    window_bytes: float = _FIRST_WINDOW_BYTES
     tokens: float = 0.0
     filled_ms: float = -math.inf
-    least_way_ms: float = math.inf  # of the far clock at arrival less ours at sending
+    full_ms: float = math.inf  # since when the window has been full
+    limited_ms: float = -math.inf  # when something last had to wait, or was priced out
     queue_ms: float = 0.0
+    delay: Delay = field(default_factory=Delay)
+    calm_ms: float = -math.inf  # when the queue was last over its target
+    # The delivered rate, over a round trip or so.
     delivered_per_ms: float = 0.0
     counted_bytes: int = 0
     counted_ms: float = -math.inf
-    changed_ms: float = -math.inf
-    reported_ms: float = -math.inf
-    limited: bool = False  # something had to wait since the last report
+    # The present queue: the rate before it, the report from which the line's rate is measured, and the cuts.
+    queued_ms: float = math.inf
+    earlier_per_ms: float = math.inf
+    mark_ms: float = 0.0
+    mark_sent_ms: float = 0.0
+    mark_bytes: int = 0
+    cuts: int = 0
+    cut_ms: float = -math.inf
+    cut_queue_ms: float = 0.0
+    steady_cuts: int = 0
+    # Beside a flow that fills the buffer, the window rules and the rate follows it.
+    competing: bool = False
+    competed_ms: float = -math.inf
+    rival_window_bytes: float = 0.0
+    halved_rtt_ms: float = 0.0  # the round trip when the window was halved, until the effect is seen
+    known_lost: int = 0
 
 
-def refill(pace: Pace, now_ms: float) -> None:
+def refill(pace: Pace, period_ms: float, now_ms: float) -> None:
     if now_ms > pace.filled_ms:
-        most = _BURST_MS * pace.bytes_per_ms
-        pace.tokens = min(pace.tokens + (now_ms - pace.filled_ms) * pace.bytes_per_ms, most)
-        pace.filled_ms = now_ms
+        earned = (now_ms - pace.filled_ms) * pace.bytes_per_ms
+        pace.tokens, pace.filled_ms = min(pace.tokens + earned, most_tokens(pace, period_ms)), now_ms
+
+
+def most_tokens(pace: Pace, period_ms: float) -> float:
+    """What one tick earns, so that its samples leave together; or a few frames of a lone loop."""
+    return max(pace.k[BURST] * period_ms * pace.bytes_per_ms, pace.k[BURST_BYTES])
+
+
+def is_full(pace: Pace, bytes_out: float, now_ms: float) -> bool:
+    if bytes_out < pace.window_bytes:
+        return False
+    return pace.bytes_per_ms < math.inf or now_ms - pace.full_ms >= _GRACE_MS
+
+
+def note_bytes_out(pace: Pace, bytes_out: int, now_ms: float) -> None:
+    pace.full_ms = min(pace.full_ms, now_ms) if bytes_out >= pace.window_bytes else math.inf
 
 
 def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: float) -> None:
     """Frame `seq` arrived at `arrival_ms` on the far clock."""
-    slot = seq % FRAMES
-    way_ms = arrival_ms - flight.sent_ms[slot]
-    pace.least_way_ms = min(way_ms, pace.least_way_ms + _DRIFT * min(now_ms - pace.reported_ms, 1e6))
-    pace.reported_ms = now_ms
-    own_ms = flight.size_bytes[slot] / pace.bytes_per_ms
-    pace.queue_ms = max(0.0, way_ms - pace.least_way_ms - own_ms)
-    if arrival_ms - pace.counted_ms >= 100.0:
-        pace.delivered_per_ms = (flight.delivered_bytes - pace.counted_bytes) / (arrival_ms - pace.counted_ms)
+    delay, sent_ms = pace.delay, flight.sent_ms[seq % FRAMES]
+    before_ms, gap_ms = delay.wait_ms, arrival_ms - delay.arrival_ms
+    if gap_ms < 0.0:
+        return  # a report that was overtaken
+    _count(pace, flight, arrival_ms)
+    known_per_ms = pace.bytes_per_ms if pace.bytes_per_ms < math.inf else pace.delivered_per_ms
+    measure(delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS))
+    # One late frame is jitter, or a host that paused. It takes two to make a queue.
+    pace.queue_ms = min(delay.wait_ms, before_ms)
+    target_ms = pace.k[TARGET_MS] + pace.k[JITTERS] * delay.jitter_ms
+    turn_ms = flight.least_rtt_ms + pace.k[TURN_MS] + min(gap_ms, 200.0)
+    turns = min(gap_ms / turn_ms, 1.0)
+    if delay.wait_ms <= target_ms + pace.k[QUEUE_MS]:
+        if pace.cuts > 0 and not pace.competing and before_ms - delay.wait_ms > 5 * gap_ms:
+            pace.bytes_per_ms = pace.earlier_per_ms  # no line drains so fast: it had only paused
+        pace.competing = pace.competing and delay.wait_ms > target_ms
+        pace.queued_ms, pace.cuts, pace.steady_cuts = math.inf, 0, 0
+    elif pace.queued_ms == math.inf:
+        pace.queued_ms, pace.earlier_per_ms = now_ms, pace.bytes_per_ms
+        _mark(pace, flight, sent_ms, arrival_ms)
+    elif not pace.competing and sent_ms > pace.cut_ms and before_ms - delay.wait_ms < gap_ms:
+        _cut(pace, flight, sent_ms, arrival_ms, now_ms)
+    if pace.competing:
+        _compete(pace, flight, sent_ms, gap_ms, now_ms)
+    else:
+        _steer(pace, pace.queue_ms - target_ms, turns, turn_ms, now_ms)
+        _size_window(pace, flight)
+    note_bytes_out(pace, flight.bytes_out, now_ms)
+
+
+def _count(pace: Pace, flight: Flight, arrival_ms: float) -> None:
+    span_ms = arrival_ms - pace.counted_ms
+    if span_ms >= 100.0:
+        pace.delivered_per_ms = (flight.delivered_bytes - pace.counted_bytes) / span_ms
         pace.counted_bytes, pace.counted_ms = flight.delivered_bytes, arrival_ms
-    if pace.queue_ms > _TARGET_QUEUE_MS and pace.delivered_per_ms > 0.0:
-        if now_ms - pace.changed_ms > flight.srtt_ms:
-            carried = pace.delivered_per_ms / max(1 - flight.loss, 0.5)
-            floor = _LEAST_BYTES_PER_MS if pace.bytes_per_ms == math.inf else 0.5 * pace.bytes_per_ms
-            pace.bytes_per_ms = max(0.85 * min(carried, pace.bytes_per_ms), floor, _LEAST_BYTES_PER_MS)
-            pace.tokens, pace.changed_ms = min(pace.tokens, 0.0), now_ms
-    elif pace.limited and pace.bytes_per_ms == math.inf:
-        pace.window_bytes *= 1.5
-    elif pace.limited:
-        pace.bytes_per_ms *= 1.01 + min((now_ms - pace.changed_ms) / 20_000, 0.2)
+
+
+def _mark(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float) -> None:
+    pace.mark_ms, pace.mark_sent_ms, pace.mark_bytes = arrival_ms, sent_ms, flight.delivered_bytes
+
+
+def _steer(pace: Pace, excess_ms: float, turns: float, turn_ms: float, now_ms: float) -> None:
+    """Small steps around the target. Growth quickens while the link stays calm."""
+    if pace.bytes_per_ms == math.inf:
+        return
+    if excess_ms > 0.0:
+        pace.calm_ms = now_ms
+        if pace.cuts == 0:
+            pace.bytes_per_ms *= 1 - turns * min(pace.k[EASE] * excess_ms, 0.3)
+    elif now_ms - pace.limited_ms < 2 * turn_ms and pace.queued_ms == math.inf:
+        # The slower of two gateways grows by the greater share, which evens them out.
+        growth = pace.k[GROWTH] * (_USUAL_BYTES_PER_MS / pace.bytes_per_ms) ** pace.k[FAIR]
+        growth += pace.k[HASTE] * ((now_ms - pace.calm_ms) / (pace.k[CALM_MS] + 3 * turn_ms)) ** 2
+        pace.bytes_per_ms *= 1 + turns * min(growth, 1.0)
+    if pace.bytes_per_ms > _UNLIMITED_BYTES_PER_MS or now_ms - max(pace.limited_ms, pace.calm_ms) > _FORGET_MS:
+        pace.bytes_per_ms = math.inf
+    pace.bytes_per_ms = max(pace.bytes_per_ms, _LEAST_BYTES_PER_MS)
+
+
+def _cut(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float, now_ms: float) -> None:
+    """The line has been busy since the mark, so what it delivered since is our share of it."""
+    span_ms, wait_ms = arrival_ms - pace.mark_ms, pace.delay.wait_ms
+    if span_ms < _SHORTEST_SPAN_MS:
+        return
+    carried = (flight.delivered_bytes - pace.mark_bytes) / span_ms / (1 - min(flight.loss, _MOST_LOSS))
     if pace.bytes_per_ms < math.inf:
-        pace.window_bytes = max(pace.bytes_per_ms * (flight.least_rtt_ms + _SPARE_MS), 200.0)
-    pace.limited = False
+        # A few frames of a bursty signal say little of a rate, but their spreading out does.
+        carried = max(carried, 0.7 * pace.bytes_per_ms * (sent_ms - pace.mark_sent_ms) / span_ms)
+    pace.bytes_per_ms = max(pace.k[CUT] * min(carried, pace.bytes_per_ms), _LEAST_BYTES_PER_MS)
+    steady = abs(wait_ms - pace.cut_queue_ms) < pace.k[TARGET_MS] + pace.delay.jitter_ms
+    draining = wait_ms < 0.7 * pace.cut_queue_ms
+    pace.steady_cuts = pace.steady_cuts + 1 if steady and pace.cuts > 0 else 0
+    pace.cuts, pace.cut_ms, pace.cut_queue_ms = pace.cuts + 1, now_ms, wait_ms
+    pace.tokens = min(pace.tokens, 0.0)
+    _mark(pace, flight, sent_ms, arrival_ms)
+    rival_known = now_ms - pace.competed_ms < _RIVAL_MEMORY_MS
+    if draining or pace.cuts < (2 if rival_known else _FOREIGN_CUTS) or now_ms - pace.queued_ms < _FOREIGN_MS:
+        return
+    if pace.steady_cuts >= _FOREIGN_CUTS - 1:
+        pace.delay.least_way_ms += wait_ms
+        flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
+        pace.bytes_per_ms, pace.cuts, pace.delay.wait_ms, pace.queue_ms = pace.earlier_per_ms, 0, 0.0, 0.0
+    else:
+        pace.competing, pace.halved_rtt_ms, pace.known_lost = True, 0.0, flight.lost
+        pace.window_bytes = max(pace.rival_window_bytes if rival_known else 0.0, _FIRST_WINDOW_BYTES / 2)
+
+
+def _compete(pace: Pace, flight: Flight, sent_ms: float, gap_ms: float, now_ms: float) -> None:
+    """Grow the window, and halve it at a loss or now and then; again and again while that drains the queue.
+
+    So we hold up to half of the buffer. When only gotl is left in it, the halvings empty it.
+    """
+    rtt_ms = flight.least_rtt_ms + pace.queue_ms
+    since_ms, turn_ms = sent_ms - pace.cut_ms, max(rtt_ms, 100.0)
+    halve = False
+    if pace.halved_rtt_ms == 0.0:
+        halve = flight.lost > pace.known_lost or since_ms > _RIVAL_TURNS * turn_ms
+        if now_ms - pace.limited_ms < turn_ms:
+            pace.window_bytes *= 1 + _RIVAL_GROWTH * min(gap_ms / turn_ms, 1.0)
+    elif since_ms > pace.halved_rtt_ms * 0.6:
+        halve, pace.halved_rtt_ms = rtt_ms < _OUR_FALL * pace.halved_rtt_ms, 0.0
+    if halve:
+        pace.window_bytes = max(pace.window_bytes / 2, _LEAST_WINDOW_BYTES)
+        pace.halved_rtt_ms, pace.cut_ms = rtt_ms, now_ms
+    pace.known_lost, pace.rival_window_bytes = flight.lost, pace.window_bytes
+    pace.competed_ms = pace.calm_ms = now_ms
+    pace.bytes_per_ms = pace.window_bytes / max(rtt_ms, 1.0)
+
+
+def _size_window(pace: Pace, flight: Flight) -> None:
+    """It bounds the queue that forms when the line slows or stalls, before any report can say so."""
+    span_ms = flight.least_rtt_ms + pace.k[SPARE_MS] + 2 * pace.delay.jitter_ms
+    # Under loss, several reports in a row may fail to come.
+    slack = 1 + 8 * min(flight.loss, _MOST_LOSS)
+    if pace.bytes_per_ms == math.inf:
+        pace.window_bytes = max(2 * pace.delivered_per_ms * span_ms, _FIRST_WINDOW_BYTES, 0.98 * pace.window_bytes)
+    else:
+        span_ms += (slack - 1) * pace.k[SPARE_MS]
+        pace.window_bytes = max(pace.bytes_per_ms * span_ms, _LEAST_WINDOW_BYTES * slack)

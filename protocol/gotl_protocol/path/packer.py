@@ -18,11 +18,12 @@ from gotl_protocol.admission.loop import (
     note_held,
     note_sent,
     settle,
+    study,
 )
 from gotl_protocol.decision import Decision
-from gotl_protocol.flat import ints
+from gotl_protocol.flat import floats, ints, sort_by
 from gotl_protocol.path.flight import FRAMES, expire, next_news, next_timeout_ms
-from gotl_protocol.path.path import FREE, Path, bare_at_ms, open_at_ms, room_bytes, show, wants_report
+from gotl_protocol.path.path import FREE, TICK_MS, Path, bare_at_ms, charge, lower_price, note_wait, open_at_ms, room_bytes, show, wants_report
 from gotl_protocol.window import CONFIRMED, note_fate
 from gotl_protocol.wire.records import Writer, clear, size_bits, write_record
 from gotl_protocol.wire.sizes import FRAME_BYTES
@@ -31,7 +32,8 @@ LOOPS = 512
 ITEMS = 4096
 
 _SWEEP_MS = 50.0
-_LOWEST_PRICE = -12.0
+_LATE_TICK = 1.5  # periods after which the next sample is not waited for
+_USUAL_BITS = 72
 
 
 @dataclass(slots=True)
@@ -42,12 +44,14 @@ class Packer:
     ready_count: int = 0
     chosen: int = 0
     ready: list[int] = ints(LOOPS)
+    order: list[float] = floats(LOOPS)  # as long as `ready`: what it is sorted by
     parked_count: int = 0
     parked: list[int] = ints(LOOPS)
     swept_ms: float = -math.inf
-    priced_ms: float = -math.inf
+    passed_bytes: float = 0.0  # admitted, but replaced before their turn; not yet in the price
     urgent: bool = False
     first_due_ms: float = math.inf
+    cut_short: bool = False  # the frame being made takes all that the link can give
     # What the frames in flight carry: frame `seq` has the items from `first_item[seq % FRAMES]` to `end_item`.
     item_count: int = 0
     first_item: list[int] = ints(FRAMES)
@@ -63,20 +67,30 @@ def bar(path: Path) -> float:
 
 
 def needs_policy(path: Path, loop: Loop) -> bool:
-    """A model that ranks is not asked while the link has room, nor about a sample that is no news."""
-    return not loop.ranked or (loop.unsent and bar(path) > FREE)
+    """A model that ranks is not asked while the link has room, nor about what a tolerance already judges."""
+    return not loop.ranked or (loop.unsent and bar(path) > FREE and loop.tolerances == math.inf)
 
 
 def brief(path: Path, loop: Loop) -> None:
     show(path, loop.window)
     loop.radio_busy = path.radio.busy_seq >= 0
+    if loop.ranked:
+        study(loop)
 
 
 def admit(
     path: Path, packer: Packer, loops: list[Loop], index: int, decision: Decision, now_ms: float
 ) -> int:
     """Return the reason. The loop's `waiting` says whether the sample is admitted."""
-    reason = settle(loops[index], decision, bar(path), now_ms)
+    loop, overdue = loops[index], False
+    period_ms = loop.signal.period_ms
+    if loop.ranked and (path.contended or path.price > FREE):
+        overdue = packer.ready_count == 0 and now_ms + period_ms >= path.last_frame_ms + path.heartbeat_ms
+        if loop.waiting and path.pace.full_ms == math.inf:
+            packer.passed_bytes += loop.bits / 8 + (FRAME_BYTES + path.overhead_bytes) / max(packer.ready_count, 1)
+    reason = settle(loop, decision, bar(path), path.contended, overdue, now_ms)
+    if loop.waiting:
+        path.period_ms = min(period_ms, TICK_MS) if period_ms > 0.0 else TICK_MS
     enlist(packer, loops, index)
     return reason
 
@@ -126,11 +140,13 @@ def next_fate(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> i
 
 def review(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> None:
     """Move the price, and admit the samples that have become worth it or that a signal has come to rest on."""
-    if now_ms - packer.swept_ms < _SWEEP_MS:
+    if path.price > FREE:
+        charge(path, packer.passed_bytes)
+        lower_price(path, now_ms)
+    packer.passed_bytes = 0.0
+    if now_ms < packer.swept_ms + _SWEEP_MS:
         return
     packer.swept_ms = now_ms
-    if packer.ready_count == 0 and open_at_ms(path, False, now_ms) <= now_ms:
-        path.price = path.price - 0.3 if path.price > _LOWEST_PRICE and packer.parked_count > 0 else FREE
     count, packer.parked_count = packer.parked_count, 0
     for at in range(count):
         index = packer.parked[at]
@@ -139,7 +155,7 @@ def review(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> None
         if loop.unsent and not loop.waiting:
             if loop.worth >= ADMITTED or has_come_to_rest(loop, now_ms):
                 resend(packer, loops, index, now_ms)
-            elif loop.worth > FREE and loop.worth >= bar(path) and take_token(loop.guard, False, now_ms):
+            elif _is_affordable(path, loop, now_ms) and take_token(loop.guard, False, now_ms):
                 loop.waiting, loop.send_at_ms = True, now_ms
         if not loop.blocked:
             enlist(packer, loops, index)
@@ -148,25 +164,39 @@ def review(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> None
 def choose(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
     """Put the loops for the next frame first in `ready`, in rising order, and return how many they are."""
     packer.chosen = 0
+    if packer.cut_short:
+        packer.cut_short = False
+        _await_tick(path, packer, now_ms)
     if packer.ready_count == 0 or now_ms < packer.first_due_ms:
         return 0
     if open_at_ms(path, packer.urgent, now_ms) > now_ms:
-        if not path.contended and now_ms - packer.priced_ms >= _SWEEP_MS / 2:
-            path.price, packer.priced_ms = max(path.price + 0.1, _LOWEST_PRICE / 2), now_ms
+        _await_tick(path, packer, now_ms)
         return 0
-    _tidy(packer, loops)
-    ranks = [(-_merit(loops[packer.ready[at]], now_ms), packer.ready[at]) for at in range(packer.ready_count)]
-    ranks.sort()
-    spare_bits = 8 * (room_bytes(path) - FRAME_BYTES)
-    for at in range(len(ranks)):
-        loop = loops[ranks[at][1]]
-        if at == packer.chosen and loop.send_at_ms <= now_ms and (at == 0 or loop.bits <= spare_bits):
-            spare_bits -= loop.bits
-            packer.chosen += 1
-        packer.ready[at] = ranks[at][1]
-    picked = sorted([packer.ready[at] for at in range(packer.chosen)])
+    if packer.ready_count == 1:
+        packer.chosen = int(loops[packer.ready[0]].waiting)
+        if packer.chosen == 0:
+            _tidy(packer, loops)
+        return packer.chosen
+    spare_bits, count = 8 * (room_bytes(path) - FRAME_BYTES), packer.ready_count
+    wanted_bits, due = 0, 0
+    for at in range(count):
+        index = packer.ready[at]
+        loop = loops[index]
+        if loop.waiting and not loop.blocked and loop.send_at_ms <= now_ms:
+            packer.ready[at], packer.ready[due] = packer.ready[due], index
+            wanted_bits += loop.bits
+            due += 1
+    packer.chosen = due
+    if wanted_bits > spare_bits:
+        packer.chosen = _pick_best(packer, loops, due, spare_bits, now_ms)
+        if room_bytes(path) < path.max_frame_bytes:
+            packer.cut_short, path.pace.limited_ms = True, now_ms
+            note_wait(path, now_ms)
     for at in range(packer.chosen):
-        packer.ready[at] = picked[at]
+        packer.order[packer.ready[at]] = packer.ready[at]
+    sort_by(packer.ready, packer.chosen, packer.order)
+    if due == 0:
+        _tidy(packer, loops)
     return packer.chosen
 
 
@@ -221,7 +251,7 @@ def next_due_ms(path: Path, packer: Packer, now_ms: float) -> float:
     due_ms = min(bare_at_ms(path, now_ms), next_timeout_ms(path.flight))
     if packer.ready_count > 0:
         due_ms = min(due_ms, max(packer.first_due_ms, open_at_ms(path, packer.urgent, now_ms)))
-    if packer.parked_count > 0 or path.price > FREE:
+    if packer.parked_count > 0:
         due_ms = min(due_ms, packer.swept_ms + _SWEEP_MS)
     return due_ms
 
@@ -229,19 +259,42 @@ def next_due_ms(path: Path, packer: Packer, now_ms: float) -> float:
 def _repair(path: Path, packer: Packer, loops: list[Loop], index: int, now_ms: float) -> None:
     """The last frame that carried the loop is lost. A next sample that comes soon will make up for it."""
     loop = loops[index]
-    if loop.ranked and not loop.monitor and path.contended:
+    if loop.ranked and not loop.monitor and loop.signal.period_ms < TICK_MS:
         loop.unsent, loop.worth = True, loop.worth if loop.waiting else FREE
         enlist(packer, loops, index)
     else:
         resend(packer, loops, index, now_ms)
 
 
-def _merit(loop: Loop, now_ms: float) -> float:
-    if loop.send_at_ms > now_ms:
-        return -math.inf
-    if loop.worth >= ADMITTED:
-        return loop.worth + min(now_ms - loop.sent_ms, 1e5)  # the longest unsent first
-    return loop.worth - math.log(loop.bits / 72)
+def _is_affordable(path: Path, loop: Loop, now_ms: float) -> bool:
+    """Whether the price has fallen to its worth, and no fresher sample is about to come."""
+    period_ms = loop.signal.period_ms
+    fresher = period_ms < TICK_MS and now_ms < loop.signal.sample_ms + _LATE_TICK * period_ms
+    return loop.worth > FREE and loop.worth >= bar(path) and not fresher
+
+
+def _await_tick(path: Path, packer: Packer, now_ms: float) -> None:
+    """What cannot go now goes with the next samples, when it is fresh again and shares their header."""
+    if path.period_ms < TICK_MS and not (path.contended or packer.urgent):
+        packer.first_due_ms = max(packer.first_due_ms, now_ms + _LATE_TICK * path.period_ms)
+
+
+def _pick_best(packer: Packer, loops: list[Loop], count: int, spare_bits: int, now_ms: float) -> int:
+    """Sort the first `count` of `ready` by worth for each byte, and return how many fit: at least one."""
+    for at in range(count):
+        loop = loops[packer.ready[at]]
+        # Among equals, and among those that are promised a place, the longest unsent goes first.
+        silence_ms = min(now_ms - loop.sent_ms, 1e5)
+        if loop.worth >= ADMITTED:
+            packer.order[packer.ready[at]] = -loop.worth - silence_ms
+        else:
+            packer.order[packer.ready[at]] = math.log(loop.bits / _USUAL_BITS) - loop.worth - 1e-7 * silence_ms
+    sort_by(packer.ready, count, packer.order)
+    for at in range(count):
+        spare_bits -= loops[packer.ready[at]].bits
+        if spare_bits < 0:
+            return max(at, 1)
+    return count
 
 
 def _tidy(packer: Packer, loops: list[Loop]) -> None:

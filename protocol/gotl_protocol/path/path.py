@@ -7,7 +7,7 @@ from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import pace as paces
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.flight import FRAMES, Flight, mark_lost, record_frame, take_report
-from gotl_protocol.path.pace import Pace
+from gotl_protocol.path.pace import Pace, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW
 from gotl_protocol.path.radio import Radio, free_at_ms, hand_over, note_done
 from gotl_protocol.window import IN_FLIGHT, TIMED_OUT, Window
 
@@ -17,13 +17,16 @@ LONGEST_HEARTBEAT_MS = 25_000.0  # under the 30 s after which many NATs forget a
 ASK_EVERY_FRAMES = 24
 ASK_EVERY_MS = 1000.0
 FREE = -math.inf
-"""The price, which is a logarithm, while the link has room."""
+"""The price while the link has room. Otherwise it is zero or more: the logarithm of a worth."""
+TICK_MS = 60.0
+"""A loop with a period up to this waits for its next sample rather than send a stale one."""
 
 _ASK_AGAIN_MS = 250.0
-_ASK_EVERY_BYTES = 400
+_ASK_EVERY_BYTES = 330  # six reports with their headers
 _HEARTBEATS_SHARE = 0.25  # of a budget, at most
 _BARE_BYTES = 120  # a heartbeat and its ACK, with their headers
-_LONGEST_FRAME_MS = 60.0
+_LEAST_PROBE_WAIT_MS = 30.0
+_PRICED_MS = 200.0  # after anything had to wait, samples are ranked for this long at least
 
 
 @dataclass(slots=True)
@@ -35,9 +38,14 @@ class Path:
     overhead_bytes: int = 28  # what the link adds to each frame
     # Settings.
     guarded: bool = True  # false for the paper's senders, which have no cap, probe or repair
+    paced: bool = True  # false for simulated rivals, which send whatever the link does
     heartbeat_ms: float = DEFAULT_HEARTBEAT_MS
 
     price: float = FREE
+    priced_ms: float = -math.inf
+    waited_ms: float = -math.inf  # when something last had to wait for the pace or the budget
+    period_ms: float = TICK_MS  # of the loop last admitted, up to TICK_MS
+    gap_ms: float = DEFAULT_HEARTBEAT_MS  # the usual time between frames with content
     last_frame_ms: float = -math.inf
     news_seq: int = -1  # the last frame that carried more than a report
     unasked_bytes: int = 0
@@ -52,23 +60,65 @@ def open_at_ms(path: Path, urgent: bool, now_ms: float) -> float:
     budgets.refill(path.budget, now_ms)
     at_ms = budgets.affordable_at_ms(path.budget, path.max_frame_bytes + _BARE_BYTES, urgent, now_ms)
     flight, pace = path.flight, path.pace
+    if at_ms > now_ms:
+        note_wait(path, now_ms)
     if path.contended:
         return max(at_ms, free_at_ms(path.radio, flight.loss if path.guarded else 0.0, now_ms))
-    paces.refill(pace, now_ms)
-    spare = 2 * path.max_frame_bytes if urgent else 0
-    if flight.bytes_out >= pace.window_bytes + spare or flight.next_seq - flight.settled_seq > FRAMES - 64:
-        pace.limited = True
-        return math.inf
-    if pace.tokens + spare < -1e-6:
-        pace.limited = True
-        return max(at_ms, now_ms - (pace.tokens + spare) / pace.bytes_per_ms)
+    if not path.paced:
+        return at_ms
+    paces.refill(pace, path.period_ms, now_ms)
+    # What is urgent may go one frame ahead of its turn.
+    spare = room_bytes(path) + path.overhead_bytes if urgent else 0
+    if paces.is_full(pace, flight.bytes_out - spare, now_ms) or flight.next_seq - flight.settled_seq > FRAMES - 64:
+        at_ms = math.inf
+    elif pace.tokens + spare < -1e-6:
+        at_ms = max(at_ms, now_ms - (pace.tokens + spare) / pace.bytes_per_ms)
+    else:
+        return at_ms
+    pace.limited_ms = now_ms
+    note_wait(path, now_ms)
     return at_ms
 
 
 def room_bytes(path: Path) -> int:
-    """The size of the frame that may go now, without the link's overhead."""
-    rate = min(path.pace.bytes_per_ms, path.budget.bytes_per_ms)
-    return int(min(path.max_frame_bytes, max(rate * _LONGEST_FRAME_MS, 150.0)))
+    """The size of the frame that may go now, without the link's overhead. A smaller one would be mostly header."""
+    tokens = math.inf if path.budget.bytes_per_ms == math.inf else path.budget.tokens
+    if path.pace.bytes_per_ms < math.inf and path.paced:
+        tokens = min(tokens, path.pace.tokens)
+    return int(min(path.max_frame_bytes, max(tokens, path.pace.k[GOOD_BYTES]) - path.overhead_bytes))
+
+
+def note_wait(path: Path, now_ms: float) -> None:
+    """Something could not go at once, so from now on samples are ranked."""
+    path.waited_ms = now_ms
+    if path.price == FREE:
+        path.price, path.priced_ms = 0.0, now_ms
+
+
+def charge(path: Path, size_bytes: float) -> None:
+    """The price is a queue of demand: bytes sent or passed over raise it, and the rate drains it."""
+    if path.price > FREE:
+        path.price += size_bytes / _depth_bytes(path)
+
+
+def lower_price(path: Path, now_ms: float) -> None:
+    if path.price == FREE or now_ms <= path.priced_ms:
+        return
+    pace, budget = path.pace, path.budget
+    rate = math.inf
+    # It drains faster while tokens go unused, and slower while they are short.
+    if pace.bytes_per_ms < math.inf:
+        paces.refill(pace, path.period_ms, now_ms)
+        rate = pace.bytes_per_ms * _haste(path, pace.tokens / paces.most_tokens(pace, path.period_ms))
+    if budget.bytes_per_ms < rate:
+        budgets.refill(budget, now_ms)
+        rate = min(rate, budget.bytes_per_ms * _haste(path, budget.tokens / budgets.most_tokens(budget)))
+    elif path.price > 0.0:
+        pace.limited_ms = now_ms
+    fall = math.inf if rate == math.inf else rate * (now_ms - path.priced_ms) / _depth_bytes(path)
+    path.price, path.priced_ms = path.price - fall, now_ms
+    if path.price < 0.0:
+        path.price = 0.0 if now_ms - path.waited_ms < _PRICED_MS else FREE
 
 
 def wants_report(path: Path, size_bytes: int, now_ms: float) -> bool:
@@ -80,9 +130,13 @@ def wants_report(path: Path, size_bytes: int, now_ms: float) -> bool:
         return True
     if path.contended:
         return False
-    crowded = 2 * (path.unasked_bytes + size_bytes) >= path.pace.window_bytes
-    alone = now_ms - path.last_frame_ms >= _probe_wait_ms(path)
-    return crowded or alone or unanswered or path.unasked_bytes + size_bytes >= _ASK_EVERY_BYTES
+    unasked_bytes = path.unasked_bytes + size_bytes + path.overhead_bytes
+    if unanswered or unasked_bytes >= min(_ASK_EVERY_BYTES, path.pace.window_bytes / 2):
+        return True
+    if now_ms - path.pace.limited_ms < _PRICED_MS:  # the pace is steered by reports, however few the bytes
+        return now_ms - flight.last_ask_ms >= path.pace.k[ASK_MS]
+    # No later frame is in sight to ask for this one, and a probe would cost more.
+    return path.price == FREE and max(now_ms - path.last_frame_ms, path.gap_ms) >= _probe_wait_ms(path)
 
 
 def needs_probe(path: Path) -> bool:
@@ -114,6 +168,10 @@ def on_sent(path: Path, size_bytes: int, has_news: bool, ask: bool, now_ms: floa
     seq = record_frame(path.flight, size_bytes if has_news else 0, ask, now_ms)
     budgets.spend(path.budget, size_bytes, int(has_news or ask))
     path.pace.tokens -= size_bytes
+    paces.note_bytes_out(path.pace, path.flight.bytes_out, now_ms)
+    charge(path, size_bytes)
+    if has_news:
+        path.gap_ms += (min(now_ms - path.last_frame_ms, DEFAULT_HEARTBEAT_MS) - path.gap_ms) / 4
     path.last_frame_ms = now_ms
     path.unasked_bytes = 0 if ask else path.unasked_bytes + size_bytes * int(has_news)
     if has_news:
@@ -125,6 +183,8 @@ def on_sent(path: Path, size_bytes: int, has_news: bool, ask: bool, now_ms: floa
 def on_received(path: Path, size_bytes: int) -> None:
     """A frame came the other way, which a budget counts too."""
     budgets.spend(path.budget, size_bytes + path.overhead_bytes, 0)
+    if path.budget.bytes_per_ms < path.pace.bytes_per_ms:
+        charge(path, size_bytes + path.overhead_bytes)
 
 
 def on_report(path: Path, seq: int, bitmap: int, arrival_ms: float, held_ms: float, now_ms: float) -> bool:
@@ -136,6 +196,7 @@ def on_report(path: Path, seq: int, bitmap: int, arrival_ms: float, held_ms: flo
     rtt_ms = max(now_ms - flight.sent_ms[seq % FRAMES] - held_ms, 1e-3)
     take_report(flight, seq, bitmap, known if known > 0.0 else rtt_ms, now_ms)
     if known == 0.0 and not path.contended:
+        paces.refill(path.pace, path.period_ms, now_ms)
         paces.on_arrival(path.pace, flight, seq, arrival_ms, now_ms)
     return known == 0.0
 
@@ -159,4 +220,24 @@ def show(path: Path, window: Window) -> None:
 
 
 def _probe_wait_ms(path: Path) -> float:
-    return DEFAULT_HEARTBEAT_MS if path.contended else max(1.5 * path.flight.timeout_ms, 30.0)
+    """A few round trips; but while frames flow steadily or bytes are dear, the next frame will ask."""
+    wait_ms = max(1.5 * path.flight.timeout_ms, _LEAST_PROBE_WAIT_MS)
+    if path.contended:
+        return DEFAULT_HEARTBEAT_MS
+    if path.pace.full_ms < math.inf:
+        return wait_ms
+    if path.price > FREE:
+        return max(wait_ms, DEFAULT_HEARTBEAT_MS, _BARE_BYTES / _HEARTBEATS_SHARE / max(path.budget.bytes_per_ms, 1e-9))
+    return max(wait_ms, 1.5 * path.gap_ms) if 1.5 * path.gap_ms < DEFAULT_HEARTBEAT_MS else wait_ms
+
+
+def _depth_bytes(path: Path) -> float:
+    """The demand that raises the price by one: several frames, so that one of them does not jolt it."""
+    pace = path.pace
+    if path.budget.bytes_per_ms < pace.bytes_per_ms:
+        return max(pace.k[DEPTH_BYTES], budgets.most_tokens(path.budget) / 4, pace.k[DEPTH_MS] * path.budget.bytes_per_ms)
+    return max(pace.k[DEPTH_BYTES], pace.k[DEPTH_MS] * pace.bytes_per_ms)
+
+
+def _haste(path: Path, fill: float) -> float:
+    return path.pace.k[LOW] + path.pace.k[FILL] * max(fill, 0.0)

@@ -62,7 +62,7 @@ class Acp:
         if state.plus and state.acks < _PROBES:
             state.gap_ms = max(state.rtt_ms, loop.signal.period_ms)
             _open_epoch(state.epoch, now_ms + _PROBES * state.gap_ms)
-            return Decision(outstanding(loop.window) == 0, True, 0.0, POLICY)
+            return Decision(outstanding(loop.window) == 0, True, 0.0, POLICY, 0.0)
         _record(state, loop, now_ms)
         if now_ms >= state.epoch.end_ms and state.epoch.counted > 0:
             _close_epoch(state, loop, now_ms)
@@ -71,7 +71,7 @@ class Acp:
             # ACP rounds its gap to whole steps. ACP+ keeps its own clock, and takes the nearest sample.
             start_ms = max(state.due_ms, now_ms - loop.signal.period_ms) if state.plus else now_ms
             state.due_ms = start_ms + state.gap_ms
-        return Decision(admit, True, 0.0, POLICY)
+        return Decision(admit, True, 0.0, POLICY, 0.0)
 
 
 def acp_plus() -> Acp:

@@ -17,11 +17,14 @@ class Policy(Protocol):
 def decide_safely(policy: Policy, loop: Loop, now_ms: float) -> tuple[Decision, Exception | None]:
     """The policy's decision; or, if it raises or answers nonsense, the plain rule's and the error."""
     try:
-        decision = policy.decide(loop, now_ms)
-        if not (decision.delay_ms >= 0.0 and decision.reason in (POLICY, OUT_OF_RANGE, FALLBACK)):
-            raise ValueError(f"the policy answered {decision}")
-        if type(decision.admit) is not bool or type(decision.ask_ack) is not bool:
-            decision = decision._replace(admit=bool(decision.admit), ask_ack=bool(decision.ask_ack))
+        return checked(policy.decide(loop, now_ms)), None
     except Exception as error:
         return fallback(loop.signal), error
-    return decision, None
+
+
+def checked(decision: Decision) -> Decision:
+    if not (decision.delay_ms >= 0.0 and decision.reason in (POLICY, OUT_OF_RANGE, FALLBACK)):
+        raise ValueError(f"the policy answered {decision}")
+    if type(decision.admit) is not bool or type(decision.ask_ack) is not bool:
+        return decision._replace(admit=bool(decision.admit), ask_ack=bool(decision.ask_ack))
+    return decision

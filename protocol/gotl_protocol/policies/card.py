@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, JsonValue, PositiveFloat, Validation
 
 from gotl_protocol.errors import GotlError
 
-FORMAT = 1
+FORMAT = 2
 MAX_MODEL_BYTES = 16 * 2**20
 CARD_KEY = "gotl.card"
 CHECKSUM_KEY = "gotl.checksum"
@@ -21,10 +21,11 @@ class ModelCard(BaseModel):
 
     format: int = FORMAT
     name: str
-    observation: Literal["extended", "paper", "published"]
-    """Which inputs the network takes. Its outputs are Q(drop), Q(admit) and, if `extended`, Q(admit and ask)."""
+    observation: Literal["ranked", "extended", "paper", "published"]
+    """Which inputs the network takes. Its outputs are Q(drop) and Q(admit); unless it is one of the paper's,
+    then Q(admit and ask); and if `ranked`, which came with format 2, then the worth where a price decides."""
     trained_range: PositiveFloat
-    """The guard admits beyond this: a deviation in the signal's units, or for `extended` a change in scales."""
+    """The guard admits beyond this: a deviation in the signal's units, or for our own a change in scales."""
     unit: PositiveFloat = 1.0
     """The paper's grid for x is absolute, so its observations count x, and the range, in this unit."""
     method: str

@@ -15,13 +15,15 @@ from gotl_protocol.policies.observation.paper import (
     encode_published,
     paper_state,
 )
+from gotl_protocol.policies.observation.ranked import RANKED_INPUTS, observe_ranked
 
 Infer = Callable[[list[list[float]]], list[list[float]]]
 """The outputs for a batch of observations, a row each."""
 
-EXTENDED, PAPER, PUBLISHED = range(3)
+EXTENDED, PAPER, PUBLISHED, RANKED = range(4)
 # A card's observation: its code, and how many inputs and outputs the network has.
 OBSERVATIONS = {
+    "ranked": (RANKED, RANKED_INPUTS, 4),
     "extended": (EXTENDED, EXTENDED_INPUTS, 3),
     "paper": (PAPER, PAPER_INPUTS, 2),
     "published": (PUBLISHED, PUBLISHED_INPUTS, 2),
@@ -35,7 +37,7 @@ class QPolicy:
         self._unit = card.unit
         self._infer = infer
         self._inputs = inputs
-        self.ranks = self._observation == EXTENDED
+        self.ranks = self._observation == RANKED
         """Whether its decisions have a worth. Otherwise it says yes or no."""
 
     def decide(self, loop: Loop, now_ms: float) -> Decision:
@@ -53,6 +55,8 @@ class QPolicy:
 
 def observe(observation: int, unit: float, loop: Loop, now_ms: float, inputs: list[float]) -> float:
     """Fill `inputs`, and return the size to compare with the card's `trained_range`."""
+    if observation == RANKED:
+        return observe_ranked(loop, now_ms, inputs)
     if observation == EXTENDED:
         return observe_extended(loop, now_ms, inputs)
     tags, throughput, x = paper_state(loop, unit, observation == PAPER)
@@ -64,9 +68,12 @@ def observe(observation: int, unit: float, loop: Loop, now_ms: float, inputs: li
 
 
 def choose(observation: int, q: list[float], out_of_range: bool, loop: Loop) -> Decision:
+    reason = OUT_OF_RANGE if out_of_range else POLICY
+    if observation == RANKED and not loop.window.contended:
+        return Decision(True, False, 0.0, reason, q[3]) if math.isfinite(q[3]) else fallback(loop.signal)
     # The paper's networks have no say in ACKs: every frame asks.
-    asking = q[2] if observation == EXTENDED else q[1]
+    asking = q[1] if observation in (PAPER, PUBLISHED) else q[2]
     if not math.isfinite(q[0] + q[1] + asking):
         return fallback(loop.signal)
     worth = max(q[1], asking) - q[0]
-    return Decision(worth > 0.0, asking >= q[1], 0.0, OUT_OF_RANGE if out_of_range else POLICY, worth)
+    return Decision(worth > 0.0, asking >= q[1], 0.0, reason, worth)

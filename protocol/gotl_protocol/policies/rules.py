@@ -7,7 +7,7 @@ an ACK; zero asks on every frame. A `level` is in the signal's units, one for ea
 from dataclasses import dataclass, field
 
 from gotl_protocol.admission.loop import Loop
-from gotl_protocol.admission.signal import MAX_COMPONENTS
+from gotl_protocol.admission.signal import MAX_COMPONENTS, Component
 from gotl_protocol.decision import POLICY, Decision
 from gotl_protocol.flat import floats
 from gotl_protocol.path.path import ASK_EVERY_MS
@@ -69,7 +69,7 @@ class Deadband:
         moved = False
         for i in range(loop.signal.count):
             part = loop.signal.components[i]
-            moved = moved or abs(part.x - part.sent) > self.level[i]
+            moved = moved or _is_beyond(part, part.sent, self.level, i)
         admit = (moved and silence >= self.gap) or silence >= self.heartbeat
         return answer(admit, self.ack_every_ms, loop, now_ms)
 
@@ -86,10 +86,15 @@ class Threshold:
         far = False
         for i in range(loop.signal.count):
             part = loop.signal.components[i]
-            far = far or abs(part.x - part.reference) > self.level[i]
+            far = far or _is_beyond(part, part.reference, self.level, i)
         admit = far and loop.signal.tick - loop.admitted_tick >= self.gap
         return answer(admit, self.ack_every_ms, loop, now_ms)
 
 
+def _is_beyond(part: Component, origin: float, levels: list[float], i: int) -> bool:
+    """The last level stands for any further components."""
+    return not (part.absent or part.ignored) and abs(part.x - origin) > levels[min(i, MAX_COMPONENTS - 1)]
+
+
 def answer(admit: bool, ack_every_ms: float, loop: Loop, now_ms: float) -> Decision:
-    return Decision(admit, now_ms - loop.window.last_ask_ms >= ack_every_ms, 0.0, POLICY)
+    return Decision(admit, now_ms - loop.window.last_ask_ms >= ack_every_ms, 0.0, POLICY, 0.0)

@@ -7,7 +7,7 @@ in periods or round trips. Of a vector, the network sees the component that is m
 import math
 
 from gotl_protocol.admission.loop import Loop
-from gotl_protocol.admission.signal import Signal
+from gotl_protocol.admission.signal import Component, Signal, most_urgent
 from gotl_protocol.path.path import ASK_EVERY_MS
 
 INPUT_NAMES = (
@@ -32,6 +32,7 @@ INPUT_NAMES = (
     *("change_if_lost", "last_lost"),
 )
 EXTENDED_INPUTS = len(INPUT_NAMES)
+SIGNAL_INPUTS = 11
 
 _UNKNOWN_RTT_MS = 15.0
 _LARGEST_RATIO = 1e4
@@ -40,29 +41,44 @@ _RESTING_SCALE = 0.04
 
 def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     """Fill `inputs`, and return how many scales the signal has moved since the last sample sent."""
-    signal, window = loop.signal, loop.window
-    part = signal.components[_most_urgent(signal, loop.monitor) if signal.count > 1 else 0]
+    part = loop.signal.components[most_urgent(loop.signal, loop.monitor) if loop.signal.count > 1 else 0]
+    per_scale = unit_of(part)
+    change = observe_signal(loop, part, per_scale, inputs)
+    observe_link(loop, part, per_scale, now_ms, inputs)
+    return change
+
+
+def unit_of(part: Component) -> float:
+    """What a value is multiplied by to count it in scales."""
     # For a signal that mostly rests, a usual move is news, so the scale is cut towards the mean over all steps.
     scale = max(min(part.scale, part.mean_move), part.scale * _RESTING_SCALE)
-    per_scale = 1 / scale if scale > 0.0 else 0.0
+    return 1 / scale if scale > 0.0 else 0.0
+
+
+def observe_signal(loop: Loop, part: Component, per_scale: float, inputs: list[float]) -> float:
     change = abs(part.x - part.sent) * per_scale
     # A monitor has no set point: what counts is the distance from the receiver's last value.
     origin = part.sent if loop.monitor else part.x - part.level
     mirror = per_scale if part.x >= origin else -per_scale
-    inputs[0] = _squash((part.x - origin) * mirror) - 1.5
-    inputs[1] = _squash((part.previous - origin) * mirror) * 0.5
-    inputs[2] = _squash((part.before_previous - origin) * mirror) * 0.5
-    inputs[3] = _squash((part.sent - origin) * mirror) * 0.5
-    inputs[4] = _squash(change) - 1.5
-    inputs[5] = _squash((part.x - part.previous) * mirror) * 0.5
+    inputs[0] = squash((part.x - origin) * mirror) - 1.5
+    inputs[1] = squash((part.previous - origin) * mirror) * 0.5
+    inputs[2] = squash((part.before_previous - origin) * mirror) * 0.5
+    inputs[3] = squash((part.sent - origin) * mirror) * 0.5
+    inputs[4] = squash(change) - 1.5
+    inputs[5] = squash((part.x - part.previous) * mirror) * 0.5
 
     # The constants only bring each input near the range -1 to 1.
     inputs[6] = min(abs(part.side_run), 32) / 12 - 0.5
-    inputs[7] = min(_squash(part.spread * per_scale), 4.0) - 1.5
-    inputs[8] = min(_squash(part.mean_move * per_scale), 4.0) - 1.2
+    inputs[7] = min(squash(part.spread * per_scale), 4.0) - 1.5
+    inputs[8] = min(squash(part.mean_move * per_scale), 4.0) - 1.2
     inputs[9] = float(loop.monitor)
-    inputs[10] = float(signal.count > 1)
+    inputs[10] = float(loop.signal.count > 1)
+    return change
 
+
+def observe_link(loop: Loop, part: Component, per_scale: float, now_ms: float, inputs: list[float]) -> None:
+    """Call `observe_signal` first."""
+    signal, window = loop.signal, loop.window
     rtt_ms = window.least_rtt_ms if window.least_rtt_ms > 0.0 else _UNKNOWN_RTT_MS
     inputs[11] = float(loop.sent_history >> 1 & 1)
     inputs[12] = float(loop.sent_history >> 2 & 1)
@@ -89,27 +105,13 @@ def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     inputs[29] = _in_periods(window.least_service_ms, signal) if timed else 0.0
 
     confirmed = window.confirmed_tick >= loop.sent_tick
-    inputs[30] = inputs[4] if confirmed else _squash(abs(part.x - part.earlier_sent) * per_scale) - 1.5
+    inputs[30] = inputs[4] if confirmed else squash(abs(part.x - part.earlier_sent) * per_scale) - 1.5
     inputs[31] = float(window.last_lost)
-    return change
-
-
-def _most_urgent(signal: Signal, monitor: bool) -> int:
-    chosen, most = 0, 0.0
-    for i in range(signal.count):
-        part = signal.components[i]
-        if part.scale > 0.0 and not (part.absent or part.ignored):
-            urgency = (abs(part.x - part.sent) + (0.0 if monitor else abs(part.level))) / (
-                part.spread + part.scale
-            )
-            if urgency > most:
-                chosen, most = i, urgency
-    return chosen
 
 
 def _in_periods(time_ms: float, signal: Signal) -> float:
     return math.log(0.2 + min(time_ms / max(signal.period_ms, 1e-3), 20.0))
 
 
-def _squash(ratio: float) -> float:
+def squash(ratio: float) -> float:
     return math.copysign(math.log(1 + min(abs(ratio), _LARGEST_RATIO)), ratio)

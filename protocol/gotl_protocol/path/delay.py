@@ -1,0 +1,39 @@
+"""How long frames wait in the network, from their arrival times on a far clock of unknown offset and drift."""
+
+import math
+from dataclasses import dataclass
+
+_DRIFT = 5e-4  # the least delay may creep up this fast, which outruns two crystals that are 200 ppm apart
+_SMALLEST_FRAME_BYTES = 40  # the least delay already includes the time of about this much on the line
+_SLOPE_MEMORY_MS = 1000.0
+_JITTER_GAIN = 1 / 16
+_LARGEST_JITTER_MS = 40.0  # a greater change between two frames is a stall, or a queue that builds
+
+
+@dataclass(slots=True)
+class Delay:
+    least_way_ms: float = math.inf  # of the far clock at arrival less ours at sending
+    arrival_ms: float = -math.inf  # of the last frame reported
+    wait_ms: float = 0.0  # and what it waited
+    jitter_ms: float = 0.0  # the usual change in that from one report to the next
+    # A long frame is slow without any queue. The line's time for a byte is the least seen in two recent spans.
+    byte_ms: float = math.inf
+    older_byte_ms: float = math.inf
+    span_ms: float = -math.inf
+
+
+def measure(delay: Delay, sent_ms: float, arrival_ms: float, size_bytes: int, bytes_per_ms: float) -> None:
+    """Set `wait_ms` for a frame. The line is known to be no slower than `bytes_per_ms`."""
+    way_ms = arrival_ms - sent_ms
+    passed_ms = min(max(arrival_ms - delay.arrival_ms, 0.0), 1e6)
+    delay.least_way_ms = min(way_ms, delay.least_way_ms + _DRIFT * passed_ms)
+    wait_ms = way_ms - delay.least_way_ms
+    extra_bytes = size_bytes - _SMALLEST_FRAME_BYTES
+    if extra_bytes > 0:
+        if arrival_ms - delay.span_ms > _SLOPE_MEMORY_MS:
+            delay.older_byte_ms, delay.byte_ms, delay.span_ms = delay.byte_ms, math.inf, arrival_ms
+        delay.byte_ms = min(delay.byte_ms, wait_ms / extra_bytes)
+        wait_ms -= extra_bytes * min(delay.byte_ms, delay.older_byte_ms, 1 / bytes_per_ms)
+    change_ms = min(abs(wait_ms - delay.wait_ms), _LARGEST_JITTER_MS)
+    delay.jitter_ms += (change_ms - delay.jitter_ms) * _JITTER_GAIN
+    delay.wait_ms, delay.arrival_ms = wait_ms, arrival_ms
