@@ -157,7 +157,8 @@ def _typed(column: pl.Series, source: str) -> pl.Series:
         typed = column.cast(wanted)
         # A cast would quietly turn 1.5 into 1, 2 into true and a date into a count.
         exact = wanted in (pl.Int64, pl.Boolean) and column.dtype.is_numeric()
-        if not column.dtype.is_temporal() and not (exact and (typed.cast(column.dtype) != column).any()):
+        foreign = column.dtype.is_temporal() or (wanted == pl.List and column.dtype == pl.String)
+        if not foreign and not (exact and (typed.cast(column.dtype) != column).any()):
             return typed
     except pl.exceptions.PolarsError:
         pass
