@@ -8,7 +8,7 @@ import numpy as np
 
 from gotl.plants.spec import PlantSpec
 from gotl.policies import LoadedPolicy, load_model, load_policy
-from gotl_models.network.spec import Network
+from gotl_models.network.spec import AnyNetwork
 from gotl_models.sim.central import Scheduled
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 
@@ -30,11 +30,13 @@ class Group:
 @dataclass(frozen=True)
 class Case:
     name: str = field(repr=False, compare=False)
-    network: Network
+    network: AnyNetwork
     groups: tuple[Group, ...]
     seconds: float = 50.0
     warmup_s: float = 10.0
     churn_s: tuple[float, float] | None = None
+    gateways: int | None = None
+    """By default each loop has its own."""
 
     @property
     def loops(self) -> int:
@@ -58,7 +60,8 @@ class Case:
         ]
 
     def scenario(self, *senders: Sender) -> Scenario:
-        return Scenario(self.network, self.loop_specs(*senders), self.seconds, self.warmup_s)
+        loops = self.loop_specs(*senders)
+        return Scenario(self.network, loops, self.seconds, self.warmup_s, self.gateways, anywhere=True)
 
     def by_group(self, values: np.ndarray) -> list[np.ndarray]:
         """Split an array whose last axis is the loops."""

@@ -10,9 +10,8 @@ from gotl.policies import TWIN_RULES, load_policy, parse_spec
 from gotl_models.bench.case import FIRST_REPORTED_SEED, Case, Entrant
 from gotl_models.bench.report import Table, number
 from gotl_models.bench.tuning import KNOBS, Tuning, tune
-from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.progress import progress
-from gotl_models.sim.scenario import Scores
+from gotl_models.sim.scenario import MAX_GATEWAYS, MAX_LOOPS, Scores
 from gotl_protocol.errors import GotlError, UsageError
 from gotl_protocol.policies.vou import Vou
 
@@ -53,6 +52,10 @@ def compare(case: Case, specs: Sequence[str], runs: int, seed: int) -> list[Outc
     (group,) = case.groups
     if group.loops > MAX_LOOPS:
         raise UsageError(f"the simulator takes up to {MAX_LOOPS} loops, not {group.loops}")
+    if (case.gateways or group.loops) > min(MAX_GATEWAYS, group.loops):
+        raise UsageError(
+            f"give --gateways of at most {min(MAX_GATEWAYS, group.loops)} for {group.loops} loops"
+        )
     for spec in specs:  # any fault shows before the long work
         rule = load_policy(spec, group.plant).make()
         if isinstance(rule, Vou) and rule.twin.controller.states != group.plant.states:

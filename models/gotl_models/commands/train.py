@@ -10,7 +10,7 @@ import typer
 
 from gotl.plants.spec import load_plant
 from gotl.runtime.files import replacing
-from gotl_models.network.spec import load_radio
+from gotl_models.network.spec import Network, load_network, load_radio
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def train(
     if method is not Method.GENERAL and not traces:
         raise UsageError("name the traces to train from: gotl train TRACES --out FILE.onnx")
     plants = [load_plant(name) for name in plant or ()]
-    channel = load_radio(network) if network else None
+    channel = (load_radio if method is Method.PAPER else load_network)(network) if network else None
 
     name, verdict = out.stem, []
     with replacing(out) as scratch, ExitStack() as stack:
@@ -75,6 +75,7 @@ def train(
         elif method is Method.PAPER:
             from gotl_models.training.paper import train_paper
 
+            assert channel is None or isinstance(channel, Network)
             table = read_sources(traces)
             model = train_paper(table, name=name, seed=seed, network=channel, plants=plants, effort=effort)
         else:
@@ -100,7 +101,7 @@ def _verdict(trained: "Trained", plants_given: bool, out: Path) -> list[str]:
             )
             lines.append(f"Identified a plant: A = {a}, B = {b}, period {plant.period_ms:.3g} ms.")
     if not trained.network_matches:
-        lines.append("The radio model does not match these traces well, so treat the gain with care.")
+        lines.append("The network model does not match these traces well, so treat the gain with care.")
     low, high = trained.gain_interval
     lines.append(
         f"Gain over the default: {trained.gain:.2f}x in MSE (95% interval {low:.2f} to {high:.2f}), "

@@ -4,19 +4,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gotl.policies import LoadedPolicy, load_model
+from gotl.policies import load_model
 from gotl_models.bench.case import FIRST_TUNING_SEED, Case, Entrant
 from gotl_models.compress.models import Model
 from gotl_models.compress.shrink import quantise, truncate
 from gotl_models.mlp import Floats, Mlp, to_onnx
 from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.progress import progress
+from gotl_models.sim.brains import GLIMPSE_EVERY, new_workspace
 from gotl_models.sim.scenario import Sender
-from gotl_protocol.admission.loop import Loop
-from gotl_protocol.decision import Decision
 from gotl_protocol.errors import GotlError
 from gotl_protocol.policies.card import model_id
-from gotl_protocol.policies.qnetwork import QPolicy
 
 _FEWEST_UNITS = 3
 _STATES_PER_LOAD = 4000
@@ -82,22 +80,12 @@ def _derived(parent: Model, mlp: Mlp, case: Case) -> Model:
 
 def _states(model: Model, case: Case) -> Floats:
     """Inputs that the model meets in closed loop: alone, at the given load and at twice that."""
-    inner = load_model(model.data, model.card.name).make()
-    assert isinstance(inner, QPolicy)
-    watcher, (group,) = _Watcher(inner), case.groups
+    sender, (group,), found = Sender(load_model(model.data, model.card.name)), case.groups, []
     for loops in sorted({1, group.loops, min(2 * group.loops, MAX_LOOPS)}):
-        seconds = _STATES_PER_LOAD / loops * group.plant.period_ms / 1000
+        seconds = GLIMPSE_EVERY * _STATES_PER_LOAD / loops * group.plant.period_ms / 1000
         load = replace(case, groups=(replace(group, loops=loops),), seconds=seconds, warmup_s=0.0)
-        load.scenario(Sender(LoadedPolicy(model.card.name, lambda: watcher))).tally(_STATES_SEED)
-    return np.array(watcher.states, np.float32)
-
-
-class _Watcher:
-    def __init__(self, policy: QPolicy) -> None:
-        self._policy = policy
-        self.states: list[list[float]] = []
-
-    def decide(self, loop: Loop, now_ms: float) -> Decision:
-        decision = self._policy.decide(loop, now_ms)
-        self.states.append(list(self._policy.inputs))
-        return decision
+        scenario = load.scenario(sender)
+        work = new_workspace(scenario.weights, _STATES_PER_LOAD)
+        scenario.tally(_STATES_SEED, work)
+        found.append(work.glimpses[np.isfinite(work.glimpses[:, 0]), : model.mlp.widths[0]])
+    return np.concatenate(found)

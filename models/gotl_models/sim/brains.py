@@ -24,7 +24,7 @@ _SEND_ALL, _RANDOM, _FIXED_RATE, _DEADBAND, _THRESHOLD, _ACP, _VOU = range(7)
 _MAX_INPUTS = max(inputs for _, inputs, _ in OBSERVATIONS.values())
 _MEMO_FROM_WEIGHTS = 1000
 _MEMO_ROWS = 1 << 19
-_GLIMPSE_EVERY = 31  # a prime, so that the loops take turns
+GLIMPSE_EVERY = 31  # a prime, so that the loops take turns
 
 
 @dataclass(slots=True)
@@ -95,8 +95,8 @@ def decide(brain: Brain, loop: Loop, now_ms: float, work: Workspace) -> Decision
         size = observe(brain.observation, brain.unit, loop, now_ms, brain.inputs)
         _infer(brain, work)
         work.decisions[0] += 1
-        if len(work.glimpses) > 0 and work.decisions[0] % _GLIMPSE_EVERY == 0:
-            row = work.glimpses[work.decisions[0] // _GLIMPSE_EVERY % len(work.glimpses)]
+        if len(work.glimpses) > 0 and work.decisions[0] % GLIMPSE_EVERY == 0:
+            row = work.glimpses[work.decisions[0] // GLIMPSE_EVERY % len(work.glimpses)]
             for i in range(brain.shape.widths[0]):
                 row[i] = brain.inputs[i]
         return choose(brain.observation, brain.q, size > brain.trained_range, loop)

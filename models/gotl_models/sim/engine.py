@@ -37,7 +37,9 @@ def start(run: Run, seed: int) -> None:
             reseed(member.churn, seed, _STREAMS_PER_LOOP * i + 2)
             reseed(member.brain.rules.random.rng, seed, _STREAMS_PER_LOOP * i + 3)
             if member.mean_off_ms > 0.0:
-                member.on = uniform(member.churn) * (member.mean_on_ms + member.mean_off_ms) < member.mean_on_ms
+                member.on = (
+                    uniform(member.churn) * (member.mean_on_ms + member.mean_off_ms) < member.mean_on_ms
+                )
                 _plan_switch(member, 0.0)
             member.grid_ms = member.period_ms * uniform(member.timing)
             member.tick_ms = member.grid_ms if member.on else member.switch_ms

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gotl.plants.spec import PlantSpec
 from gotl.policies import LoadedPolicy
 from gotl_models.compiled import pack
 from gotl_models.mlp import Floats, from_onnx
@@ -26,9 +25,9 @@ from gotl_models.sim.state import QUEUE_BIN_MS, Member, Row, Run
 from gotl_models.threads import worker_threads
 from gotl_protocol.decision import Decision
 from gotl_protocol.errors import GotlError
+from gotl_protocol.path.packer import ITEMS, LOOPS
 from gotl_protocol.policies.base import checked
 from gotl_protocol.policies.qnetwork import OBSERVATIONS
-from gotl_protocol.path.packer import ITEMS, LOOPS
 
 __all__ = ["LoopSpec", "Scenario", "Scores", "Sender", "in_parallel"]
 
@@ -96,7 +95,8 @@ class Scenario:
     """Loops on a network. The same seed gives every policy the same noise, phases and churn.
 
     The loops are dealt in runs to `gateways`; by default each has its own. A gateway has the settings of its first
-    loop's sender. The receiver's clock gains `drift_ppm` on theirs.
+    loop's sender. The receiver's clock gains `drift_ppm` on theirs. With `anywhere`, each seed begins at another
+    point of an IP link's schedule or trace.
     """
 
     def __init__(
@@ -107,17 +107,21 @@ class Scenario:
         warmup_s: float = 10.0,
         gateways: int | None = None,
         drift_ppm: float = 0.0,
+        anywhere: bool = False,
     ) -> None:
         gateways = len(loops) if gateways is None else gateways
         if not 1 <= len(loops) <= MAX_LOOPS:
             raise GotlError(f"the simulator takes 1 to {MAX_LOOPS} loops, not {len(loops)}")
         if not 1 <= gateways <= min(MAX_GATEWAYS, len(loops)):
-            raise GotlError(f"the simulator takes 1 to {MAX_GATEWAYS} gateways, each with a loop or more, not {gateways}")
+            raise GotlError(
+                f"the simulator takes 1 to {MAX_GATEWAYS} gateways, each with a loop or more, not {gateways}"
+            )
         self.loops = tuple(loops)
         self.steps = max(int(1000 * seconds / loop.plant.period_ms) + 2 for loop in loops)
         if self.steps > MAX_STEPS:
             raise GotlError(f"a run takes up to {MAX_STEPS:,} steps, not {self.steps:,}; shorten it")
         self._times_ms = 1000.0 * warmup_s, 1000.0 * seconds
+        self._anywhere = anywhere
         self._far_clock = 1 + drift_ppm / 1e6
         self.weights: Floats = np.zeros(0, np.float32)
         self._shapes: dict[bytes, Shape] = {}
@@ -166,10 +170,17 @@ class Scenario:
         churns = any(loop.churn_s for loop in self.loops)
         fresh = (_joined([members]), _joined([cores])) if churns else (members, cores)
         channels, links, capacity = self._medium
-        medium = Medium(_joined([channels]), _joined([links]), capacity)
+        links = _joined([links])
+        if self._anywhere and len(links):
+            links["parameters"]["start_s"] += np.random.default_rng(seed).uniform(
+                0, capacity.times_ms[-1] / 1000
+            )
+        medium = Medium(_joined([channels]), links, capacity)
         cargo = np.empty((len(gateways), ITEMS, 3 + max(loop.plant.states for loop in self.loops)))
         wake_ms = np.zeros(len(gateways))
-        run = Run(members, cores, *fresh, gateways, medium, wake_ms, cargo, log, *self._times_ms, self._far_clock)
+        run = Run(
+            members, cores, *fresh, gateways, medium, wake_ms, cargo, log, *self._times_ms, self._far_clock
+        )
         engine.start(run, seed)
         return run
 
@@ -251,7 +262,11 @@ def _no_medium() -> tuple[Any, Any, Any]:
     radio: Any = load_network("ieee802154")
     link: Any = load_network("narrow")
     corners: Any = np.zeros(0)
-    return pack([channel.new_channel(radio, 0)])[:0], pack([ip.new_link(link, 0)])[:0], Capacity(corners, corners)
+    return (
+        pack([channel.new_channel(radio, 0)])[:0],
+        pack([ip.new_link(link, 0)])[:0],
+        Capacity(corners, corners),
+    )
 
 
 def _joined(arrays: Sequence[Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-
 from typing import NamedTuple
 
 import numpy as np

@@ -16,7 +16,7 @@ from gotl_models.traces.recordings import join_batches
 from gotl_models.trainer.archive import read_archive
 from gotl_models.trainer.site import Errors
 from gotl_models.training.custom import train_custom
-from gotl_models.training.evolution import from_mlp
+from gotl_models.training.genes import from_mlp
 from gotl_protocol.errors import GotlError
 
 _MAX_WINDOW_BYTES = 16 * 2**20

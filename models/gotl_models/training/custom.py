@@ -15,25 +15,23 @@ from gotl_models.jobs import Mapper
 from gotl_models.mlp import from_onnx
 from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.network.fit import fit_network
-from gotl_models.network.spec import Network
+from gotl_models.network.spec import AnyNetwork
 from gotl_models.progress import progress
 from gotl_models.sim.scenario import in_parallel
 from gotl_models.training.evolution import (
     FIRST_TRAINING_SEED,
-    Genes,
     Settings,
     evolve,
-    first_genes,
-    from_mlp,
     scenario_of,
     team_error,
-    to_model,
 )
-from gotl_models.training.family import Case, cases_for, general_cases
+from gotl_models.training.family import Case, cases_for, paced_cases, radio_cases
+from gotl_models.training.genes import Genes, first_genes, from_mlp, to_model
 from gotl_models.training.identify import identify_plants
 from gotl_protocol.errors import GotlError
 
-_GENERAL = Settings(generations=900, trials=96, sigma=0.08, learning_rate=0.04)
+_RADIO = Settings(generations=900, trials=96, sigma=0.07, learning_rate=0.03)
+_PACED = Settings(generations=250, trials=72, sigma=0.12, learning_rate=0.04)
 _FINE = Settings(generations=250, trials=96, sigma=0.06, learning_rate=0.025)
 _GENERAL_CASES, _OWN_CASES = 800, 48
 _TEST_RUNS = 200
@@ -51,7 +49,7 @@ class Trained:
     """Empty if it was trained on the general family."""
     most_loops: int
     network_matches: bool
-    """False if the radio model was fitted here and is far from the held-out traces."""
+    """False if the network was fitted here and is far from the held-out traces."""
 
     @property
     def better(self) -> bool:
@@ -60,16 +58,18 @@ class Trained:
 
 
 def train_general(*, effort: float = 1.0, seed: int = 0, name: str, mapper: Mapper = in_parallel) -> bytes:
-    """The default model: from a plain threshold, on the general family and the shipped networks."""
-    cases = general_cases(_GENERAL_CASES, np.random.default_rng(seed))
-    genes, notes = _train(first_genes(seed), cases, _GENERAL, effort, seed, mapper)
-    return to_model(genes, name, {"cases": "general family on the shipped networks", **notes})
+    """The default model: each half on its own family of plants and networks."""
+    genes, notes = first_genes(), dict[str, JsonValue]()
+    for half, family, settings in (("radio", radio_cases, _RADIO), ("paced", paced_cases, _PACED)):
+        cases = family(_GENERAL_CASES, np.random.default_rng(seed))
+        genes, notes[half] = _train(genes, cases, settings, effort, seed, mapper)
+    return to_model(genes, name, {"cases": "general families of radios and IP links", **notes})
 
 
 def train_custom(
     table: pl.DataFrame,
     *,
-    network: Network | None = None,
+    network: AnyNetwork | None = None,
     plants: Sequence[PlantSpec] = (),
     start: LoadedPolicy | None = None,
     rival: LoadedPolicy | None = None,
@@ -86,11 +86,8 @@ def train_custom(
     matches = True
     if network is None:
         with progress("Fitting the network", 1.0) as advance:
-            fit = fit_network(
-                table, kind="radio", effort=min(effort, 1.0), seed=seed, any_load=True, advance=advance
-            )
-        assert isinstance(fit.network, Network)
-        network, matches = fit.network, fit.held_out.close
+            fit = fit_network(table, effort=min(effort, 1.0), seed=seed, any_load=True, advance=advance)
+        network, matches = fit.network, fit.close
     plants = tuple(plants or identify_plants(table))
     loops_by_run = table.group_by("run").agg(pl.col("loop").n_unique())["loop"].to_list()
     most_loops = min(max(loops_by_run), MAX_LOOPS)

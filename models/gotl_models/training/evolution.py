@@ -88,7 +88,9 @@ def team_error(scores: Scores) -> NDArray[np.float64]:
 def scenario_of(case: Case, policy: LoadedPolicy) -> Scenario:
     sender, churn_s = case.sender(policy), CHURN_S if case.churn else None
     specs = {plant: LoopSpec(plant, sender, churn_s) for plant in case.plants}
-    return Scenario(case.network, [specs[plant] for plant in case.plants], case.seconds, WARMUP_S, case.gateways)
+    return Scenario(
+        case.network, [specs[plant] for plant in case.plants], case.seconds, WARMUP_S, case.gateways
+    )
 
 
 def _try(job: tuple[Genes, float, list[tuple[Case, int]]]) -> tuple[list[float], list[Values]]:

@@ -7,7 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gotl.plants.spec import PlantSpec, load_plant
-from gotl_models.network.spec import Network, load_radio
+from gotl.policies import LoadedPolicy
+from gotl_models.network.ip_spec import IpNetwork
+from gotl_models.network.spec import AnyNetwork, Network, load_radio
+from gotl_models.sim.sender import Sender
 
 T = TypeVar("T")
 
@@ -16,7 +19,7 @@ CHURN_S = (10.0, 5.0)
 
 _KINDS = (
     *["linear"] * 6,
-    "held",
+    *["held"] * 3,
     "tank",
     "cart-pole",
     "walk",
@@ -35,10 +38,19 @@ _LEAST_STEPS, _MOST_STEPS = 1000, 4000
 class Case:
     """Loops that share a channel, all on the model in training."""
 
-    network: Network
+    network: AnyNetwork
     plants: tuple[PlantSpec, ...]
     churn: bool = False
     hold: bool = True
+    gateways: int | None = None
+    """By default each loop has its own."""
+
+    @property
+    def contended(self) -> bool:
+        return isinstance(self.network, Network)
+
+    def sender(self, policy: LoadedPolicy) -> Sender:
+        return Sender(policy, hold=self.hold)
 
     @property
     def seconds(self) -> float:
@@ -46,24 +58,27 @@ class Case:
         return WARMUP_S + steps * min(plant.period_ms for plant in self.plants) / 1000
 
 
-def general_cases(count: int, rng: np.random.Generator) -> list[Case]:
-    """What the default model has to cope with. Nearly a third are the paper's loops on the fitted testbeds."""
+def radio_cases(count: int, rng: np.random.Generator) -> list[Case]:
+    """What the default model meets on contention radios. A third are the paper's loops on the fitted testbeds."""
     testbeds = [load_radio("testbed"), load_radio("testbed-strict")]
-    standard = load_radio("ieee802154")
+    standard, shipped = load_radio("ieee802154"), load_radio("re-mote")
     paper = [load_plant("lqg"), load_plant("pid")]
     cases = []
     for kind in np.arange(count) / count:
-        if kind < 0.3:
+        if kind < 0.36:
             loops = _pick(rng, (1, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 10))
             kinds = _pick(rng, (paper[:1], paper[1:], paper))
             network, churn = _pick(rng, testbeds), loops >= 4 and rng.random() < 0.25
-            case = Case(network, _team(kinds, loops), churn, hold=rng.random() < 0.85)
-        elif kind < 0.38:
+            if rng.random() < 0.35:
+                case = Case(_varied(network, rng), _team(kinds, min(loops, 6)), hold=rng.random() < 0.4)
+            else:
+                case = Case(network, _team(kinds, loops), churn, hold=rng.random() < 0.9)
+        elif kind < 0.48:
             # A real serial line adds jitter of its own, which must not pass for congestion.
             jitter_ms = standard.in_jitter_ms + _pick(rng, (0.0, 0.0, 1.0))
-            network = standard.changed(receivers=_pick(rng, ("shared", "per-loop")), in_jitter_ms=jitter_ms)
-            case = Case(network, _team([_pick(rng, paper)], _pick(rng, (1, 1, 2, 3, 5, 10, 15, 20, 30))))
-        elif kind < 0.47:
+            network = _pick(rng, (shipped, shipped, standard)).changed(in_jitter_ms=jitter_ms)
+            case = Case(network, _team([_pick(rng, paper)], _pick(rng, (1, 2, 3, 5, 10, 15, 20, 20, 30))))
+        elif kind < 0.55:
             network = _impaired(_pick(rng, (standard, standard, *testbeds)), rng)
             growth = 1.2 ** min(
                 1.0, 55 / (network.delay_ms + network.burst_share * 10 * network.burst_ms + 1)
@@ -72,24 +87,59 @@ def general_cases(count: int, rng: np.random.Generator) -> list[Case]:
             crowd = 1 if network.data_air_ms > standard.data_air_ms else _pick(rng, (1, 3))
             case = Case(network, _team([plant], _pick(rng, (1, 2, 3, 5)) * crowd), hold=rng.random() < 0.7)
         else:
-            network = _pick(rng, (standard, *testbeds, *testbeds))
+            network = _pick(rng, (shipped, *testbeds, *testbeds))
             kinds = [any_plant(rng) for _ in range(_pick(rng, (1, 1, 2)))]
             kinds = [_changed(plant, period_ms=kinds[0].period_ms) for plant in kinds]
-            loops = _pick(rng, (1, 5, 10, 20) if network is standard else (1, 2, 3, 3, 5, 5, 5, 8, 8))
-            if kinds[0].period_ms < 5 and network is not standard:
+            loops = _pick(rng, (1, 5, 10, 20) if network is shipped else (1, 2, 3, 3, 5, 5, 5, 8, 8))
+            if kinds[0].period_ms < 5 and network is not shipped:
                 loops = min(loops, _pick(rng, (3, 4, 5)))  # beyond that the guard alone fills the channel
             # Monitors and slow loops crowd a channel only in larger numbers.
             if all(plant.monitor for plant in kinds) or kinds[0].period_ms > 20:
                 loops = min(loops * _pick(rng, (1, 2, 3)), 30)
-            case = Case(network, _team(kinds, loops), hold=rng.random() < 0.85)
+            network = _varied(network, rng) if rng.random() < 0.4 else network
+            each = _pick(rng, (1, 1, 1, 1, 1, 1, 3)) if loops <= 8 else 1
+            case = Case(network, _team(kinds, loops * each), hold=rng.random() < 0.85, gateways=loops)
         cases.append(case)
     return cases
 
 
+def paced_cases(count: int, rng: np.random.Generator) -> list[Case]:
+    """What it meets on IP links that carry a tenth to two thirds of what is offered."""
+    cases = []
+    for _ in range(count):
+        period_ms = _pick(rng, (10.0, 20.0, 20.0, 50.0))
+        delay_ms = float(np.exp(rng.uniform(0, np.log(120))))
+        if rng.random() < 0.3:
+            growth = _pick(rng, (1.0, 1.05, 1.05, 1.1)) ** min(1.0, 2 * period_ms / delay_ms)
+            controller = {"kind": "lqg", "R": _pick(rng, (1e-6, 1e-6, 1.0))}
+            values = {"period_ms": period_ms, "A": growth, "B": 1.0, "noise": 1.0, "controller": controller}
+            kinds = [PlantSpec.model_validate(values)]
+        else:
+            kinds = [_changed(any_plant(rng), period_ms=period_ms) for _ in range(_pick(rng, (1, 1, 2)))]
+            delay_ms = min(delay_ms, 1.5 * period_ms)  # their controllers are not made for more
+        gateways, each = _pick(rng, ((1, 16), (1, 16), (1, 24), (1, 8), (2, 8), (1, 1), (4, 1)))
+        offered_bytes = gateways * (45 + 9 * each * kinds[0].states)
+        rate_kbit_s = 8 * offered_bytes / period_ms * rng.uniform(0.25, 0.65)
+        rates = [rate_kbit_s * factor for factor in rng.uniform(0.7, 1.5, 4)]
+        network = IpNetwork(
+            schedule=tuple((3.0, rate) for rate in rates) if rng.random() < 0.3 else ((1.0, rate_kbit_s),),
+            buffer_bytes=_pick(rng, (3000, 16_000, 100_000)),
+            delay_ms=delay_ms,
+            jitter_ms=rng.uniform(0, 5),
+            loss=_pick(rng, (0.0, 0.0, 0.0, 0.02, 0.1, 0.25)),
+        )
+        cases.append(Case(network, _team(kinds, gateways * each), gateways=gateways))
+    return cases
+
+
 def cases_for(
-    network: Network, plants: Sequence[PlantSpec], most_loops: int, count: int, rng: np.random.Generator
+    network: AnyNetwork, plants: Sequence[PlantSpec], most_loops: int, count: int, rng: np.random.Generator
 ) -> list[Case]:
-    """One deployment at each load up to its own. Without `plants`, any plant may run on it."""
+    """One deployment at each load up to its own. Without `plants`, any plant may run on it.
+
+    On a radio each loop has its own gateway, and on an IP link they share one.
+    """
+    gateways = 1 if isinstance(network, IpNetwork) else None
     paper = [load_plant("lqg"), load_plant("pid")]
     cases = []
     for number in range(count):
@@ -97,7 +147,7 @@ def cases_for(
         loops = most_loops if number % 3 == 0 else int(rng.integers(1, most_loops + 1))
         kinds = plants or [any_plant(rng) if rng.random() < 0.5 else _pick(rng, paper)]
         first = int(rng.integers(len(kinds)))
-        cases.append(Case(network, _team([*kinds[first:], *kinds[:first]], loops)))
+        cases.append(Case(network, _team([*kinds[first:], *kinds[:first]], loops), gateways=gateways))
     return cases
 
 
@@ -122,7 +172,8 @@ def any_plant(rng: np.random.Generator) -> PlantSpec:
             values["disturbance"] = {"size": 10.0, "every_s": period_ms * rng.uniform(0.05, 0.2)}
     elif kind == "held":
         values |= {"A": rng.uniform(0.95, 1.02) ** speed, "B": speed}
-        values["controller"] = {"kind": "pid", "estimator": "hold", "Kp": rng.uniform(0.05, 0.15)}
+        gain = _pick(rng, (rng.uniform(0.05, 0.15), rng.uniform(0.15, 0.5), rng.uniform(0.3, 0.5)))
+        values["controller"] = {"kind": "pid", "estimator": "hold", "Kp": gain}
     elif kind == "walk":
         values["A"] = _pick(rng, (0.95, 0.99, 1.0))
     elif kind == "drift":
@@ -146,6 +197,23 @@ def any_plant(rng: np.random.Generator) -> PlantSpec:
         steps = {"values": [0, *rng.uniform(-25, 25, 3)], "every_s": rng.uniform(0.3, 0.8) * period_ms}
         values["set_point"] = steps | {"told": rng.random() < 0.25}
     return PlantSpec.model_validate(values)
+
+
+def _varied(network: Network, rng: np.random.Generator) -> Network:
+    """Another radio of the kind, so that the model does not learn one fit's accidents."""
+    keys = ("data_in_ms", "data_out_ms", "ack_in_ms", "rest_ms", "rest_jitter_ms", "window_ms", "blind_ms")
+    values = {key: getattr(network, key) * np.exp(rng.normal(0, 0.35)) for key in keys}
+    air_ms = network.data_air_ms * np.exp(rng.normal(0, 0.12))
+    return network.changed(
+        **values,
+        data_air_ms=air_ms,
+        ack_air_ms=air_ms * rng.uniform(0.7, 1.0),
+        in_jitter_ms=rng.uniform(0, 1.5),
+        capture=rng.uniform(0, 0.7),
+        backlog_loss=network.backlog_loss * rng.uniform(0, 1.3),
+        rest_share=min(1.0, network.rest_share * rng.uniform(0.7, 1.7)),
+        queue_frames=int(rng.integers(4, 10)),
+    )
 
 
 def _impaired(network: Network, rng: np.random.Generator) -> Network:

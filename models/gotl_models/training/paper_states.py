@@ -11,7 +11,7 @@ from gotl_models.compiled import kernel, pack
 from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.admission.signal import MAX_COMPONENTS, set_reference
 from gotl_protocol.policies.observation.paper import paper_state
-from gotl_protocol.window import on_ack, open_frame
+from gotl_protocol.window import ACKED, note_fate, note_frame
 
 Numbers = NDArray[np.float64]
 
@@ -86,11 +86,13 @@ def _replay(loops: Any, samples: Any, decisions: Any, acks: Any, unit: float, st
     for k in range(len(x)):
         while acked < len(x) and ack_order[acked] < k and ack_ms[ack_order[acked]] <= time_ms[k]:
             # The paper's state counts a frame's own ACK only, so the bitmap makes no difference.
-            on_ack(loop.window, seq[ack_order[acked]], 0, ack_ms[ack_order[acked]])
+            row = ack_order[acked]
+            note_fate(loop.window, seq[row], row, ACKED, ack_ms[row] - time_ms[row])
             acked += 1
         set_reference(loop.signal, reference[k], x.shape[1])
-        take_sample(loop, x[k], x.shape[1], time_ms[k])
+        take_sample(loop, x[k], x.shape[1], k, time_ms[k])
         states[0][k], states[1][k], states[2][k] = paper_state(loop, unit, True)
         loop.waiting = admitted[k] and not sent[k]
         if sent[k]:
-            seq[k] = open_frame(loop.window, loop.signal.tick, asked[k], time_ms[k])
+            seq[k] = loop.window.next_seq
+            note_frame(loop.window, loop.signal.tick, asked[k], time_ms[k])

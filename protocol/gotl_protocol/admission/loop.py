@@ -112,7 +112,9 @@ def delay_steps(loop: Loop) -> float:
     return 1.0 + loop.window.srtt_ms / 2 / max(loop.signal.period_ms, 1e-3)
 
 
-def settle(loop: Loop, decision: Decision, price: float, contended: bool, overdue: bool, now_ms: float) -> int:
+def settle(
+    loop: Loop, decision: Decision, price: float, contended: bool, overdue: bool, now_ms: float
+) -> int:
     """Put the decision past the price and the guard. Return the reason; `loop.waiting` says if it is admitted.
 
     `overdue`: a heartbeat would go before the next sample comes, so it may as well be this sample.

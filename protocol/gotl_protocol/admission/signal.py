@@ -16,7 +16,9 @@ _SCALE_DOWN = 0.986
 _SHIFT_STEPS = 32
 _AT_REST = 0.003  # share of the mean move; the tail of a transient is below it
 _GLITCH_MOVES = 200.0  # a value this many usual moves away counts only if the next one bears it out
-_FALSE_RESTS = 4  # a tail does not keep turning round; noise does, under statistics that a wild value has spoilt
+_FALSE_RESTS = (
+    4  # a tail does not keep turning round; noise does, under statistics that a wild value has spoilt
+)
 _HUGE = 1e150  # statistics see values cut to this, so that no sum or ratio overflows
 
 

@@ -9,12 +9,51 @@ Loss alone is never taken for congestion.
 import math
 from dataclasses import dataclass, field
 
-from gotl_protocol.flat import floats
 from gotl_protocol.path.delay import Delay, measure
 from gotl_protocol.path.flight import FRAMES, Flight
 
-K0 = dict(TARGET_MS=4.0, JITTERS=0.6, QUEUE_MS=20.0, CUT=0.9, EASE=0.004, GROWTH=0.015, HASTE=0.05, SPARE_MS=60.0, FAIR=0.3, TURN_MS=40.0, BURST=1.15, BURST_BYTES=110.0, GOOD_BYTES=130.0, DEPTH_BYTES=450.0, DEPTH_MS=100.0, ASK_MS=80.0, FILL=0.6, LOW=0.7, CALM_MS=300.0)
-TARGET_MS, JITTERS, QUEUE_MS, CUT, EASE, GROWTH, HASTE, SPARE_MS, FAIR, TURN_MS, BURST, BURST_BYTES, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW, CALM_MS = range(19)
+K0 = dict(
+    TARGET_MS=4.0,
+    JITTERS=0.6,
+    QUEUE_MS=20.0,
+    CUT=0.9,
+    EASE=0.004,
+    GROWTH=0.015,
+    HASTE=0.05,
+    SPARE_MS=60.0,
+    FAIR=0.3,
+    TURN_MS=40.0,
+    BURST=1.15,
+    BURST_BYTES=110.0,
+    GOOD_BYTES=130.0,
+    DEPTH_BYTES=450.0,
+    DEPTH_MS=100.0,
+    ASK_MS=80.0,
+    FILL=0.6,
+    LOW=0.7,
+    CALM_MS=300.0,
+)
+(
+    TARGET_MS,
+    JITTERS,
+    QUEUE_MS,
+    CUT,
+    EASE,
+    GROWTH,
+    HASTE,
+    SPARE_MS,
+    FAIR,
+    TURN_MS,
+    BURST,
+    BURST_BYTES,
+    GOOD_BYTES,
+    DEPTH_BYTES,
+    DEPTH_MS,
+    ASK_MS,
+    FILL,
+    LOW,
+    CALM_MS,
+) = range(19)
 
 _FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, and plenty for most signals
 _LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
@@ -96,7 +135,9 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
         return  # a report that was overtaken
     _count(pace, flight, arrival_ms)
     known_per_ms = pace.bytes_per_ms if pace.bytes_per_ms < math.inf else pace.delivered_per_ms
-    measure(delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS))
+    measure(
+        delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS)
+    )
     # One late frame is jitter, or a host that paused. It takes two to make a queue.
     pace.queue_ms = min(delay.wait_ms, before_ms)
     target_ms = pace.k[TARGET_MS] + pace.k[JITTERS] * delay.jitter_ms
@@ -144,7 +185,10 @@ def _steer(pace: Pace, excess_ms: float, turns: float, turn_ms: float, now_ms: f
         growth = pace.k[GROWTH] * (_USUAL_BYTES_PER_MS / pace.bytes_per_ms) ** pace.k[FAIR]
         growth += pace.k[HASTE] * ((now_ms - pace.calm_ms) / (pace.k[CALM_MS] + 3 * turn_ms)) ** 2
         pace.bytes_per_ms *= 1 + turns * min(growth, 1.0)
-    if pace.bytes_per_ms > _UNLIMITED_BYTES_PER_MS or now_ms - max(pace.limited_ms, pace.calm_ms) > _FORGET_MS:
+    if (
+        pace.bytes_per_ms > _UNLIMITED_BYTES_PER_MS
+        or now_ms - max(pace.limited_ms, pace.calm_ms) > _FORGET_MS
+    ):
         pace.bytes_per_ms = math.inf
     pace.bytes_per_ms = max(pace.bytes_per_ms, _LEAST_BYTES_PER_MS)
 
@@ -205,7 +249,9 @@ def _size_window(pace: Pace, flight: Flight) -> None:
     # Under loss, several reports in a row may fail to come.
     slack = 1 + 8 * min(flight.loss, _MOST_LOSS)
     if pace.bytes_per_ms == math.inf:
-        pace.window_bytes = max(2 * pace.delivered_per_ms * span_ms, _FIRST_WINDOW_BYTES, 0.98 * pace.window_bytes)
+        pace.window_bytes = max(
+            2 * pace.delivered_per_ms * span_ms, _FIRST_WINDOW_BYTES, 0.98 * pace.window_bytes
+        )
     else:
         span_ms += (slack - 1) * pace.k[SPARE_MS]
         pace.window_bytes = max(pace.bytes_per_ms * span_ms, _LEAST_WINDOW_BYTES * slack)

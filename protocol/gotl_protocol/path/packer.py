@@ -23,7 +23,19 @@ from gotl_protocol.admission.loop import (
 from gotl_protocol.decision import Decision
 from gotl_protocol.flat import floats, ints, sort_by
 from gotl_protocol.path.flight import FRAMES, expire, next_news, next_timeout_ms
-from gotl_protocol.path.path import FREE, TICK_MS, Path, bare_at_ms, charge, lower_price, note_wait, open_at_ms, room_bytes, show, wants_report
+from gotl_protocol.path.path import (
+    FREE,
+    TICK_MS,
+    Path,
+    bare_at_ms,
+    charge,
+    lower_price,
+    note_wait,
+    open_at_ms,
+    room_bytes,
+    show,
+    wants_report,
+)
 from gotl_protocol.window import CONFIRMED, note_fate
 from gotl_protocol.wire.records import Writer, clear, size_bits, write_record
 from gotl_protocol.wire.sizes import FRAME_BYTES
@@ -87,7 +99,9 @@ def admit(
     if loop.ranked and (path.contended or path.price > FREE):
         overdue = packer.ready_count == 0 and now_ms + period_ms >= path.last_frame_ms + path.heartbeat_ms
         if loop.waiting and path.pace.full_ms == math.inf:
-            packer.passed_bytes += loop.bits / 8 + (FRAME_BYTES + path.overhead_bytes) / max(packer.ready_count, 1)
+            packer.passed_bytes += loop.bits / 8 + (FRAME_BYTES + path.overhead_bytes) / max(
+                packer.ready_count, 1
+            )
     reason = settle(loop, decision, bar(path), path.contended, overdue, now_ms)
     if loop.waiting:
         path.period_ms = min(period_ms, TICK_MS) if period_ms > 0.0 else TICK_MS
@@ -288,7 +302,9 @@ def _pick_best(packer: Packer, loops: list[Loop], count: int, spare_bits: int, n
         if loop.worth >= ADMITTED:
             packer.order[packer.ready[at]] = -loop.worth - silence_ms
         else:
-            packer.order[packer.ready[at]] = math.log(loop.bits / _USUAL_BITS) - loop.worth - 1e-7 * silence_ms
+            packer.order[packer.ready[at]] = (
+                math.log(loop.bits / _USUAL_BITS) - loop.worth - 1e-7 * silence_ms
+            )
     sort_by(packer.ready, count, packer.order)
     for at in range(count):
         spare_bits -= loops[packer.ready[at]].bits

@@ -7,7 +7,7 @@ from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import pace as paces
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.flight import FRAMES, Flight, mark_lost, record_frame, take_report
-from gotl_protocol.path.pace import Pace, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW
+from gotl_protocol.path.pace import ASK_MS, DEPTH_BYTES, DEPTH_MS, FILL, GOOD_BYTES, LOW, Pace
 from gotl_protocol.path.radio import Radio, free_at_ms, hand_over, note_done
 from gotl_protocol.window import IN_FLIGHT, TIMED_OUT, Window
 
@@ -69,7 +69,10 @@ def open_at_ms(path: Path, urgent: bool, now_ms: float) -> float:
     paces.refill(pace, path.period_ms, now_ms)
     # What is urgent may go one frame ahead of its turn.
     spare = room_bytes(path) + path.overhead_bytes if urgent else 0
-    if paces.is_full(pace, flight.bytes_out - spare, now_ms) or flight.next_seq - flight.settled_seq > FRAMES - 64:
+    if (
+        paces.is_full(pace, flight.bytes_out - spare, now_ms)
+        or flight.next_seq - flight.settled_seq > FRAMES - 64
+    ):
         at_ms = math.inf
     elif pace.tokens + spare < -1e-6:
         at_ms = max(at_ms, now_ms - (pace.tokens + spare) / pace.bytes_per_ms)
@@ -227,7 +230,11 @@ def _probe_wait_ms(path: Path) -> float:
     if path.pace.full_ms < math.inf:
         return wait_ms
     if path.price > FREE:
-        return max(wait_ms, DEFAULT_HEARTBEAT_MS, _BARE_BYTES / _HEARTBEATS_SHARE / max(path.budget.bytes_per_ms, 1e-9))
+        return max(
+            wait_ms,
+            DEFAULT_HEARTBEAT_MS,
+            _BARE_BYTES / _HEARTBEATS_SHARE / max(path.budget.bytes_per_ms, 1e-9),
+        )
     return max(wait_ms, 1.5 * path.gap_ms) if 1.5 * path.gap_ms < DEFAULT_HEARTBEAT_MS else wait_ms
 
 
@@ -235,7 +242,11 @@ def _depth_bytes(path: Path) -> float:
     """The demand that raises the price by one: several frames, so that one of them does not jolt it."""
     pace = path.pace
     if path.budget.bytes_per_ms < pace.bytes_per_ms:
-        return max(pace.k[DEPTH_BYTES], budgets.most_tokens(path.budget) / 4, pace.k[DEPTH_MS] * path.budget.bytes_per_ms)
+        return max(
+            pace.k[DEPTH_BYTES],
+            budgets.most_tokens(path.budget) / 4,
+            pace.k[DEPTH_MS] * path.budget.bytes_per_ms,
+        )
     return max(pace.k[DEPTH_BYTES], pace.k[DEPTH_MS] * pace.bytes_per_ms)
 
 
