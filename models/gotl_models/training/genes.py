@@ -110,7 +110,7 @@ def ranking_rule(weights: dict[str, float], units: int = 1) -> Half:
 
 
 def _first_paced() -> Half:
-    half = ranking_rule({"surprise": 1.6, "change_since_sent": 0.4, "surprise_if_lost": 0.5}, _PACED_UNITS)
+    half = ranking_rule({"surprise": 1.3, "level": 0.7, "surprise_if_lost": 0.5}, _PACED_UNITS)
     # Some units are silent unless the loop is a monitor, so that the two goals learn apart.
     half.hidden[-3:, PACED_INPUTS.index(INPUT_NAMES.index("monitor"))] += 8.0
     half.hidden[-3:, -1] -= 7.5

@@ -31,7 +31,7 @@ K0 = dict(
     ASK_MS=80.0,
     FILL=0.6,
     LOW=0.7,
-    CALM_MS=300.0,
+    CALM_MS=300.0, RECUT=0.7, HEADER=0.6,
 )
 (
     TARGET_MS,
@@ -52,11 +52,12 @@ K0 = dict(
     ASK_MS,
     FILL,
     LOW,
-    CALM_MS,
-) = range(19)
+    CALM_MS, RECUT, HEADER,
+) = range(21)
 
 _FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, and plenty for most signals
 _LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
+_NEAR_MS = 8.0  # a shorter round trip means a LAN, where a host that pauses is likelier than a slow line
 _GRACE_MS = 60.0  # a link that has shown no queue may overrun its window this long, as a burst on a LAN does
 _LEAST_BYTES_PER_MS = 0.03
 _UNLIMITED_BYTES_PER_MS = 1e5
@@ -64,10 +65,12 @@ _FORGET_MS = 10_000.0  # a rate that has held nothing back for this long says no
 _USUAL_BYTES_PER_MS = 8.0
 _SHORTEST_SPAN_MS = 10.0  # of arrivals from which a rate is worked out
 _MOST_LOSS = 0.35  # the most that is put down to chance, and not to a full buffer
-_FOREIGN_CUTS = 4
-_FOREIGN_MS = 500.0
+_DRAINING = 0.85
+_FOREIGN_CUTS = 5
+_STEADY_CUTS = 3
+_FOREIGN_MS = 700.0
 _RIVAL_MEMORY_MS = 10_000.0
-_RIVAL_GROWTH = 0.25  # of the window in a round trip
+_RIVAL_GROWTH = 0.3  # of the window in a round trip
 _RIVAL_TURNS = 6.0  # round trips between two halvings, at most
 _OUR_FALL = 0.72  # of the round trip when we halve our window, if we hold over half of the buffer
 
@@ -102,7 +105,7 @@ class Pace:
     competing: bool = False
     competed_ms: float = -math.inf
     rival_window_bytes: float = 0.0
-    halved_rtt_ms: float = 0.0  # the round trip when the window was halved, until the effect is seen
+    peak_rtt_ms: float = 0.0  # since the window was last halved
     known_lost: int = 0
 
 
@@ -202,22 +205,25 @@ def _cut(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float, now_ms: 
     if pace.bytes_per_ms < math.inf:
         # A few frames of a bursty signal say little of a rate, but their spreading out does.
         carried = max(carried, 0.7 * pace.bytes_per_ms * (sent_ms - pace.mark_sent_ms) / span_ms)
-    pace.bytes_per_ms = max(pace.k[CUT] * min(carried, pace.bytes_per_ms), _LEAST_BYTES_PER_MS)
-    steady = abs(wait_ms - pace.cut_queue_ms) < pace.k[TARGET_MS] + pace.delay.jitter_ms
-    draining = wait_ms < 0.7 * pace.cut_queue_ms
-    pace.steady_cuts = pace.steady_cuts + 1 if steady and pace.cuts > 0 else 0
-    pace.cuts, pace.cut_ms, pace.cut_queue_ms = pace.cuts + 1, now_ms, wait_ms
-    pace.tokens = min(pace.tokens, 0.0)
+    draining = pace.cuts > 0 and wait_ms < _DRAINING * pace.cut_queue_ms
+    steady = pace.cuts > 0 and abs(wait_ms - pace.cut_queue_ms) < pace.k[TARGET_MS] + pace.delay.jitter_ms
+    pace.steady_cuts = pace.steady_cuts + 1 if steady else 0
+    pace.cut_ms, pace.cut_queue_ms = now_ms, wait_ms
     _mark(pace, flight, sent_ms, arrival_ms)
-    rival_known = now_ms - pace.competed_ms < _RIVAL_MEMORY_MS
-    if draining or pace.cuts < (2 if rival_known else _FOREIGN_CUTS) or now_ms - pace.queued_ms < _FOREIGN_MS:
+    if draining:
         return
-    if pace.steady_cuts >= _FOREIGN_CUTS - 1:
+    share = pace.k[CUT] if pace.cuts == 0 else pace.k[RECUT]
+    pace.bytes_per_ms = max(share * min(carried, pace.bytes_per_ms), _LEAST_BYTES_PER_MS)
+    pace.tokens, pace.cuts = min(pace.tokens, 0.0), pace.cuts + 1
+    rival_known = now_ms - pace.competed_ms < _RIVAL_MEMORY_MS
+    if pace.cuts < (2 if rival_known else _FOREIGN_CUTS) or now_ms - pace.queued_ms < _FOREIGN_MS:
+        return
+    if pace.steady_cuts >= _STEADY_CUTS:
         pace.delay.least_way_ms += wait_ms
         flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
         pace.bytes_per_ms, pace.cuts, pace.delay.wait_ms, pace.queue_ms = pace.earlier_per_ms, 0, 0.0, 0.0
     else:
-        pace.competing, pace.halved_rtt_ms, pace.known_lost = True, 0.0, flight.lost
+        pace.competing, pace.peak_rtt_ms, pace.known_lost = True, 0.0, flight.lost
         pace.window_bytes = max(pace.rival_window_bytes if rival_known else 0.0, _FIRST_WINDOW_BYTES / 2)
 
 
@@ -228,16 +234,14 @@ def _compete(pace: Pace, flight: Flight, sent_ms: float, gap_ms: float, now_ms: 
     """
     rtt_ms = flight.least_rtt_ms + pace.queue_ms
     since_ms, turn_ms = sent_ms - pace.cut_ms, max(rtt_ms, 100.0)
-    halve = False
-    if pace.halved_rtt_ms == 0.0:
-        halve = flight.lost > pace.known_lost or since_ms > _RIVAL_TURNS * turn_ms
-        if now_ms - pace.limited_ms < turn_ms:
-            pace.window_bytes *= 1 + _RIVAL_GROWTH * min(gap_ms / turn_ms, 1.0)
-    elif since_ms > pace.halved_rtt_ms * 0.6:
-        halve, pace.halved_rtt_ms = rtt_ms < _OUR_FALL * pace.halved_rtt_ms, 0.0
-    if halve:
+    pace.peak_rtt_ms = max(pace.peak_rtt_ms, rtt_ms)
+    fallen = rtt_ms < _OUR_FALL * pace.peak_rtt_ms
+    lost = flight.lost > pace.known_lost and since_ms > turn_ms
+    if since_ms > 0.0 and (fallen or lost or since_ms > _RIVAL_TURNS * turn_ms):
         pace.window_bytes = max(pace.window_bytes / 2, _LEAST_WINDOW_BYTES)
-        pace.halved_rtt_ms, pace.cut_ms = rtt_ms, now_ms
+        pace.peak_rtt_ms, pace.cut_ms = rtt_ms, now_ms
+    elif since_ms > 0.0 and now_ms - pace.limited_ms < turn_ms:
+        pace.window_bytes *= 1 + _RIVAL_GROWTH * min(gap_ms / turn_ms, 1.0)
     pace.known_lost, pace.rival_window_bytes = flight.lost, pace.window_bytes
     pace.competed_ms = pace.calm_ms = now_ms
     pace.bytes_per_ms = pace.window_bytes / max(rtt_ms, 1.0)
@@ -249,9 +253,10 @@ def _size_window(pace: Pace, flight: Flight) -> None:
     # Under loss, several reports in a row may fail to come.
     slack = 1 + 8 * min(flight.loss, _MOST_LOSS)
     if pace.bytes_per_ms == math.inf:
-        pace.window_bytes = max(
-            2 * pace.delivered_per_ms * span_ms, _FIRST_WINDOW_BYTES, 0.98 * pace.window_bytes
-        )
+        least = _FIRST_WINDOW_BYTES
+        if flight.least_rtt_ms > _NEAR_MS:
+            least = min(least, _USUAL_BYTES_PER_MS * span_ms * slack)
+        pace.window_bytes = max(2 * pace.delivered_per_ms * span_ms * slack, least, 0.85 * pace.window_bytes)
     else:
         span_ms += (slack - 1) * pace.k[SPARE_MS]
         pace.window_bytes = max(pace.bytes_per_ms * span_ms, _LEAST_WINDOW_BYTES * slack)

@@ -23,6 +23,7 @@ from gotl_protocol.admission.loop import (
 from gotl_protocol.decision import Decision
 from gotl_protocol.flat import floats, ints, sort_by
 from gotl_protocol.path.flight import FRAMES, expire, next_news, next_timeout_ms
+from gotl_protocol.path.pace import HEADER
 from gotl_protocol.path.path import (
     FREE,
     TICK_MS,
@@ -46,6 +47,9 @@ ITEMS = 4096
 _SWEEP_MS = 50.0
 _LATE_TICK = 1.5  # periods after which the next sample is not waited for
 _USUAL_BITS = 72
+_FEW_LOOPS = 4
+_SILENT_MS = 400.0  # without a report for this long the link is down, which no price would mend
+_TOP_WORTH_FALL = 0.01
 
 
 @dataclass(slots=True)
@@ -63,7 +67,9 @@ class Packer:
     passed_bytes: float = 0.0  # admitted, but replaced before their turn; not yet in the price
     urgent: bool = False
     first_due_ms: float = math.inf
-    cut_short: bool = False  # the frame being made takes all that the link can give
+    held_until_ms: float = -math.inf  # what waits is kept for the next samples, or until this time
+    thin: bool = False  # and that is by choice, not for want of room
+    top_worth: float = 0.0  # of late; a higher price would refuse nothing more
     # What the frames in flight carry: frame `seq` has the items from `first_item[seq % FRAMES]` to `end_item`.
     item_count: int = 0
     first_item: list[int] = ints(FRAMES)
@@ -98,12 +104,16 @@ def admit(
     period_ms = loop.signal.period_ms
     if loop.ranked and (path.contended or path.price > FREE):
         overdue = packer.ready_count == 0 and now_ms + period_ms >= path.last_frame_ms + path.heartbeat_ms
-        if loop.waiting and path.pace.full_ms == math.inf:
+        silent = now_ms - path.flight.unanswered_ms > _SILENT_MS + path.flight.least_rtt_ms
+        if loop.waiting and loop.worth < ADMITTED and not (packer.thin or silent):
             packer.passed_bytes += loop.bits / 8 + (FRAME_BYTES + path.overhead_bytes) / max(
                 packer.ready_count, 1
             )
     reason = settle(loop, decision, bar(path), path.contended, overdue, now_ms)
+    if FREE < loop.worth < ADMITTED:
+        packer.top_worth = max(packer.top_worth - _TOP_WORTH_FALL, loop.worth)
     if loop.waiting:
+        packer.held_until_ms = -math.inf
         path.period_ms = min(period_ms, TICK_MS) if period_ms > 0.0 else TICK_MS
     enlist(packer, loops, index)
     return reason
@@ -156,6 +166,7 @@ def review(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> None
     """Move the price, and admit the samples that have become worth it or that a signal has come to rest on."""
     if path.price > FREE:
         charge(path, packer.passed_bytes)
+        path.price = min(path.price, max(packer.top_worth, 0.0))
         lower_price(path, now_ms)
     packer.passed_bytes = 0.0
     if now_ms < packer.swept_ms + _SWEEP_MS:
@@ -178,14 +189,17 @@ def review(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> None
 def choose(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
     """Put the loops for the next frame first in `ready`, in rising order, and return how many they are."""
     packer.chosen = 0
-    if packer.cut_short:
-        packer.cut_short = False
-        _await_tick(path, packer, now_ms)
-    if packer.ready_count == 0 or now_ms < packer.first_due_ms:
+    if packer.ready_count == 0 or now_ms < _first_due_ms(packer):
         return 0
     if open_at_ms(path, packer.urgent, now_ms) > now_ms:
+        packer.thin = False
         _await_tick(path, packer, now_ms)
         return 0
+    if _is_too_thin(path, packer, loops):
+        packer.thin = True
+        _await_tick(path, packer, now_ms)
+        return 0
+    packer.thin = False
     if packer.ready_count == 1:
         packer.chosen = int(loops[packer.ready[0]].waiting)
         if packer.chosen == 0:
@@ -204,7 +218,8 @@ def choose(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
     if wanted_bits > spare_bits:
         packer.chosen = _pick_best(packer, loops, due, spare_bits, now_ms)
         if room_bytes(path) < path.max_frame_bytes:
-            packer.cut_short, path.pace.limited_ms = True, now_ms
+            path.pace.limited_ms = now_ms
+            _await_tick(path, packer, now_ms)
             note_wait(path, now_ms)
     for at in range(packer.chosen):
         packer.order[packer.ready[at]] = packer.ready[at]
@@ -264,7 +279,7 @@ def next_due_ms(path: Path, packer: Packer, now_ms: float) -> float:
     """When to look again, if nothing else happens first."""
     due_ms = min(bare_at_ms(path, now_ms), next_timeout_ms(path.flight))
     if packer.ready_count > 0:
-        due_ms = min(due_ms, max(packer.first_due_ms, open_at_ms(path, packer.urgent, now_ms)))
+        due_ms = min(due_ms, max(_first_due_ms(packer), open_at_ms(path, packer.urgent, now_ms)))
     if packer.parked_count > 0:
         due_ms = min(due_ms, packer.swept_ms + _SWEEP_MS)
     return due_ms
@@ -287,10 +302,28 @@ def _is_affordable(path: Path, loop: Loop, now_ms: float) -> bool:
     return loop.worth > FREE and loop.worth >= bar(path) and not fresher
 
 
+def _is_too_thin(path: Path, packer: Packer, loops: list[Loop]) -> bool:
+    """Whether what waits is not worth a header, when one tick later more loops could share it."""
+    if path.price <= 0.0 or path.contended or path.period_ms >= TICK_MS or packer.held_until_ms > -math.inf:
+        return False
+    lacking = path.pace.k[HEADER] * 8 * (FRAME_BYTES + path.overhead_bytes) / _USUAL_BITS
+    for at in range(packer.ready_count):
+        loop = loops[packer.ready[at]]
+        if loop.waiting:
+            lacking -= math.exp(min(loop.worth - path.price, 20.0)) - 1
+            if lacking <= 0.0:
+                return False
+    return packer.ready_count + packer.parked_count >= _FEW_LOOPS
+
+
 def _await_tick(path: Path, packer: Packer, now_ms: float) -> None:
     """What cannot go now goes with the next samples, when it is fresh again and shares their header."""
-    if path.period_ms < TICK_MS and not (path.contended or packer.urgent):
-        packer.first_due_ms = max(packer.first_due_ms, now_ms + _LATE_TICK * path.period_ms)
+    if path.period_ms < TICK_MS and not path.contended and packer.held_until_ms == -math.inf:
+        packer.held_until_ms = now_ms + _LATE_TICK * path.period_ms
+
+
+def _first_due_ms(packer: Packer) -> float:
+    return packer.first_due_ms if packer.urgent else max(packer.first_due_ms, packer.held_until_ms)
 
 
 def _pick_best(packer: Packer, loops: list[Loop], count: int, spare_bits: int, now_ms: float) -> int:

@@ -25,6 +25,7 @@ _ASK_AGAIN_MS = 250.0
 _ASK_EVERY_BYTES = 330  # six reports with their headers
 _HEARTBEATS_SHARE = 0.25  # of a budget, at most
 _BARE_BYTES = 120  # a heartbeat and its ACK, with their headers
+_FIRST_FRAMES = 12  # all ask, since nothing is known of the link yet
 _LEAST_PROBE_WAIT_MS = 30.0
 _PRICED_MS = 200.0  # after anything had to wait, samples are ranked for this long at least
 
@@ -135,6 +136,8 @@ def wants_report(path: Path, size_bytes: int, now_ms: float) -> bool:
         return False
     unasked_bytes = path.unasked_bytes + size_bytes + path.overhead_bytes
     if unanswered or unasked_bytes >= min(_ASK_EVERY_BYTES, path.pace.window_bytes / 2):
+        return True
+    if flight.next_seq < _FIRST_FRAMES or path.pace.queued_ms < math.inf:
         return True
     if now_ms - path.pace.limited_ms < _PRICED_MS:  # the pace is steered by reports, however few the bytes
         return now_ms - flight.last_ask_ms >= path.pace.k[ASK_MS]
