@@ -9,7 +9,7 @@ frame costs only itself.
 import math
 from collections.abc import MutableSequence, Sequence
 
-from gotl_protocol.codecs.floats import CODEC_ID_BYTES, MAX_PAYLOAD_BYTES, CodecError
+from gotl_protocol.codecs.floats import Codec, CodecError
 
 MIN_BITS = 8
 MAX_BITS = 16
@@ -48,31 +48,11 @@ def round_trip(values: Sequence[float], count: int, bits: int, out: MutableSeque
         out[i] = value_of(level_of(values[i], bits), bits)
 
 
-class LogCodec:
-    """The levels in two's complement, packed with no gaps. Spare bits are fewer than a component takes."""
-
+class LogCodec(Codec):
     def __init__(self, bits: int) -> None:
-        self.name = f"log{bits}"
-        self.id = self.name.encode().ljust(CODEC_ID_BYTES, b"\0")
-        self.max_length = 8 * MAX_PAYLOAD_BYTES // bits
-        self._bits = bits
+        self.name, self.log_bits = f"log{bits}", bits
 
-    def encode(self, values: Sequence[float]) -> bytes:
-        if not 1 <= len(values) <= self.max_length:
-            raise CodecError(
-                f"x has {len(values)} components, but a {self.name} frame holds 1 to {self.max_length}"
-            )
-        if max(map(abs, values)) > LARGEST:
+    def apply(self, values: Sequence[float]) -> Sequence[float]:
+        if max(map(abs, values), default=0.0) > LARGEST:
             raise CodecError(f"x is over {LARGEST:.1e}, too large for {self.name}; scale it or use float64")
-        bits, number = self._bits, 0
-        for value in reversed(values):
-            number = number << bits | level_of(value, bits) % (1 << bits)
-        return number.to_bytes(payload_bytes(len(values), bits), "little")
-
-    def decode(self, payload: bytes) -> Sequence[float]:
-        bits, half, number = self._bits, 1 << self._bits - 1, int.from_bytes(payload, "little")
-        count = 8 * len(payload) // bits
-        levels = [((number >> i * bits) + half) % (2 * half) - half for i in range(count)]
-        if not count or -half in levels or payload_bytes(count, bits) != len(payload):
-            raise CodecError(f"the payload is not a list of {self.name} values")
-        return [value_of(level, bits) for level in levels]
+        return [value_of(level_of(value, self.log_bits), self.log_bits) for value in values]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from gotl_protocol.codecs.floats import CODEC_ID_BYTES, MAX_PAYLOAD_BYTES, CodecError
+from gotl_protocol.codecs.floats import Codec, CodecError
 
 FORMAT = 1
 MAX_SYMBOLS = 2**16
@@ -43,58 +43,32 @@ class Encoders(BaseModel):
         return self
 
 
-class SymbolCodec:
+class SymbolCodec(Codec):
     """Observations go in and symbols come out.
 
     With a shared table, `x` is any number of observations. With a table for each agent it is pairs of an agent,
     counted from 1, and its observation; and the receiver gets pairs of agent and symbol.
     """
 
+    shared = True
+
     def __init__(self, book: Encoders) -> None:
         self._tables = book.encoders
-        self._paired = len(book.encoders) > 1
-        self._meanings = [
-            (agent, symbol) if self._paired else (symbol,)
-            for agent, symbols in enumerate(book.symbols, 1)
-            for symbol in range(symbols)
-        ]
-        self._offsets = [sum(book.symbols[:agent]) for agent in range(len(book.symbols))]
-        self._radix = max(len(self._meanings), 2)
-        self.id = hashlib.sha256(repr((book.symbols, book.encoders)).encode()).digest()[:CODEC_ID_BYTES]
-        self.name = f"codebook {self.id.hex()[:8]}"
-        items, largest = 0, self._radix
-        while largest < 256**MAX_PAYLOAD_BYTES:
-            items, largest = items + 1, (largest + 1) * self._radix
-        self.max_length = items * (1 + self._paired)
+        digest = hashlib.sha256(repr((book.symbols, book.encoders)).encode()).hexdigest()
+        self.name = f"codebook {digest[:8]}"
 
-    def encode(self, values: Sequence[float]) -> bytes:
-        if not 1 <= len(values) <= self.max_length:
-            raise CodecError(f"x has {len(values)} components, but {self.name} holds 1 to {self.max_length}")
-        if not self._paired:
-            digits = [self._digit(1, observation) for observation in values]
-        elif len(values) % 2:
+    def apply(self, values: Sequence[float]) -> Sequence[float]:
+        if len(self._tables) == 1:
+            return [self._symbol(1, observation) for observation in values]
+        if len(values) % 2:
             raise CodecError(f"{self.name} has a table for each agent; send x as [agent, observation]")
-        else:
-            digits = list(map(self._digit, values[::2], values[1::2]))
-        # Digits count from 1, so the number also tells how many there are, and no bit is spent on padding.
-        number = 0
-        for digit in digits:
-            number = number * self._radix + digit + 1
-        return number.to_bytes((number.bit_length() + 7) // 8)
+        pairs = zip(values[::2], values[1::2], strict=True)
+        return [each for agent, seen in pairs for each in (int(agent), self._symbol(agent, seen))]
 
-    def _digit(self, agent: float, observation: float) -> int:
+    def _symbol(self, agent: float, observation: float) -> int:
         if agent % 1 or not 1 <= agent <= len(self._tables):
             raise CodecError(f"{self.name} has agents 1 to {len(self._tables)}, not {agent:g}")
         table = self._tables[int(agent) - 1]
         if observation % 1 or not 0 <= observation < len(table) or table[int(observation)] < 0:
             raise CodecError(f"{self.name} has no observation {observation:g}; send one of its task's")
-        return self._offsets[int(agent) - 1] + table[int(observation)]
-
-    def decode(self, payload: bytes) -> Sequence[float]:
-        number, digits = int.from_bytes(payload), []
-        while number:
-            number, digit = divmod(number - 1, self._radix)
-            digits.append(digit)
-        if not digits or max(digits) >= len(self._meanings):
-            raise CodecError(f"the payload is not a list of symbols of {self.name}")
-        return [value for digit in reversed(digits) for value in self._meanings[digit]]
+        return table[int(observation)]

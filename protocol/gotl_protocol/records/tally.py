@@ -12,18 +12,15 @@ TRIPS = frozenset((MAX_RATE, LIMITS, OUT_OF_RANGE, FALLBACK))
 
 @dataclass(slots=True)
 class Tally:
-    """Totals since start. Subtract two readings for the figures of a period."""
+    """Totals since start, unless a field says otherwise."""
 
     samples: int = 0
-    squared_deviation: float = 0.0
-    """Summed over samples and components; from the reference, or else from the estimated set point."""
     guard_trips: int = 0
     admitted: list[int] = ints(len(REASONS))
     dropped: list[int] = ints(len(REASONS))
-    frames: int = 0
-    repeats: int = 0
-    handshakes: int = 0
-    # These two are reset by each summary.
+    # These three are reset by each summary.
+    squared_deviation: float = 0.0
+    """Summed over samples and components; from the reference, or else from the estimated set point."""
     peak_deviation: float = 0.0
     longest_gap_ms: float = 0.0
     unjudged_deviation: float = 0.0
@@ -34,7 +31,7 @@ def count_sample(tally: Tally, signal: Signal, admitted: bool, reason: int) -> N
     tally.samples += 1
     (tally.admitted if admitted else tally.dropped)[reason] += 1
     tally.guard_trips += reason in TRIPS
-    for part in signal.components[: signal.count]:
+    for part in signal.components:
         squared = part.level * part.level
         tally.squared_deviation += squared
         tally.unjudged_deviation += squared

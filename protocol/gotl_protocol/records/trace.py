@@ -5,23 +5,26 @@ share `loop`, `run` and `step`.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from gotl_protocol.window import ACKED, CONFIRMED, LOST, RING, Window
+from gotl_protocol.path.flight import FRAMES
+from gotl_protocol.window import CONFIRMED, LOST
+from gotl_protocol.wire.values import LoopId
 
 _LONGEST_WAIT_MS = 3000.0
-_MAX_OPEN_ROWS = 4096
+_MAX_OPEN_ROWS = 100_000
 
 
 @dataclass(slots=True)
 class SensorRow:
-    loop: int
+    loop: LoopId
     run: int
     step: int
     time_ms: float
     x: Sequence[float]
+    """The sample's numbers, with NaN for a missing one or a state."""
     reference: Sequence[float] | None
     admitted: bool
     reason: str
@@ -33,29 +36,38 @@ class SensorRow:
     """False for an admitted sample that a newer one replaced. None if not sent, or if no ACK told."""
     rtt_ms: float | None = None
     shadow_admitted: bool | None = None
+    goal: str = "control"
+    value: Any = None
+    """What the app gave in place of `x`."""
 
 
 @dataclass(slots=True)
 class Arrival:
-    loop: int
+    loop: LoopId
     run: int
     step: int
     time_ms: float
-    x: Sequence[float]
+    x: Sequence[float | None] | None
+    """None if the sample is a `value`."""
     age_ms: float
     frame_bytes: int
+    value: Any = None
+    gateway: str | None = None
+    """Of a named loop, at a receiver."""
+    is_event: bool = False
 
 
 @dataclass(slots=True)
 class Control:
     """A controller's report of its step and input."""
 
-    loop: int
+    loop: LoopId
     run: int | None
     """That of the loop's newest arrival."""
     step: int
     time_ms: float
     u: Sequence[float]
+    gateway: str | None = None
 
 
 Row = TypeVar("Row")
@@ -70,47 +82,44 @@ class Tap(list[Callable[[Row], None]], Generic[Row]):
 
 
 class OpenRows:
-    """Holds one loop's rows until the fate of their frames is known, and offers them in order."""
+    """Holds rows until the fate of their frames is known, and offers them in order."""
 
-    def __init__(self, window: Window, tap: Tap[SensorRow]) -> None:
-        self._window = window
+    def __init__(self, tap: Tap[SensorRow]) -> None:
         self._tap = tap
-        self._rows: deque[tuple[SensorRow, list[int]]] = deque()
+        self._rows: deque[SensorRow] = deque()
+        self._newest: dict[LoopId, SensorRow] = {}
+        self._by_frame: dict[int, list[SensorRow]] = {}
 
     def add(self, row: SensorRow) -> None:
-        self._rows.append((row, []))
+        self._rows.append(row)
+        self._newest[row.loop] = row
 
-    def note_frame(self, step: int, seq: int, size: int, ask: bool) -> None:
-        if self._rows and self._rows[-1][0].step == step:
-            row, frames = self._rows[-1]
-            if not frames:
-                row.frame_bytes, row.ack_requested = size, ask
-            frames.append(seq)
+    def note_frame(self, loops: Iterable[LoopId], seq: int, size_bytes: int, ask: bool) -> None:
+        """The newest samples of `loops` are in frame `seq`."""
+        rows = self._by_frame[seq % FRAMES] = [self._newest[loop] for loop in loops if loop in self._newest]
+        for row in rows:
+            if row.frame_bytes is None:
+                row.frame_bytes, row.ack_requested = size_bytes, ask
+            row.delivered = row.delivered or None
 
-    def note_shadow(self, admitted: bool) -> None:
-        if self._rows:
-            self._rows[-1][0].shadow_admitted = admitted
+    def note_fate(self, seq: int, fate: int, rtt_ms: float) -> None:
+        for row in self._by_frame.get(seq % FRAMES, ()):
+            if fate <= CONFIRMED:
+                row.delivered, row.rtt_ms = True, row.rtt_ms or rtt_ms or None
+            elif fate == LOST and not row.delivered:
+                row.delivered = False
 
     def release(self, now_ms: float) -> None:
-        rows, window = self._rows, self._window
+        rows = self._rows
         while rows:
-            row, frames = rows[0]
-            if frames:
-                slot = frames[0] % RING
-                fates = [window.fate[seq % RING] for seq in frames]
-                if ACKED in fates or CONFIRMED in fates:
-                    row.delivered, row.rtt_ms = True, window.rtt_ms[slot] or None
-                elif fates.count(LOST) == len(fates):
-                    row.delivered = False
-                else:
-                    row.delivered = None
-            elif row.admitted and len(rows) > 1:
-                row.delivered = False
-            # The newest sample may still be repeated.
-            known = row.delivered or (len(rows) > 1 and (not frames or frames[-1] < window.settled_seq))
-            forgetting = frames and window.next_seq - frames[0] > RING - 8
-            if not (
-                known or forgetting or len(rows) > _MAX_OPEN_ROWS or now_ms > row.time_ms + _LONGEST_WAIT_MS
-            ):
+            row = rows[0]
+            # The newest sample may still be sent, or sent again.
+            newest = self._newest.get(row.loop) is row
+            known = row.delivered or (not newest and (row.frame_bytes is None or row.delivered is False))
+            if not (known or len(rows) > _MAX_OPEN_ROWS or now_ms > row.time_ms + _LONGEST_WAIT_MS):
                 return
-            self._tap.offer(rows.popleft()[0])
+            if newest:
+                del self._newest[row.loop]
+            elif row.admitted and row.frame_bytes is None:
+                row.delivered = False
+            self._tap.offer(rows.popleft())

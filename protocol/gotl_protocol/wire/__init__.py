@@ -1,1 +1,1 @@
-"""Frames, keys, the handshake, and the two endpoints that speak them. See docs/wire.md."""
+"""The bytes on the link: keys, the handshake, frames, and the samples inside them. See docs/wire.md."""

@@ -1,83 +1,96 @@
-"""HELLO and WELCOME: both ends contribute a fresh random, from which a session's keys are derived."""
+"""HELLO and WELCOME: the two Noise messages, what they carry, and their way through small frames."""
 
 import struct
-from enum import IntEnum
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from cryptography.exceptions import InvalidTag
+from gotl_protocol.wire.frames import BadFrame, first_byte
+from gotl_protocol.wire.sizes import MIN_FRAME_BYTES
 
-from gotl_protocol.codecs.floats import CODEC_ID_BYTES
-from gotl_protocol.wire.frames import HEADER, HELLO, WELCOME, BadFrame, header, nonce
-from gotl_protocol.wire.keys import TAG_BYTES, Key
+RandomBytes = Callable[[int], bytes]
+"""Must be fit for keys."""
 
-RANDOM_BYTES = 12
+PROLOGUE = b"gotl 2"
 BOOT_ID_BYTES = 8
-_KEY_ID_END = HEADER.size + 4
-_HELLO_CLEAR = _KEY_ID_END + RANDOM_BYTES
-_HELLO_BODY = struct.Struct(f"<{BOOT_ID_BYTES}sIQQqH{CODEC_ID_BYTES}s")
-_WELCOME_CLEAR = HEADER.size + RANDOM_BYTES
-_MAX_NUMBER = 2**62
+NO_SESSION = bytes(4)
+CAPABILITIES = 0
+"""A bit for each optional feature. An end uses one only if both have set its bit."""
 
-
-class Verdict(IntEnum):
-    ACCEPTED = 0
-    """The receiver has heard nothing from this sensor process."""
-    RESUMED = 1
-    LOOP_IN_USE = 2
-    CODEC_MISMATCH = 3
+_PART = struct.Struct("<HB")  # attempt; this part's number in the high four bits, and the count in the low
+_HELLO = struct.Struct(f"<{BOOT_ID_BYTES}s4sdHB")
+_WELCOME = struct.Struct("<H4sdHB")
+_MOST_UNFINISHED = 256
+_LARGEST_CLOCK_MS = 1e15
 
 
 class Hello(NamedTuple):
     boot_id: bytes
-    run: int
-    step: int
-    counter: int
-    stamp: int
-    heartbeat_ms: int
-    codec_id: bytes
+    lineage: bytes
+    """Of the session to go on with under new keys, or `NO_SESSION`."""
+    clock_ms: float
+    max_frame_bytes: int
+    capabilities: int = CAPABILITIES
+
+    def pack(self) -> bytes:
+        return _HELLO.pack(*self)
 
 
-def seal_hello(key: Key, loop: int, random: bytes, attempt: int, hello: Hello) -> bytes:
-    clear = header(HELLO, loop, attempt) + key.id + random
-    return clear + key.cipher(b"hello", random).encrypt(
-        nonce(HELLO, attempt), _HELLO_BODY.pack(*hello), clear
-    )
+class Welcome(NamedTuple):
+    session_id: int
+    lineage: bytes
+    """The HELLO's if that session goes on, and otherwise a new one."""
+    clock_ms: float
+    max_frame_bytes: int
+    capabilities: int = CAPABILITIES
+
+    def pack(self) -> bytes:
+        return _WELCOME.pack(*self)
 
 
-def peek_hello(frame: bytes) -> tuple[bytes, bytes]:
-    """Key id and the sensor's random."""
-    if len(frame) != _HELLO_CLEAR + _HELLO_BODY.size + TAG_BYTES:
+def read_hello(payload: bytes) -> Hello:
+    return Hello(*_unpack(_HELLO, payload))  # type: ignore[arg-type]
+
+
+def read_welcome(payload: bytes) -> Welcome:
+    return Welcome(*_unpack(_WELCOME, payload))  # type: ignore[arg-type]
+
+
+def _unpack(layout: struct.Struct, payload: bytes) -> tuple[object, ...]:
+    """Bytes after the known fields are a later version's."""
+    if len(payload) < layout.size:
         raise BadFrame("malformed")
-    return frame[HEADER.size : _KEY_ID_END], frame[_KEY_ID_END:_HELLO_CLEAR]
-
-
-def open_hello(key: Key, frame: bytes, random: bytes, attempt: int) -> Hello:
-    cipher = key.cipher(b"hello", random)
-    try:
-        body = cipher.decrypt(nonce(HELLO, attempt), frame[_HELLO_CLEAR:], frame[:_HELLO_CLEAR])
-    except InvalidTag:
-        raise BadFrame("unauthentic") from None
-    hello = Hello(*_HELLO_BODY.unpack(body))
-    if max(hello.step, hello.counter, abs(hello.stamp)) > _MAX_NUMBER:
+    fields = layout.unpack_from(payload)
+    if not (abs(fields[2]) < _LARGEST_CLOCK_MS and fields[3] >= MIN_FRAME_BYTES):
         raise BadFrame("malformed")
-    return hello
+    return fields
 
 
-def seal_welcome(
-    key: Key, loop: int, sensor_random: bytes, receiver_random: bytes, attempt: int, verdict: Verdict
-) -> bytes:
-    """One `receiver_random` goes with one verdict: another would repeat the nonce."""
-    clear = header(WELCOME, loop, attempt) + receiver_random
-    cipher = key.cipher(b"welcome", sensor_random + receiver_random)
-    return clear + cipher.encrypt(nonce(WELCOME, attempt), bytes([verdict]), clear)
+def cut(kind: int, attempt: int, message: bytes, max_frame_bytes: int) -> list[bytes]:
+    size = max_frame_bytes - 1 - _PART.size
+    parts = [message[at : at + size] for at in range(0, len(message), size)]
+    return [
+        first_byte(kind) + _PART.pack(attempt, i << 4 | len(parts)) + part for i, part in enumerate(parts)
+    ]
 
 
-def open_welcome(key: Key, frame: bytes, sensor_random: bytes, attempt: int) -> tuple[bytes, Verdict] | None:
-    """The receiver's random and verdict, or None if the frame does not answer `sensor_random`."""
-    random = frame[HEADER.size : _WELCOME_CLEAR]
-    cipher = key.cipher(b"welcome", sensor_random + random)
-    try:
-        (verdict,) = cipher.decrypt(nonce(WELCOME, attempt), frame[_WELCOME_CLEAR:], frame[:_WELCOME_CLEAR])
-        return random, Verdict(verdict)
-    except (InvalidTag, ValueError):
+class Joiner:
+    """Puts handshake messages together again."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[tuple[Hashable, int, int], dict[int, bytes]] = {}
+
+    def take(self, frame: bytes, peer: Hashable) -> tuple[int, bytes] | None:
+        """The attempt and the message, once it is whole."""
+        attempt, place = _PART.unpack_from(frame, 1)
+        number, count = divmod(place, 16)
+        if number >= count:
+            raise BadFrame("malformed")
+        key = peer, attempt, count
+        parts = self._unfinished.pop(key, {})
+        parts[number] = frame[1 + _PART.size :]
+        if len(parts) == count:
+            return attempt, b"".join(parts[i] for i in range(count))
+        self._unfinished[key] = parts
+        if len(self._unfinished) > _MOST_UNFINISHED:
+            del self._unfinished[next(iter(self._unfinished))]
         return None

@@ -1,50 +1,41 @@
 """The shared secret, its file format, and everything that is derived from it."""
 
-import hmac
 import re
 
-from cryptography.hazmat.primitives.ciphers.aead import AESCCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from gotl_protocol.errors import GotlError
 
 SECRET_BYTES = 32
-TAG_BYTES = 8
+ID_BYTES = 4
 FILE_VERSION = 1
 _FILE_LINE = re.compile(r"gotl-key-([0-9]{1,6})\s+(\S+)", re.IGNORECASE)
 
 
 class Key:
     def __init__(self, secret: bytes) -> None:
-        self._secret = secret
-        self.id = self._derive(b"key id", b"", 4)
+        self.id = HKDF(SHA256(), ID_BYTES, b"", b"gotl 1 key id").derive(secret)
         """Public: it names the key in handshakes, status and logs."""
-        self._nudge_key = self._derive(b"nudge", b"", 32)
-
-    def cipher(self, purpose: bytes, randoms: bytes) -> AESCCM:
-        return AESCCM(self._derive(purpose, randoms, 16), TAG_BYTES)
-
-    def nudge_tag(self, frame: bytes) -> bytes:
-        # A MAC and not the cipher: the receiver that sends a nudge has no state from which to take a nonce.
-        return hmac.digest(self._nudge_key, frame, "sha256")[:TAG_BYTES]
-
-    def _derive(self, purpose: bytes, salt: bytes, length: int) -> bytes:
-        return HKDF(SHA256(), length, salt, b"gotl 1 " + purpose).derive(self._secret)
+        self.psk = HKDF(SHA256(), SECRET_BYTES, b"", b"gotl 2 psk").derive(secret)
 
 
 class Keyring:
-    """The keys that a receiver accepts. A loop that has keys of its own accepts no others."""
+    """The keys that a receiver accepts, and what each may speak for: numbered loops and gateway names.
 
-    def __init__(self, shared: list[Key], by_loop: dict[int, list[Key]] | None = None) -> None:
-        self._shared = shared
-        self._by_loop = by_loop or {}
+    A loop or a name that has keys of its own accepts no others, and those keys speak for nothing else.
+    """
 
-    def for_loop(self, loop: int) -> list[Key]:
-        return self._by_loop.get(loop, self._shared)
+    def __init__(self, shared: list[Key], tied: dict[int | str, list[Key]] | None = None) -> None:
+        self._shared = {key.id for key in shared}
+        self._tied = {claim: {key.id for key in keys} for claim, keys in (tied or {}).items()}
+        self._by_id = {key.id: key for keys in (shared, *(tied or {}).values()) for key in keys}
 
-    def find(self, loop: int, key_id: bytes) -> Key | None:
-        return next((key for key in self.for_loop(loop) if key.id == key_id), None)
+    def find(self, key_id: bytes) -> Key | None:
+        return self._by_id.get(key_id)
+
+    def allows(self, key_id: bytes, claim: int | str) -> bool:
+        return key_id in self._tied.get(claim, self._shared)
 
 
 def format_key(secret: bytes) -> str:

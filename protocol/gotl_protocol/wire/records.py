@@ -20,6 +20,7 @@ WHOLE, DECIMAL, SINGLE = range(3)
 DECIMAL_PLACES = 22  # ten to a higher power is not an exact float
 
 _DECIMAL_DIGITS = 9
+_GRAIN_TOLERANCES = 1.8
 
 
 @dataclass(slots=True)
@@ -83,8 +84,16 @@ def write_record(writer: Writer, loop: Loop, index: int, now_ms: float) -> None:
             put_exact(writer, part.pending)
 
 
+def grid(tolerance: float) -> tuple[float, float]:
+    """A component's `grain` and `per`: two digits, and a little under twice the tolerance against flapping."""
+    if not 1e-18 < tolerance < 1e18:
+        return 0.0, 1.0
+    per = 10.0 ** max(0, 1 - math.floor(math.log10(_GRAIN_TOLERANCES * tolerance)))
+    return float(math.floor(_GRAIN_TOLERANCES * tolerance * per)), per
+
+
 def rounded(part: Component, number: float) -> float:
-    """The nearest number on the component's grid, if it has one and that is within its tolerance."""
+    """The nearest number on the component's grid, if it has one."""
     if part.grain == 0.0 or abs(number) * part.per >= MAX_LEVEL * part.grain:
         return number
     return level_on(number, part.grain, part.per) * part.grain / part.per

@@ -1,0 +1,365 @@
+"""The sending half of a session: takes the loops' admitted samples into frames, as records or as messages.
+
+A record carries numbers alone, and only once the far end is known to hold the loop's definition and states.
+Anything else is a message. Between a message's sending and its confirmation, numbers go as an early record,
+which names the message that it follows.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from gotl_protocol.admission.guard import take_token
+from gotl_protocol.admission.loop import Loop, forget_far_end, note_held, note_sent
+from gotl_protocol.path import packer as packing
+from gotl_protocol.path.flight import FRAMES
+from gotl_protocol.path.packer import Packer
+from gotl_protocol.path.path import FREE, Path, room_bytes
+from gotl_protocol.records.trace import OpenRows, SensorRow
+from gotl_protocol.session.events import Output, Receipt
+from gotl_protocol.session.outbox import Message, Outbox, abandon
+from gotl_protocol.session.samples import EVENT
+from gotl_protocol.session.source import Source, States, Told, encode_message
+from gotl_protocol.window import CONFIRMED, note_fate
+from gotl_protocol.wire.frames import EARLY, section, varint
+from gotl_protocol.wire.reader import to_bytes
+from gotl_protocol.wire.records import MAX_DOUBLES, Writer, clear, rounded, size_bits, write_record
+from gotl_protocol.wire.sizes import FRAME_BYTES
+
+EXPIRED, UNANSWERED = "expired", "unanswered"
+MAX_QUEUED = 2**14
+"""Of one loop's events and changes of state."""
+MAX_QUEUED_BYTES = 8 * 2**20
+"""Of the lines of all loops' together."""
+
+_FIRST_ITEMS = 64
+_EARLY_BYTES = 8  # that a section adds to a record
+# While the link is full, messages get as many bytes as records have had, unless there are none for this long.
+_SHARING_MS = 100.0
+
+
+@dataclass(slots=True, eq=False)
+class _Letter:
+    """A loop's message."""
+
+    dispatch: "Dispatch"
+    source: Source
+    definition: dict[str, Any]
+    step: int | None
+    states: States
+    numbers: list[float]
+    cause: str | None
+    taken_ms: float
+    urgent: bool
+    size_bytes: int
+    paid: bool = True  # the user's cap has been asked
+    own_seq: int = -1
+    tick: int = -1
+    app: Hashable = None  # that is to hear of its fate
+    confirm: bool = False  # of a good one too
+    row: SensorRow | None = None
+
+    def encode(self) -> bytes:
+        return encode_message(
+            self.source.told, self.definition, self.step, self.states, self.numbers, self.cause
+        )
+
+    def may_go(self, now_ms: float) -> bool:
+        paid, self.paid = self.paid, False
+        return paid or take_token(self.source.loop.guard, True, now_ms)
+
+    def vouches(self) -> bool:
+        stream = self.source.stream
+        return self.source.life.cause is None and not stream.queued and stream.begun[-1].message is self
+
+    def on_sent(self) -> None:
+        self.dispatch.route(self.source)
+
+    def on_confirmed(self, now_ms: float) -> None:
+        self.dispatch.on_confirmed(self, now_ms)
+
+
+class Dispatch:
+    def __init__(self, out: Output, path: Path, gateway: str | None, rows: OpenRows | None) -> None:
+        self.path = path
+        self.sources: list[Source] = []
+        self.loops: list[Loop] = []
+        self.packer = _new_packer(0)
+        self.lifetime_ms = math.inf
+        """Of a command. Other samples have no end."""
+        self.queued_bytes = 0
+        self._out = out
+        self._gateway = gateway
+        self._rows = rows
+        self._outbox: Outbox | None = None
+        self._writer = Writer()
+        self._early: list[Source] = []
+        self._credit_bytes = 0
+        self._record_ms = -math.inf
+
+    def place(self, source: Source) -> None:
+        """Call it for a new loop, and when its flat loop has been replaced."""
+        if source.index == len(self.sources):
+            self.sources.append(source)
+            self.loops.append(source.loop)
+            self.packer.ready.append(0)
+            self.packer.parked.append(0)
+        self.sources[source.index], self.loops[source.index] = source, source.loop
+
+    def attach(self, path: Path, outbox: Outbox | None, now_ms: float) -> None:
+        """The far end is a new one, which knows nothing; or with no `outbox`, there is none."""
+        self.path, self._outbox, self.packer = path, outbox, _new_packer(len(self.loops))
+        for source in self.sources:
+            abandon(source.stream, lambda letter: self._settle(letter, UNANSWERED))
+            source.told, source.granted, source.oversize = Told(), False, False
+            source.loop.listed = source.loop.parked = False
+            forget_far_end(source.loop)
+            # No command outlives the daemon that it was meant for.
+            self.expire(source, math.inf if self.lifetime_ms < math.inf else now_ms)
+            self.route(source)
+
+    def grant(self, source: Source, now_ms: float) -> None:
+        source.granted = True
+        self._wake(source)
+        self.refresh(source, now_ms)
+
+    def refresh(self, source: Source, now_ms: float) -> None:
+        """Tell the far end the loop's newest sample and whether to trust it, unless a message is about to."""
+        if source.step < 0 or not source.granted or (source.stream.queued and self._is_current(source)):
+            self.route(source)
+        elif source.goal == EVENT or source.life.cause or self._is_expired(source, now_ms):
+            self.tell_cause(source, now_ms)
+        else:
+            self.route(source)
+            packing.resend(self.packer, self.loops, source.index, now_ms)
+
+    def tell_cause(self, source: Source, now_ms: float) -> None:
+        """With the newest sample, so that the value at which a signal ends always arrives."""
+        if not source.granted:
+            return
+        loop = source.loop
+        has_it = (
+            source.told.definition is source.definition and loop.window.confirmed_tick == loop.signal.tick
+        )
+        if source.goal == EVENT or has_it or self._is_expired(source, now_ms):
+            trusted = source.life.cause is None
+            if source.goal == EVENT or not trusted:
+                self._queue(self._letter(source, None, [], now_ms))
+        else:
+            self.post(source, now_ms)
+
+    def post(
+        self,
+        source: Source,
+        now_ms: float,
+        app: Hashable = None,
+        confirm: bool = False,
+        row: SensorRow | None = None,
+    ) -> None:
+        """Queue the newest sample as a message."""
+        loop, numbers = source.loop, []
+        for part in loop.signal.components:
+            if not part.absent:
+                part.pending = rounded(part, part.number)
+                numbers.append(part.pending)
+        letter = self._letter(source, source.step, numbers, loop.signal.sample_ms)
+        letter.paid, letter.own_seq, letter.tick = loop.waiting, loop.window.next_seq, loop.signal.tick
+        letter.app, letter.confirm, letter.row = app, confirm, row
+        note_sent(loop, True, now_ms)
+        self._queue(letter)
+
+    def route(self, source: Source) -> None:
+        """Tell the packer how the loop's next sample may travel."""
+        loop, told, stream = source.loop, source.told, source.stream
+        loop.blocked = not (source.granted and stream.is_sent)
+        loop.by_host = bool(stream.begun) or source.oversize or not _far_end_fits(source, told)
+        if loop.unsent:
+            packing.enlist(self.packer, self.loops, source.index)
+
+    def expire(self, source: Source, now_ms: float) -> float:
+        """Give up the commands that have grown too old, and return when the next one will have."""
+        if self.lifetime_ms == math.inf:
+            return math.inf
+        stream, loop, oldest_ms = source.stream, source.loop, now_ms - self.lifetime_ms
+        letters = [each for each in stream.queued if isinstance(each, _Letter) and each.step is not None]
+        for letter in letters:
+            if letter.taken_ms <= oldest_ms:
+                stream.queued.remove(letter)
+                self._settle(letter, EXPIRED)
+        letters += [each.message for each in stream.begun if isinstance(each.message, _Letter)]
+        for letter in letters:
+            if letter.taken_ms <= oldest_ms:
+                self._tell(letter, UNANSWERED)
+        times_ms = [letter.taken_ms for letter in letters if letter.app is not None]
+        if source.unsettled_step >= 0 and loop.window.confirmed_tick < loop.signal.tick:
+            if loop.signal.sample_ms > oldest_ms:
+                times_ms.append(loop.signal.sample_ms)
+            else:
+                failure = UNANSWERED if loop.sent_tick == loop.signal.tick else EXPIRED
+                self._out.events.append(Receipt(source.life.writer, self._key(source), source.step, failure))
+                source.unsettled_step = -1
+        if loop.signal.sample_ms <= oldest_ms:
+            loop.unsent = loop.waiting = False
+        self.route(source)
+        return min(times_ms, default=math.inf) + self.lifetime_ms
+
+    def on_confirmed(self, letter: _Letter, now_ms: float) -> None:
+        source = letter.source
+        loop = source.loop
+        self._settle(letter, None if now_ms - letter.taken_ms <= self.lifetime_ms else UNANSWERED)
+        if letter.row is not None:
+            letter.row.delivered = True
+        if letter.own_seq >= 0:
+            note_fate(loop.window, letter.own_seq, letter.tick, CONFIRMED, 0.0)
+            note_held(loop, letter.own_seq)
+        self.route(source)
+        # An early record is never known to have been used, so the newest sample goes once more.
+        if not len(source.stream) and loop.window.confirmed_tick < loop.sent_tick and not loop.waiting:
+            self.refresh(source, now_ms)
+
+    def next_fate(self, now_ms: float) -> int:
+        seq = packing.next_fate(self.path, self.packer, self.loops, now_ms)
+        if seq >= 0 and self._rows is not None:
+            flight = self.path.flight
+            self._rows.note_fate(seq, flight.fate[seq % FRAMES], flight.rtt_ms[seq % FRAMES])
+        return seq
+
+    def fill(self, sections: list[bytes], used_bytes: int, now_ms: float) -> bytes:
+        """Add the next frame's messages and early records to `sections`, and return its records."""
+        assert self._outbox is not None
+        path, packer = self.path, self.packer
+        early = [
+            source
+            for index in packer.ready[: packing.choose(path, packer, self.loops, now_ms)]
+            if (self.loops[index].by_host or self.lifetime_ms < math.inf)
+            and self._goes_early(source := self.sources[index], now_ms)
+        ]
+        if not self._outbox.is_idle:
+            spent = self._outbox.fill(sections, used_bytes, self.ordinary_from_ms() <= now_ms, now_ms)
+            used_bytes += spent
+            self._credit_bytes = max(self._credit_bytes - spent, -room_bytes(path))
+        self._early = []
+        for source in early:
+            text = self._early_section(source, now_ms)
+            if used_bytes + len(text) <= path.max_frame_bytes:
+                sections.append(text)
+                used_bytes += len(text)
+                self._early.append(source)
+        if not packer.chosen:
+            return b""
+        packing.write_chosen(path, packer, self.loops, self._writer, used_bytes, now_ms)
+        return to_bytes(self._writer)
+
+    def commit(self, seq: int, ask: bool, size_bytes: int, now_ms: float) -> None:
+        packer = self.packer
+        if packer.chosen or self._early:
+            sent = [self.sources[index] for index in packer.ready[: packer.chosen]] + self._early
+            for source in sent:
+                tally = source.tally
+                if tally.longest_gap_ms < now_ms - source.loop.sent_ms < math.inf:
+                    tally.longest_gap_ms = now_ms - source.loop.sent_ms
+            for source in self._early:
+                note_sent(source.loop, False, now_ms)
+            self._credit_bytes = min(self._credit_bytes + size_bytes, 2 * room_bytes(self.path))
+            self._record_ms, self._early = now_ms, []
+            self._make_room()
+        else:
+            sent = []
+        if self._rows is not None:
+            self._rows.note_frame((source.id for source in sent), seq, size_bytes, ask)
+        packing.commit(packer, self.loops, seq, ask, now_ms)
+
+    def ordinary_from_ms(self) -> float:
+        """From when on messages other than events may go, so that they cannot starve the records."""
+        shares = self._credit_bytes < 0 and (self.path.price > FREE or self.packer.ready_count > 0)
+        return self._record_ms + _SHARING_MS if shares else -math.inf
+
+    def _goes_early(self, source: Source, now_ms: float) -> bool:
+        """Deal with a chosen loop that is the host's, unless it can go as an early record."""
+        loop = source.loop
+        if self._is_expired(source, now_ms):
+            loop.unsent = loop.waiting = False
+        if not (loop.by_host and loop.waiting) or loop.blocked:
+            return False
+        if source.stream.begun and not source.oversize and _far_end_fits(source, source.told):
+            if len(self._early_section(source, now_ms)) <= self.path.max_frame_bytes - FRAME_BYTES:
+                return True
+        # Once this message is confirmed, most of its numbers may be unchanged, and fit a frame again.
+        source.oversize = False
+        self.post(source, now_ms)
+        return False
+
+    def _early_section(self, source: Source, now_ms: float) -> bytes:
+        writer = Writer(doubles=[0.0] * max(MAX_DOUBLES, source.loop.signal.count))
+        clear(writer)
+        write_record(writer, source.loop, source.index, now_ms)
+        source.loop.bits = size_bits(writer)
+        return section(EARLY, varint(source.stream.numbered) + to_bytes(writer))
+
+    def _letter(self, source: Source, step: int | None, numbers: list[float], taken_ms: float) -> _Letter:
+        # That a loop must not be trusted is as urgent as an event.
+        urgent = source.goal == EVENT or source.life.cause is not None
+        size_bytes = 0 if step is None else source.size_bytes
+        cause = source.life.cause
+        return _Letter(
+            self, source, source.definition, step, source.states, numbers, cause, taken_ms, urgent, size_bytes
+        )
+
+    def _queue(self, letter: _Letter) -> None:
+        self.queued_bytes += letter.size_bytes
+        letter.source.stream.queued.append(letter)
+        self._wake(letter.source)
+
+    def _wake(self, source: Source) -> None:
+        if source.granted and self._outbox is not None:
+            self._outbox.wake(source.stream)
+        self.route(source)
+
+    def _settle(self, letter: Message, failure: str | None) -> None:
+        assert isinstance(letter, _Letter)
+        self.queued_bytes -= letter.size_bytes
+        self._tell(letter, failure)
+
+    def _tell(self, letter: _Letter, failure: str | None) -> None:
+        if letter.app is not None and letter.step is not None and (failure or letter.confirm):
+            self._out.events.append(Receipt(letter.app, self._key(letter.source), letter.step, failure))
+        letter.app = None
+
+    def _key(self, source: Source) -> tuple[str | None, int | str]:
+        return self._gateway, source.id
+
+    def _is_current(self, source: Source) -> bool:
+        last = source.stream.queued[-1]
+        return isinstance(last, _Letter) and last.step == source.step and last.cause == source.life.cause
+
+    def _is_expired(self, source: Source, now_ms: float) -> bool:
+        return now_ms - source.loop.signal.sample_ms >= self.lifetime_ms
+
+    def _make_room(self) -> None:
+        """Grow the packer's ring of items, so that it holds those of every frame in flight."""
+        packer, flight = self.packer, self.path.flight
+        unsettled = flight.settled_seq < flight.next_seq - 1
+        oldest = packer.first_item[flight.settled_seq % FRAMES] if unsettled else packer.item_count
+        while packer.item_count + packer.chosen - oldest > (ring := len(packer.item_loop)):
+            for slot in range(FRAMES):
+                packer.first_item[slot] = max(packer.first_item[slot], packer.item_count - ring)
+            packer.item_loop *= 2
+            packer.item_seq *= 2
+            packer.item_tick *= 2
+
+
+def _far_end_fits(source: Source, told: Told) -> bool:
+    """Whether numbers alone make the newest sample. A record also says that the loop is to be trusted."""
+    return told.definition is source.definition and told.states == source.states and source.life.cause is None
+
+
+def _new_packer(loops: int) -> Packer:
+    lists: Callable[[int], list[int]] = lambda length: [0] * length  # noqa: E731
+    return Packer(
+        ready=lists(loops + 1),
+        parked=lists(loops + 1),
+        item_loop=lists(_FIRST_ITEMS),
+        item_seq=lists(_FIRST_ITEMS),
+        item_tick=lists(_FIRST_ITEMS),
+    )

@@ -1,0 +1,254 @@
+"""The receiving half of a session: pieces into messages, messages and records into samples.
+
+Whatever the far end sends, memory stays bounded: past a limit that it must keep, this raises `BadFrame`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gotl_protocol.codecs.log import MIN_BITS
+from gotl_protocol.records.trace import Arrival
+from gotl_protocol.session.events import LoopKey
+from gotl_protocol.session.outbox import MAX_UNFINISHED_BYTES
+from gotl_protocol.session.slots import Slot, Slots
+from gotl_protocol.wire.frames import BadFrame, read_varint
+from gotl_protocol.wire.messages import (
+    FLAG_BITS,
+    LAST,
+    MAX_ALL_BYTES,
+    MAX_ALL_LEAVES,
+    MAX_LOOPS,
+    MAX_STEP,
+    VOUCHED,
+    Definition,
+    Head,
+    parse,
+)
+from gotl_protocol.wire.reader import Grid, Reader
+from gotl_protocol.wire.records import TICKS_PER_MS
+from gotl_protocol.wire.values import NUMBER_TYPES, LoopId, build, leaf_count
+
+_PIECE_BYTES = 64  # what holding a piece costs beside its data
+_MOST_HELD_BYTES = 16 * MAX_UNFINISHED_BYTES
+# Streams do not keep in step, so the far end's sums may be passed for a moment.
+_LEEWAY = 4
+_FRESH_MS = 1000.0
+_EXACT: Grid = (0.0, 1.0, False)
+
+
+class Passage(NamedTuple):
+    """How a frame came."""
+
+    seq: int
+    now_ms: float
+    transit_ms: float
+    timely: bool
+    size_bytes: int
+
+
+@dataclass(slots=True)
+class _Parts:
+    pieces: dict[int, bytes] = field(default_factory=dict)
+    count: int = -1
+    taken_ms: float = 0.0
+    vouched: bool = False
+
+
+@dataclass(slots=True)
+class _Stream:
+    applied: int = 0  # messages
+    unfinished: dict[int, _Parts] = field(default_factory=dict)
+    message_seq: int = -1  # a record in an earlier frame may have another layout
+    seq: int = -1  # a record in an earlier frame is overtaken
+    definition: Definition | None = None
+    slot: Slot | None = None
+    leaves: list[Any] = field(default_factory=list)
+    grids: list[Grid] = field(default_factory=list)
+    numbered: list[int] = field(default_factory=list)  # the leaves that are numbers
+    step: int = 0
+    size_bytes: int = 0
+    form_bytes: int = 0
+
+
+class Inbox:
+    def __init__(self, slots: Slots, key_of: Callable[[LoopId], LoopKey | None]) -> None:
+        """`key_of` gives None for a loop that the far end may not send."""
+        self.lifetime_ms = math.inf
+        """No sample older than this is delivered."""
+        self.terms: list[bytes] = []
+        """Messages of stream 0, for the session to take."""
+        self.refused = 0
+        self._slots = slots
+        self._key_of = key_of
+        self._streams: dict[int, _Stream] = {}
+        self._held_bytes = self._leaves = self._bytes = 0
+
+    def slots(self) -> list[Slot]:
+        return [stream.slot for stream in self._streams.values() if stream.slot is not None]
+
+    def recheck(self) -> list[Slot]:
+        """Stop delivering the loops that the far end may no longer send, and return them."""
+        dropped = []
+        for stream in self._streams.values():
+            if stream.definition is not None:
+                key = self._key_of(stream.definition.loop)
+                if stream.slot is not None and key is None:
+                    dropped.append(stream.slot)
+                stream.slot = key and (stream.slot or self._slots.open(key))
+        return dropped
+
+    def take_piece(self, body: bytes, passage: Passage) -> None:
+        stream_id, at = read_varint(body, 0)
+        number, at = read_varint(body, at)
+        place, at = read_varint(body, at)
+        if stream_id > MAX_LOOPS:
+            raise BadFrame("payload")
+        stream = self._streams.get(stream_id) or self._streams.setdefault(stream_id, _Stream())
+        if number < stream.applied:
+            return
+        parts, piece = stream.unfinished.setdefault(number, _Parts()), place >> FLAG_BITS
+        if piece in parts.pieces:
+            return
+        if not piece:
+            age_ticks, at = read_varint(body, at)
+            parts.taken_ms = passage.now_ms - passage.transit_ms - age_ticks / TICKS_PER_MS
+        if place & LAST:
+            parts.count = piece + 1
+        parts.pieces[piece], parts.vouched = body[at:], bool(place & VOUCHED)
+        self._held_bytes += len(body) - at + _PIECE_BYTES
+        if self._held_bytes > _MOST_HELD_BYTES:
+            raise BadFrame("payload")
+        while (first := stream.unfinished.get(stream.applied)) and len(first.pieces) == first.count:
+            data = b"".join(first.pieces.get(i, b"") for i in range(first.count))
+            self._held_bytes -= sum(map(len, first.pieces.values())) + _PIECE_BYTES * first.count
+            del stream.unfinished[stream.applied]
+            stream.applied += 1
+            stream.message_seq = stream.seq = max(stream.seq, passage.seq)
+            if stream_id:
+                self._take_message(stream, data, first, passage)
+            else:
+                self.terms.append(data)
+
+    def take_early(self, body: bytes, passage: Passage) -> None:
+        follows, at = read_varint(body, 0)
+        reader = Reader(body[at:])
+        if reader.next_record():
+            stream = self._streams.get(reader.index + 1)
+            if stream is not None and stream.applied == follows:
+                self._take_record(stream, reader, passage)
+
+    def take_records(self, data: bytes, passage: Passage) -> bool:
+        """False if the frame was overtaken by a message, so that the rest of it cannot be read."""
+        reader, streams = Reader(data), self._streams
+        while reader.next_record():
+            stream = streams.get(reader.index + 1)
+            if stream is None:
+                raise BadFrame("payload")
+            if passage.seq < stream.message_seq:
+                return False
+            self._take_record(stream, reader, passage)
+        return True
+
+    def _take_record(self, stream: _Stream, reader: Reader, passage: Passage) -> None:
+        definition, leaves, slot = stream.definition, stream.leaves.copy(), stream.slot
+        if definition is None:
+            raise BadFrame("payload")
+        flagged = len(leaves) > 1
+        for i in stream.numbered:
+            if definition.log:
+                leaves[i] = reader.logarithm(definition.log)
+            elif not flagged or reader.take(1):
+                grid = stream.grids[i]
+                leaves[i] = reader.on_grid(grid, leaves[i]) if grid[0] else reader.exact()
+        if passage.seq < stream.seq:
+            if slot is not None:
+                slot.dropped["overtaken"] += 1
+            return
+        stream.seq, stream.leaves = passage.seq, leaves
+        stream.step += (reader.low_step - stream.step) % (1 << reader.step_bits)
+        if stream.step > MAX_STEP:
+            raise BadFrame("payload")
+        if slot is not None:
+            self._deliver(stream, slot, passage.transit_ms + reader.age_ticks / TICKS_PER_MS, True, passage)
+
+    def _take_message(self, stream: _Stream, data: bytes, parts: _Parts, passage: Passage) -> None:
+        text, _, numbers = data.partition(b"\n")
+        head = parse(Head, text)
+        if head.d is not None:
+            self._define(stream, head.d, len(text))
+        if stream.definition is None:
+            raise BadFrame("payload")
+        if head.s is not None:
+            self._take_sample(stream, head, Reader(numbers))
+            stream.step = head.s
+        slot, age_ms = stream.slot, passage.now_ms - parts.taken_ms
+        if slot is None:
+            self.refused += 1
+            return
+        # One that is not the newest still shows a live loop, if it has not been held up.
+        fresh = passage.timely and head.c is None and (parts.vouched or age_ms < _FRESH_MS)
+        if head.s is not None:
+            self._deliver(stream, slot, age_ms, fresh, passage)
+        if head.c is not None or (fresh and head.s is None):
+            self._slots.mark(slot, head.c)
+
+    def _define(self, stream: _Stream, definition: Definition, size_bytes: int) -> None:
+        count = leaf_count(definition.form)
+        self._leaves += count - len(stream.leaves)
+        runs = sum(run[0] for run in definition.grids)
+        if self._leaves > _LEEWAY * MAX_ALL_LEAVES or runs > count or 0 < definition.log < MIN_BITS:
+            raise BadFrame("payload")
+        stream.leaves, stream.form_bytes = [0.0] * count, size_bytes
+        try:
+            build(definition.form, stream.leaves)
+        except ValueError:
+            raise BadFrame("payload") from None
+        stream.grids = [run[1:] for run in definition.grids for _ in range(run[0])] + [_EXACT] * (
+            count - runs
+        )
+        stream.numbered = list(range(count))
+        self._resize(stream)
+        if stream.slot is not None and stream.slot.key[1] != definition.loop:
+            self._slots.pop(stream.slot.key, None)
+        key = self._key_of(definition.loop)
+        stream.definition, stream.slot = definition, key and self._slots.open(key)
+
+    def _take_sample(self, stream: _Stream, head: Head, reader: Reader) -> None:
+        leaves = stream.leaves = stream.leaves.copy()
+        try:
+            for i, state in (*head.p, *((i, 0.0) for i in head.n)):
+                leaves[i] = state
+        except IndexError:
+            raise BadFrame("payload") from None
+        if head.p or head.n:
+            stream.numbered = [i for i, leaf in enumerate(leaves) if type(leaf) in NUMBER_TYPES]
+            self._resize(stream)
+        for i in stream.numbered:
+            number = reader.exact()
+            leaves[i] = int(number) if stream.grids[i][2] and abs(number) < 2**63 else number
+
+    def _resize(self, stream: _Stream) -> None:
+        size_bytes = stream.form_bytes + sum(len(leaf) for leaf in stream.leaves if type(leaf) is str)
+        self._bytes += size_bytes - stream.size_bytes
+        stream.size_bytes = size_bytes
+        if self._bytes > _LEEWAY * MAX_ALL_BYTES:
+            raise BadFrame("payload")
+
+    def _deliver(self, stream: _Stream, slot: Slot, age_ms: float, fresh: bool, passage: Passage) -> None:
+        definition, leaves, slots = stream.definition, stream.leaves, self._slots
+        assert definition is not None
+        if age_ms > self.lifetime_ms:
+            slot.dropped["too_old"] += 1
+            return
+        if fresh and slot.cause is not None:
+            slots.mark(slot, None)
+        if slots.is_news(slot, definition.run, stream.step):
+            x, value = (leaves, None) if definition.x else (None, build(definition.form, leaves))
+            gateway, loop = slot.key
+            run, now_ms, size = definition.run, passage.now_ms, passage.size_bytes
+            slots.deliver(
+                slot,
+                Arrival(loop, run, stream.step, now_ms, x, age_ms, size, value, gateway, definition.event),
+            )

@@ -1,0 +1,396 @@
+"""Samples from apps: checked, given to their loops, judged in batches, and handed to the dispatch.
+
+Call `offer` for each of the lines written together, and then `judge`, which completes their replies.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from gotl_protocol.admission.loop import take_sample
+from gotl_protocol.admission.signal import MAX_COMPONENTS, set_reference
+from gotl_protocol.decision import EVENT as AS_EVENT
+from gotl_protocol.decision import REASONS, SHED, STATE, Decision
+from gotl_protocol.path.packer import admit, brief, needs_policy
+from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS, LONGEST_HEARTBEAT_MS, Path
+from gotl_protocol.policies.base import NamedPolicy, decide_together
+from gotl_protocol.policies.shadow import Shadow
+from gotl_protocol.records.tally import TRIPS, count_sample
+from gotl_protocol.records.trace import OpenRows, SensorRow, Tap
+from gotl_protocol.session import samples
+from gotl_protocol.session.dispatch import MAX_QUEUED, MAX_QUEUED_BYTES, Dispatch
+from gotl_protocol.session.events import Output
+from gotl_protocol.session.outbox import Stream
+from gotl_protocol.session.samples import AIMS, EVENT, SampleError, Settings
+from gotl_protocol.session.source import NUMBER, Source, states_of
+from gotl_protocol.wire.handshake import RandomBytes
+from gotl_protocol.wire.messages import MAX_ALL_BYTES, MAX_ALL_LEAVES, MAX_LOOPS, MAX_RUN, MAX_STEP
+from gotl_protocol.wire.values import LoopId
+
+APP_GONE, APP_SILENT = "app_gone", "app_silent"
+RECENT_MS = 5000.0
+
+_YES = Decision(True)
+_RETURN_MS = 100.0  # an app that connects again within this time has not gone
+_OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and still count as writing
+_TAKEOVER_MS = 1000.0  # of a loop whose app has no regular period
+_TRIP_QUIET_MS = 10_000.0
+_IDLE_HEARTBEATS = 10  # a loop that has rested for this many heartbeats asks for no more than that
+
+
+class Intake:
+    def __init__(
+        self,
+        out: Output,
+        path: Path,
+        settings_for: Callable[[LoopId], Settings],
+        random_bytes: RandomBytes,
+        tap: Tap[SensorRow] | None = None,
+        to: str | None = None,
+    ) -> None:
+        """With `to`, the loops are commands for that gateway."""
+        self.sources: dict[LoopId, Source] = {}
+        self.on_new: Callable[[Source, float], None] = lambda source, now_ms: None
+        self.has_left: Callable[[Hashable], bool] = lambda app: False
+        """Whether an app has hung up, though `on_app_gone` has not been called yet."""
+        self.heartbeat_ms = DEFAULT_HEARTBEAT_MS
+        """What the fastest loop calls for."""
+        self.beyond_tolerance = 0
+        self._tap = tap
+        self._rows = None if tap is None else OpenRows(tap)
+        self.dispatch = Dispatch(out, path, to, self._rows)
+        self._out = out
+        self._settings_for = settings_for
+        self._random_bytes = random_bytes
+        self._commands = to is not None
+        self._batch: list[Source] = []
+        self._watched: list[tuple[float, int]] = []
+        self._written: dict[Hashable, list[Source]] = {}
+        self._gone: dict[Source, None] = {}  # the longest gone first
+        self._leaves = self._bytes = 0
+        self._busy_ms = self._swept_ms = -math.inf
+
+    def declare(self, loop_id: LoopId, now_ms: float) -> Source:
+        """A loop that has had no sample yet."""
+        return self.sources.get(loop_id) or self._add(self._new_source(loop_id), now_ms)
+
+    def offer(
+        self,
+        loop_id: LoopId,
+        request: dict[str, Any],
+        app: Hashable,
+        size_bytes: int,
+        written_ms: float,
+        now_ms: float,
+        shed: bool = False,
+    ) -> dict[str, Any]:
+        """Take a sample that `app` wrote no earlier than `written_ms`, and return its reply.
+
+        With `shed`, a newer one is already waiting. Raises `SampleError`.
+        """
+        known = self.sources.get(loop_id)
+        source = known or self._new_source(loop_id)
+        if source.reply is not None:
+            self.judge(now_ms)
+        is_x, skeleton, leaves = samples.read_content(request, source.settings.codec)
+        step = source.step + 1 if (step := request.get("step")) is None else samples.read_step(step)
+        taken_ms = (
+            written_ms if (time_ms := request.get("time_ms")) is None else samples.read_time(time_ms, now_ms)
+        )
+        asked = source.asked if AIMS.isdisjoint(request) else samples.read_aims(request, source.asked)
+        reference, states = request.get("reference"), states_of(leaves)
+        new_run = step <= source.step or step > MAX_STEP
+        same = skeleton == source.skeleton and is_x == source.is_x and not new_run
+        is_event = (asked.get("goal") or source.settings.aims.goal) == EVENT
+        # The first sample counts as a change only if it has a state, so that just the newest waits for the link.
+        changed = (
+            source.changes_state(states)
+            if same
+            else states is not None or (bool(source.leaves) and not new_run)
+        )
+        must_arrive = is_event or (changed and not is_x)
+        if reference is not None:
+            reference = samples.numbers(reference, "reference")
+            if len(reference) != len(leaves):
+                raise SampleError(f"reference has {len(reference)} components, but x has {len(leaves)}")
+        if app is not source.life.writer and not is_event:
+            self._check_writer(source, app, written_ms)
+        if not same or asked is not source.asked:
+            self._check_shape(source, is_x, len(leaves), asked, new_run and app not in source.life.writers)
+        if must_arrive or size_bytes > source.size_bytes:
+            self._check_room(source, size_bytes, must_arrive, is_event)
+
+        if known is None:
+            self._add(source, now_ms)
+        if new_run:
+            step %= MAX_STEP + 1
+            source.begin_run((source.run + 1) & MAX_RUN)
+            self.dispatch.place(source)
+            self._out.notice("run_started", loop=loop_id, run=source.run, step=step)
+        self._leaves += len(leaves) - len(source.leaves)
+        self._bytes += size_bytes - source.size_bytes
+        loop, was_trusted = source.loop, source.life.cause is None
+        if loop.unsent and source.has_tolerance and loop.monitor:
+            source.behind_ms = now_ms
+        turned = source.integers and any(type(leaves[i]) is float for i in source.integers)
+        reshaped = not same or asked is not source.asked or turned
+        if reshaped:
+            source.asked = asked
+            source.reshape(is_x, skeleton, leaves, self._commands)
+        elif restated := states != source.states:
+            source.set_states(states)
+        if reference is not None:
+            set_reference(loop.signal, reference, len(leaves))
+            source.reference = reference
+        source.step, source.leaves, source.size_bytes = step, leaves, size_bytes
+        if source.shadow is not None:
+            source.shadow.follow(loop)
+        take_sample(loop, leaves, len(leaves), step, taken_ms)
+        self._hear(source, app, min(written_ms, taken_ms + _OLDEST_FRESH_MS), now_ms)
+        if reshaped or restated or was_trusted != (source.life.cause is None):
+            # A change among the ignored states alone is no news.
+            loop.unsent = loop.unsent or bool(reshaped or changed) or not was_trusted
+            loop.admitted_tick -= loop.guard.max_silence * (changed or not was_trusted)
+            self.dispatch.route(source)
+
+        reply = {"step": step, "admitted": True, "reason": ""}
+        if self._commands:
+            source.unsettled_step = -1 if must_arrive else step
+            self._watch(source, taken_ms + self.dispatch.lifetime_ms)
+        if must_arrive:
+            loop.admitted_tick = loop.signal.tick
+            row = self._account(source, reply, True, AS_EVENT if is_event else STATE, now_ms)
+            confirm = bool(request.get("confirm"))
+            if row is not None:
+                row.frame_bytes, row.ack_requested = min(size_bytes, 0xFFFF), True
+            self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm, row)
+        elif shed:
+            self._account(source, reply, False, SHED, now_ms)
+        else:
+            source.reply = reply
+            self._batch.append(source)
+        return reply
+
+    def judge(self, now_ms: float) -> None:
+        batch, self._batch = self._batch, []
+        dispatch = self.dispatch
+        path, by_policy = dispatch.path, {}
+        for source in batch:
+            if needs_policy(path, source.loop):
+                brief(path, source.loop)
+                by_policy.setdefault(source.policy_name, []).append(source)
+            else:
+                self._admit(source, _YES, now_ms)
+        for group in by_policy.values():
+            answers = decide_together([each.policy for each in group], [each.loop for each in group], now_ms)
+            for source, (decision, error) in zip(group, answers, strict=True):
+                if error is not None:
+                    source.policy_error = f"{type(error).__name__}: {error}"[:200]
+                self._admit(source, decision, now_ms)
+
+    def on_app_gone(self, app: Hashable, now_ms: float) -> None:
+        for source in self._written.pop(app, ()):
+            life = source.life
+            life.writers.discard(app)
+            if not life.writers:
+                life.left_ms = now_ms
+                self._watch(source, now_ms + _RETURN_MS)
+
+    def review(self, read_ms: float, now_ms: float) -> None:
+        """Call it many times a second. Every line written before `read_ms` has been offered."""
+        watched, sources = self._watched, self.dispatch.sources
+        while watched and watched[0][0] <= read_ms:
+            due_ms, index = heapq.heappop(watched)
+            if due_ms == sources[index].watch_ms:
+                self._look_at(sources[index], read_ms, now_ms)
+        if self._rows is not None:
+            self._rows.release(now_ms)
+        if now_ms - self._swept_ms >= RECENT_MS:
+            self._sweep(now_ms)
+
+    def reconfigure(self, now_ms: float) -> None:
+        """The settings have changed. A policy is swapped only if theirs is another than it was."""
+        for source in self.sources.values():
+            old, new = source.settings, self._settings_for(source.id)
+            source.settings = new
+            if new.policy.name != old.policy.name:
+                self.set_policy(source, new.policy)
+            source.shadow = new.shadow and Shadow(new.shadow)
+            if source.leaves or source.skeleton:
+                source.reshape(source.is_x, source.skeleton, source.leaves, self._commands)
+                self.dispatch.route(source)
+
+    def set_policy(self, source: Source, policy: NamedPolicy) -> None:
+        self._out.notice("policy_changed", loop=source.id, model=policy.name, previous=source.policy_name)
+        source.set_policy(policy)
+
+    def close(self) -> None:
+        if self._rows is not None:
+            self._rows.release(math.inf)
+
+    def _new_source(self, loop_id: LoopId) -> Source:
+        """At the limit it is to take the place of the loop whose app has been gone the longest."""
+        stream: Stream | None = Stream(len(self.dispatch.sources) + 1)
+        if len(self.sources) >= MAX_LOOPS:
+            stream = next((each.stream for each in self._gone if not len(each.stream)), None)
+        if stream is None:
+            raise SampleError(f"a gateway has at most {MAX_LOOPS:,} loops whose apps are connected")
+        return Source(
+            loop_id, stream, int.from_bytes(self._random_bytes(4)) & MAX_RUN, self._settings_for(loop_id)
+        )
+
+    def _add(self, source: Source, now_ms: float) -> Source:
+        if source.index < len(self.dispatch.sources):
+            old = self.dispatch.sources[source.index]
+            del self.sources[old.id], self._gone[old]
+            self._leaves, self._bytes = self._leaves - len(old.leaves), self._bytes - old.size_bytes
+            source.loop = old.loop
+            source.begin_run(source.run)
+        self.sources[source.id] = source
+        self.dispatch.place(source)
+        self.on_new(source, now_ms)
+        return source
+
+    def _check_writer(self, source: Source, app: Hashable, written_ms: float) -> None:
+        life = source.life
+        if life.writer in life.writers and not self.has_left(life.writer):
+            silent_ms = source.silent_at_ms()
+            if written_ms < (silent_ms if silent_ms < math.inf else life.heard_ms + _TAKEOVER_MS):
+                raise SampleError("another app is writing this loop; stop it, or give each its own loop")
+
+    def _check_shape(
+        self, source: Source, is_x: bool, count: int, asked: dict[str, Any], afresh: bool
+    ) -> None:
+        limits, tolerance = source.settings.limits, asked.get("tolerance", source.settings.aims.tolerance)
+        if is_x and limits and count != len(limits):
+            raise SampleError(f"x has {count} components, but the loop's limits are for {len(limits)}")
+        if is_x and type(tolerance) is list and count != len(tolerance):
+            raise SampleError(f"x has {count} components, but the loop's tolerance is for {len(tolerance)}")
+        if is_x and source.is_x and count != len(source.leaves) and not afresh:
+            raise SampleError(
+                f"x has {count} components, but this run has {len(source.leaves)}; "
+                "to change that, reconnect and start again at step 0"
+            )
+        if self._leaves + count - len(source.leaves) > MAX_ALL_LEAVES:
+            raise SampleError(
+                f"a gateway's loops have at most {MAX_ALL_LEAVES:,} fields and components in all"
+            )
+
+    def _check_room(self, source: Source, size_bytes: int, must_arrive: bool, is_event: bool) -> None:
+        if self._bytes + size_bytes - source.size_bytes > MAX_ALL_BYTES:
+            raise SampleError(
+                f"the newest lines of a gateway's loops may have {MAX_ALL_BYTES >> 20} MiB in all"
+            )
+        # States may fill only half, so that they never keep an event out.
+        share = 1.0 if is_event else 0.5
+        full = len(source.stream) >= MAX_QUEUED or self.dispatch.queued_bytes > share * MAX_QUEUED_BYTES
+        if must_arrive and full and is_event:
+            raise SampleError("the queue of events is full, as the link is down or too slow; try again later")
+        if must_arrive and full:
+            raise SampleError(
+                "the queue of changes of state is full, as the link is down or too slow; "
+                'name a field that changes all the time in "ignore"'
+            )
+
+    def _hear(self, source: Source, app: Hashable, heard_ms: float, now_ms: float) -> None:
+        life = source.life
+        if app is not life.writer or app not in life.writers:
+            if source.goal != EVENT:
+                life.writers.clear()
+            if app not in life.writers:
+                self._written.setdefault(app, []).append(source)
+            life.writer = app
+            life.writers.add(app)
+            self._gone.pop(source, None)
+        life.hear(heard_ms)
+        silent_ms = source.silent_at_ms()
+        # A line that has lain unread for long does not show that its app is writing now.
+        life.cause = None if now_ms < silent_ms else life.cause and APP_SILENT
+        self._busy_ms = now_ms
+        if silent_ms < source.watch_ms:
+            self._watch(source, silent_ms)
+        if self.heartbeat_ms > DEFAULT_HEARTBEAT_MS:
+            self.heartbeat_ms = min(self.heartbeat_ms, _heartbeat_for(source, now_ms))
+
+    def _watch(self, source: Source, due_ms: float) -> None:
+        if due_ms < source.watch_ms:
+            source.watch_ms = due_ms
+            heapq.heappush(self._watched, (due_ms, source.index))
+
+    def _look_at(self, source: Source, read_ms: float, now_ms: float) -> None:
+        life, source.watch_ms = source.life, math.inf
+        gone_ms, silent_ms = life.left_ms + _RETURN_MS, source.silent_at_ms()
+        cause = APP_GONE if read_ms >= gone_ms else APP_SILENT if read_ms >= silent_ms else life.cause
+        expiry_ms = self.dispatch.expire(source, now_ms)
+        if cause != life.cause:
+            life.cause = cause
+            self.dispatch.tell_cause(source, now_ms)
+            self._out.notice(cause or "", loop=source.id)
+        if cause == APP_GONE:
+            self._gone[source] = None
+        self._watch(
+            source, min((at for at in (gone_ms, silent_ms, expiry_ms) if at > read_ms), default=math.inf)
+        )
+
+    def _sweep(self, now_ms: float) -> None:
+        if self._busy_ms == -math.inf:
+            self._busy_ms = now_ms
+        self._swept_ms = now_ms
+        live = [source for source in self.sources.values() if source.life.cause is None and source.step >= 0]
+        idle_ms = _in_range((now_ms - self._busy_ms) / _IDLE_HEARTBEATS)
+        self.heartbeat_ms = min((_heartbeat_for(source, now_ms) for source in live), default=idle_ms)
+        self.beyond_tolerance = sum(now_ms - source.behind_ms < RECENT_MS for source in live)
+
+    def _admit(self, source: Source, decision: Decision, now_ms: float) -> None:
+        dispatch, reply, source.reply = self.dispatch, source.reply, None
+        assert reply is not None
+        reason = admit(dispatch.path, dispatch.packer, dispatch.loops, source.index, decision, now_ms)
+        row = self._account(source, reply, source.loop.waiting, reason, now_ms)
+        if source.shadow is not None:
+            would = source.shadow.decide(source.loop, dispatch.path, now_ms)
+            if row is not None:
+                row.shadow_admitted = would
+
+    def _account(
+        self, source: Source, reply: dict[str, Any], admitted: bool, reason: int, now_ms: float
+    ) -> SensorRow | None:
+        reply["admitted"], reply["reason"] = admitted, (why := REASONS[reason])
+        count_sample(source.tally, source.loop.signal, admitted, reason)
+        if reason in TRIPS:
+            if now_ms - source.tripped_ms.get(why, -math.inf) > _TRIP_QUIET_MS:
+                detail = {"error": source.policy_error} if why == "fallback" else {}
+                x = source.leaves[:MAX_COMPONENTS]
+                self._out.notice("guard_tripped", loop=source.id, reason=why, step=source.step, x=x, **detail)
+            source.tripped_ms[why] = now_ms
+        if not self._tap or self._rows is None:
+            return None
+        x, states = source.leaves, source.states
+        if states is not None:
+            x = [leaf if state is NUMBER else math.nan for leaf, state in zip(x, states, strict=True)]
+        taken_ms, value = source.loop.signal.sample_ms, None if source.is_x else source.value()
+        row = SensorRow(
+            source.id,
+            source.run,
+            source.step,
+            taken_ms,
+            x,
+            source.reference,
+            admitted,
+            why,
+            source.policy_name,
+        )
+        row.goal, row.value = source.goal, value
+        self._rows.add(row)
+        return row
+
+
+def _heartbeat_for(source: Source, now_ms: float) -> float:
+    """A loop's failure is to be noticed within a few of its periods. An event may be needed at any time."""
+    if source.goal == EVENT:
+        return DEFAULT_HEARTBEAT_MS
+    return _in_range(max(source.loop.signal.period_ms, (now_ms - source.life.heard_ms) / _IDLE_HEARTBEATS))
+
+
+def _in_range(heartbeat_ms: float) -> float:
+    return max(DEFAULT_HEARTBEAT_MS, min(heartbeat_ms, LONGEST_HEARTBEAT_MS))

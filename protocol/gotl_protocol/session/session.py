@@ -1,0 +1,318 @@
+"""A session: all that two daemons share, in both directions. It outlives a change of keys or of address."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import orjson
+
+from gotl_protocol.path import budget as budgets
+from gotl_protocol.path import packer as packing
+from gotl_protocol.path import path as paths
+from gotl_protocol.path.budget import Budget
+from gotl_protocol.path.flight import FRAMES
+from gotl_protocol.path.path import Path
+from gotl_protocol.path.seen import Seen, is_new, mark_seen
+from gotl_protocol.session.clock import MOST_CREDIT_MS, FarClock
+from gotl_protocol.session.dispatch import Dispatch
+from gotl_protocol.session.events import Frame, Output
+from gotl_protocol.session.inbox import Inbox, Passage
+from gotl_protocol.session.outbox import Outbox, Stream
+from gotl_protocol.session.slots import DELAYED, LINK, Slots
+from gotl_protocol.window import CONFIRMED, TIMED_OUT
+from gotl_protocol.wire import frames
+from gotl_protocol.wire.frames import BadFrame, Channel, Opened
+from gotl_protocol.wire.messages import Terms, parse
+from gotl_protocol.wire.sizes import FRAME_BYTES, REPORT_BYTES
+
+DEFAULT_STALE_AFTER = 5.0
+DEFAULT_MAX_DELAY_MS = 1000.0
+SEQ_BITS = 48
+"""A frame's token is its number, below the number of its session."""
+
+_CHANNELS = 3  # frames under the last keys may still be on their way
+_HEARTBEAT_CHANGE = 1.5  # a smaller rise is not worth a message
+_FRAMES_PER_POLL = 256
+
+
+class LinkTraits(NamedTuple):
+    max_frame_bytes: int = 1200
+    overhead_bytes: int = 28
+    contended: bool = False
+    half_duplex: bool = False
+    reports_done: bool = False
+
+
+def new_path(link: LinkTraits, max_frame_bytes: int, budget: Budget | None = None) -> Path:
+    path = Path(
+        link.contended, link.half_duplex, min(link.max_frame_bytes, max_frame_bytes), link.overhead_bytes
+    )
+    path.radio.hold = link.reports_done
+    path.budget = budget or path.budget
+    return path
+
+
+class _Telling:
+    """A message with new terms."""
+
+    urgent = True
+
+    def __init__(self, session: "Session", changes: dict[str, Any], now_ms: float) -> None:
+        self.taken_ms, self.changes, self._session = now_ms, changes, session
+
+    def encode(self) -> bytes:
+        return orjson.dumps(self.changes)
+
+    def may_go(self, now_ms: float) -> bool:
+        return True
+
+    def vouches(self) -> bool:
+        return False
+
+    def on_sent(self) -> None:
+        return
+
+    def on_confirmed(self, now_ms: float) -> None:
+        self._session.on_told(self.changes)
+
+
+class Session:
+    def __init__(
+        self,
+        out: Output,
+        number: int,
+        lineage: bytes,
+        path: Path,
+        clock: FarClock,
+        inbox: Inbox,
+        slots: Slots,
+    ) -> None:
+        self.number = number
+        self.lineage = lineage
+        self.path = path
+        self.clock = clock
+        self.inbox = inbox
+        self.outbox = Outbox(path)
+        self.dispatch = Dispatch(out, path, None, None)
+        self.dispatch.attach(path, self.outbox, 0.0)
+        self.channels: list[Channel] = []  # the newest first
+        self.peer: Hashable = None
+        self.theirs = Terms()
+        self.max_delay_ms = DEFAULT_MAX_DELAY_MS
+        self.heard_ms = -math.inf
+        """When a frame last came in good time."""
+        self.late_ms = -math.inf
+        self.sent_ms = -math.inf
+        """When the newest frame that came was sent."""
+        self.stale = self.ended = self.must_ask = False
+        self.frames = self.lost = self.too_old = self.sent_bytes = self.received_bytes = 0
+        self._out = out
+        self._slots = slots
+        self._seen = Seen()
+        self._least_transit_ms = MOST_CREDIT_MS
+        self._heartbeat_ms = math.inf
+        self._terms = Stream(0)
+        self._wanted: dict[str, Any] = {}
+        self._told: dict[str, Any] = {}
+        self._telling: dict[str, Any] | None = None
+        self._untold = False
+
+    def rekey(self, channel: Channel) -> None:
+        self.channels = [channel, *self.channels[: _CHANNELS - 1]]
+
+    def adopt(self, dispatch: Dispatch, now_ms: float) -> None:
+        self.dispatch = dispatch
+        dispatch.attach(self.path, self.outbox, now_ms)
+
+    def tell(self, **terms: Any) -> None:
+        self._wanted |= terms
+        self._untold = True
+
+    def on_told(self, changes: dict[str, Any]) -> None:
+        self._told |= changes
+        self._telling = None
+        self._fit_heartbeat()
+
+    def set_heartbeat(self, heartbeat_ms: float, exactly: bool) -> None:
+        """A longer one is kept to only once the far end knows of it."""
+        heartbeat_ms = max(heartbeat_ms, paths.least_heartbeat_ms(self.path))
+        if heartbeat_ms != self._heartbeat_ms:
+            self._heartbeat_ms, told_ms = heartbeat_ms, self._wanted.get("heartbeat_ms", Terms().heartbeat_ms)
+            if heartbeat_ms < math.inf and (
+                exactly or not 1 / _HEARTBEAT_CHANGE < heartbeat_ms / told_ms < _HEARTBEAT_CHANGE
+            ):
+                self.tell(heartbeat_ms=float(min(math.ceil(heartbeat_ms), 3.6e6)))
+            self._fit_heartbeat()
+
+    def open(self, frame: bytes, channel: Channel, now_ms: float) -> Opened:
+        return channel.open(frame, self._seen.newest_seq, now_ms)
+
+    def take(self, opened: Opened, peer: Hashable, now_ms: float) -> bool:
+        """Take an authentic frame, and return whether the far end's terms have changed.
+
+        After `BadFrame("payload")` the two ends no longer agree on what was said, and the session must end.
+        """
+        seen, path, seq = self._seen, self.path, opened.seq
+        if not is_new(seen, seq):
+            raise BadFrame("duplicate")
+        paths.on_received(path, opened.size_bytes)
+        self.received_bytes += opened.size_bytes + path.overhead_bytes
+        self.frames += 1
+        self.lost += seq - seen.newest_seq - 1 if seq > seen.newest_seq else -1
+        if seq > seen.newest_seq:
+            self.peer, self.sent_ms = peer, opened.sent_ms
+        transit_ms = now_ms - opened.sent_ms
+        # A stamp from the future shows that the far end has lost track of our clock.
+        timely = -MOST_CREDIT_MS - 50 < transit_ms <= self.max_delay_ms + self._least_transit_ms
+        transit_ms = max(transit_ms, 0.0) if transit_ms > 0 or timely else math.inf
+        self._note_timing(timely, transit_ms, now_ms)
+        passage, taken = Passage(seq, now_ms, transit_ms, timely, opened.size_bytes), transit_ms < math.inf
+        for kind, body in opened.sections:
+            if kind == frames.REPORT:
+                self._take_report(body, now_ms)
+            elif kind == frames.PIECE and taken:
+                self.inbox.take_piece(body, passage)
+            elif kind == frames.EARLY and timely:
+                self.inbox.take_early(body, passage)
+            elif kind == frames.BYE:
+                self.ended = True
+        if opened.records:
+            taken = timely and self.inbox.take_records(opened.records, passage)
+        mark_seen(seen, seq, taken, opened.asks, now_ms)
+        return bool(self.inbox.terms) and self._take_terms(now_ms)
+
+    def on_done(self, seq: int, on_air: bool, now_ms: float) -> None:
+        if seq > self.path.flight.next_seq - FRAMES:
+            paths.on_done(self.path, seq, on_air, now_ms)
+
+    def review(self, stale_after: float, read_ms: float) -> None:
+        """Every frame that came before `read_ms` has been taken."""
+        patience_ms = stale_after * self.theirs.heartbeat_ms
+        if not self.stale and read_ms - self.heard_ms > patience_ms:
+            self.stale = True
+            self.distrust(
+                DELAYED if self.late_ms > self.heard_ms else LINK, silent_ms=round(read_ms - self.heard_ms)
+            )
+
+    def distrust(self, cause: str, **details: object) -> None:
+        for slot in self.inbox.slots():
+            if slot.cause is None or cause not in (LINK, DELAYED):
+                self._slots.mark(slot, cause, **details)
+
+    def poll(self, now_ms: float, mute: bool = False) -> float:
+        """Send what is due, and return when to call again. If `mute`, only answer."""
+        path, dispatch = self.path, self.dispatch
+        self._take_fates(now_ms)
+        if self._untold and self._telling is None:
+            self._begin_telling(now_ms)
+        packing.review(path, dispatch.packer, dispatch.loops, now_ms)
+        for _ in range(_FRAMES_PER_POLL):
+            if not self._send_one(now_ms, mute):
+                break
+        if mute:
+            return math.inf
+        due_ms = packing.next_due_ms(path, dispatch.packer, now_ms)
+        if self.outbox.is_idle:
+            return due_ms
+        return min(due_ms, self.outbox.due_ms(dispatch.ordinary_from_ms(), now_ms))
+
+    def say_goodbye(self, now_ms: float) -> None:
+        if self.path.budget.left_bytes > self.path.max_frame_bytes:
+            self._send([frames.section(frames.BYE, b"")], b"", False, False, now_ms)
+
+    def _send_one(self, now_ms: float, mute: bool) -> bool:
+        path, seen, dispatch = self.path, self._seen, self.dispatch
+        sections, size_bytes = [], FRAME_BYTES
+        if seen.owes_report and path.budget.left_bytes > path.max_frame_bytes:
+            sections.append(
+                frames.report(seen.newest_seq, seen.taken, seen.newest_ms, now_ms - seen.newest_ms)
+            )
+            size_bytes += REPORT_BYTES
+        seen.owes_report, reports = False, len(sections)
+        records = b"" if mute else dispatch.fill(sections, size_bytes, now_ms)
+        has_messages = len(sections) > reports
+        has_news = has_messages or bool(records)
+        bare = not (has_news or mute) and now_ms >= paths.bare_at_ms(path, now_ms)
+        if not (has_news or sections or bare or self.must_ask):
+            return False
+        size_bytes = FRAME_BYTES + len(records) + sum(map(len, sections))
+        if has_news:
+            ask = has_messages or packing.wants_ack(path, dispatch.packer, dispatch.loops, size_bytes, now_ms)
+        else:
+            # An answer that asked for an answer would never end.
+            ask = not sections and (paths.needs_probe(path) or paths.wants_report(path, size_bytes, now_ms))
+        ask, self.must_ask = ask or self.must_ask, False
+        self._send(sections, records, has_news, ask, now_ms)
+        return has_news
+
+    def _send(self, sections: list[bytes], records: bytes, has_news: bool, ask: bool, now_ms: float) -> None:
+        path = self.path
+        frame = self.channels[0].seal(path.flight.next_seq, ask, self.clock.read(now_ms), sections, records)
+        seq = paths.on_sent(path, len(frame), has_news, ask, now_ms)
+        self.sent_bytes += len(frame) + path.overhead_bytes
+        self._out.frames.append(Frame(frame, self.number << SEQ_BITS | seq, self.peer))
+        self.outbox.commit(seq)
+        self.dispatch.packer.chosen *= bool(records)
+        self.dispatch.commit(seq, ask, len(frame), now_ms)
+        self._take_fates(now_ms)
+
+    def _take_fates(self, now_ms: float) -> None:
+        path = self.path
+        while (seq := self.dispatch.next_fate(now_ms)) >= 0:
+            fate = path.flight.fate[seq % FRAMES]
+            self.outbox.on_fate(seq, fate <= CONFIRMED, now_ms)
+            if fate == TIMED_OUT:
+                # A report that was lost on its way here is paid for all the same.
+                budgets.spend(path.budget, FRAME_BYTES + REPORT_BYTES + path.overhead_bytes, 0)
+
+    def _note_timing(self, timely: bool, transit_ms: float, now_ms: float) -> None:
+        if not timely:
+            self.late_ms = now_ms
+            self.too_old += 1
+            return
+        self.heard_ms, self._least_transit_ms = now_ms, min(self._least_transit_ms, transit_ms)
+        if self.stale:
+            self.stale = False
+            if self.inbox.slots():
+                self.tell(refreshes=self._wanted.get("refreshes", 0) + 1)
+
+    def _take_report(self, body: bytes, now_ms: float) -> None:
+        flight = self.path.flight
+        seq, bitmap, low_arrival, held_ms = frames.read_report(body, flight.next_seq - 1)
+        if seq < max(0, flight.next_seq - FRAMES + 1):
+            return
+        sent_ms = flight.sent_ms[seq % FRAMES]
+        arrival_ms = frames.arrival_of(low_arrival, self.clock.read(sent_ms))
+        self._take_fates(now_ms)
+        if paths.on_report(self.path, seq, bitmap, arrival_ms, held_ms, now_ms):
+            self.clock.measure(sent_ms, arrival_ms, held_ms, now_ms)
+        self._take_fates(now_ms)
+
+    def _take_terms(self, now_ms: float) -> bool:
+        refreshes = self.theirs.refreshes
+        while self.inbox.terms:
+            changes = parse(Terms, self.inbox.terms.pop(0))
+            self.theirs = self.theirs.model_copy(
+                update={n: getattr(changes, n) for n in changes.model_fields_set}
+            )
+        if self.theirs.refreshes != refreshes:
+            for source in self.dispatch.sources:
+                self.dispatch.refresh(source, now_ms)
+        return True
+
+    def _begin_telling(self, now_ms: float) -> None:
+        self._untold = False
+        defaults = Terms()
+        changes = {
+            n: each for n, each in self._wanted.items() if each != self._told.get(n, getattr(defaults, n))
+        }
+        if changes:
+            self._telling = changes
+            self._terms.queued.append(_Telling(self, changes, now_ms))
+            self.outbox.wake(self._terms)
+            self._fit_heartbeat()
+
+    def _fit_heartbeat(self) -> None:
+        told_ms = self._told.get("heartbeat_ms", Terms().heartbeat_ms)
+        announced_ms = min(told_ms, (self._telling or {}).get("heartbeat_ms", math.inf))
+        self.path.heartbeat_ms = announced_ms if self._heartbeat_ms < math.inf else math.inf

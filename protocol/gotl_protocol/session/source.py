@@ -1,0 +1,256 @@
+"""One loop at the sending end: the shape of its samples, the flat loop that judges them, and its messages."""
+
+import itertools
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from gotl_protocol.admission.guard import DEFAULT_MAX_SILENCE, NEVER, Guard
+from gotl_protocol.admission.loop import Loop, forget_far_end
+from gotl_protocol.admission.signal import Component, Signal
+from gotl_protocol.policies.base import NamedPolicy, ranks
+from gotl_protocol.policies.shadow import Shadow
+from gotl_protocol.records.tally import Tally
+from gotl_protocol.session.outbox import Stream
+from gotl_protocol.session.samples import CONTROL, EVENT, MONITOR, Settings, tolerances
+from gotl_protocol.window import RING, UNKNOWN, Window
+from gotl_protocol.wire.reader import to_bytes
+from gotl_protocol.wire.records import Writer, grid, put_exact
+from gotl_protocol.wire.values import NUMBER_TYPES, LoopId, Skeleton, build, fields, matcher
+
+NUMBER = ...
+"""In a list of states, it marks the leaves that are numbers."""
+
+States = list[Any] | None
+"""None if every leaf is a number."""
+
+# An app is silent after this many of its longest recent gaps. For one that writes at random times the longest
+# is several times the mean, so it is hardly ever taken for silent.
+_SILENT_GAPS = 5.0
+_GAP_MEMORY = 0.98
+_LEAST_SILENCE_MS = 250.0  # a healthy app on a busy host pauses for less
+_FIRST_SILENCE_MS = 2000.0
+_GAPS_TO_KNOW = 3
+_LONG_AGO = -(2**40)
+
+
+def states_of(leaves: list[Any]) -> States:
+    if NUMBER_TYPES.issuperset(map(type, leaves)):
+        return None
+    return [NUMBER if type(leaf) in NUMBER_TYPES else leaf for leaf in leaves]
+
+
+@dataclass(slots=True)
+class Told:
+    """What the messages begun in this session add up to at the far end."""
+
+    definition: dict[str, Any] | None = None
+    states: States = None
+    cause: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Life:
+    """Whether the app that writes a loop is still at it."""
+
+    writers: set[Hashable] = field(default_factory=set)
+    writer: Hashable = None  # the last
+    heard_ms: float = -math.inf
+    left_ms: float = math.inf
+    longest_gap_ms: float = 0.0
+    gaps: int = 0
+    cause: str | None = None
+
+    def hear(self, heard_ms: float) -> None:
+        if self.heard_ms > -math.inf:
+            # A pause raises it by degrees, so that one outage does not hide the next.
+            most_ms = 2 * max(self.longest_gap_ms, _LEAST_SILENCE_MS) if self.gaps else math.inf
+            gap_ms = min(heard_ms - self.heard_ms, most_ms)
+            self.longest_gap_ms = max(gap_ms, self.longest_gap_ms * _GAP_MEMORY)
+            self.gaps += 1
+        self.heard_ms, self.left_ms = max(heard_ms, self.heard_ms), math.inf
+
+
+class Source:
+    def __init__(self, loop_id: LoopId, stream: Stream, run: int, settings: Settings) -> None:
+        self.id = loop_id
+        self.index = stream.id - 1
+        self.stream = stream
+        self.run = run
+        self.step = -1
+        self.settings = settings
+        self.policy, self.policy_name, self.policy_error = settings.policy.make(), settings.policy.name, ""
+        self.shadow = settings.shadow and Shadow(settings.shadow)
+        self.loop = _new_loop(0)
+        self.tally = Tally()
+        self.tripped_ms: dict[str, float] = {}
+        self.life = Life()
+        self.told = Told()
+        self.granted = False
+        self.watch_ms = math.inf
+        self.behind_ms = -math.inf
+        """When a sample outside the tolerance last gave way unsent."""
+        self.reply: dict[str, Any] | None = None
+        """The answer to a sample that is not yet judged."""
+        self.unsettled_step = -1
+        """Of a command of which its app has heard nothing bad."""
+        # The newest sample.
+        self.is_x = False
+        self.skeleton: Skeleton = []
+        self.leaves: list[Any] = []
+        self.states: States = None
+        self.size_bytes = 0
+        self.reference: list[float] | None = None
+        self.oversize = False
+        # What the app has asked for, and what follows from that and the settings.
+        self.asked: dict[str, Any] = {}
+        self.goal = CONTROL
+        self.periodic = True
+        self.has_tolerance = False
+        self.integers: list[int] = []  # rounded leaves that have only ever been integers
+        self.definition: dict[str, Any] = {}
+        self._fractional: set[int] = set()
+
+    def silent_at_ms(self) -> float:
+        life = self.life
+        if self.goal == EVENT or not self.periodic or (self.goal == MONITOR and life.gaps < _GAPS_TO_KNOW):
+            return math.inf
+        known_ms = max(_SILENT_GAPS * life.longest_gap_ms, _LEAST_SILENCE_MS)
+        return life.heard_ms + (known_ms if life.gaps >= _GAPS_TO_KNOW else max(known_ms, _FIRST_SILENCE_MS))
+
+    def changes_state(self, states: States) -> bool:
+        """Whether a sample of the same shape differs in a state that is not ignored."""
+        if states == self.states:
+            return False
+        parts, all_numbers = self.loop.signal.components, itertools.repeat(NUMBER)
+        pairs = zip(parts, states or all_numbers, self.states or all_numbers, strict=False)
+        return any(new != old and not part.ignored for part, new, old in pairs)
+
+    def set_states(self, states: States) -> None:
+        self.states = states
+        for i, part in enumerate(self.loop.signal.components):
+            part.absent = states is not None and states[i] is not NUMBER
+
+    def set_policy(self, policy: NamedPolicy) -> None:
+        self.policy, self.policy_name, self.policy_error = policy.make(), policy.name, ""
+        self._fit_window()
+
+    def begin_run(self, run: int) -> None:
+        """As if the loop were new, but for its count of frames: the fates of the old run's are still to come."""
+        old = self.loop
+        self.run, self.reference, self.skeleton = run, None, []
+        self.loop = loop = _new_loop(old.window.next_seq + RING)
+        loop.listed, loop.parked, loop.guard = old.listed, old.parked, old.guard
+        loop.replaced, loop.repeats = old.replaced, old.repeats
+        loop.window.delivered, loop.window.lost = old.window.delivered, old.window.lost
+
+    def reshape(self, is_x: bool, skeleton: Skeleton, leaves: list[Any], commands: bool) -> None:
+        """Fit the loop to a sample, to the settings and to what the app has asked for."""
+        loop, settings = self.loop, self.settings
+        if skeleton != self.skeleton or is_x != self.is_x:
+            loop.signal.components, loop.signal.count = [Component() for _ in leaves], len(leaves)
+            loop.signal.has_reference, self.reference, self._fractional = False, None, set()
+        self.is_x, self.skeleton, self.oversize = is_x, skeleton, False
+        aims = settings.aims._replace(**self.asked)
+        self.goal, self.periodic = aims.goal or (CONTROL if is_x else MONITOR), aims.periodic
+        loop.monitor, loop.log_priority = self.goal != CONTROL, math.log(aims.priority)
+        loop.restates = commands or not loop.monitor
+        loop.log_bits = settings.codec.log_bits if is_x else 0
+        self._fit_guard()
+        self._fit_window()
+        self._fit_components(
+            leaves, 0.0 if self.goal == EVENT or loop.log_bits else aims.tolerance, aims.ignore
+        )
+        self.set_states(states_of(leaves))
+        if self.shadow is not None:
+            self.shadow.forget()
+        definition = self._define()
+        if definition != self.definition:
+            self.definition = definition
+            forget_far_end(loop)
+
+    def value(self) -> Any:
+        return build(self.skeleton, self.leaves)
+
+    def _fit_guard(self) -> None:
+        guard, settings = self.loop.guard, self.settings
+        guard.enabled, guard.max_rate_hz = settings.guard, settings.max_rate_hz
+        guard.max_silence = settings.max_silence or (NEVER if self.loop.monitor else DEFAULT_MAX_SILENCE)
+        guard.limit_count = len(settings.limits)
+        guard.low, guard.high = [low for low, _ in settings.limits], [high for _, high in settings.limits]
+
+    def _fit_window(self) -> None:
+        """Only a policy that says yes or no looks back on the loop's frames."""
+        window, self.loop.ranked = self.loop.window, ranks(self.policy)
+        length = 0 if self.loop.ranked else RING
+        if len(window.fate) != length:
+            window.tick, window.fate, window.asked = [_LONG_AGO] * length, [UNKNOWN] * length, [0] * length
+            window.sent_ms, window.rtt_ms = [0.0] * length, [0.0] * length
+
+    def _fit_components(self, leaves: list[Any], tolerance: Any, ignore: Any) -> None:
+        by_field = bool(ignore) or type(tolerance) not in NUMBER_TYPES
+        paths = [path for path, _ in fields(build(self.skeleton, leaves))] if by_field else [""] * len(leaves)
+        names = [ignore] if type(ignore) is str else ignore
+        is_ignored = matcher(f"{name}.*" for name in names) if names else None
+        sizes = tolerances(tolerance, paths)
+        self.has_tolerance, self.integers = any(sizes), []
+        for i, (part, leaf) in enumerate(zip(self.loop.signal.components, leaves, strict=True)):
+            part.tolerance, part.ignored = sizes[i], bool(is_ignored and is_ignored(paths[i]))
+            part.grain, part.per = grid(sizes[i])
+            if type(leaf) is float:
+                self._fractional.add(i)
+            elif type(leaf) is int and part.grain and not self.is_x and i not in self._fractional:
+                part.grain, part.per = max(1.0, part.grain // part.per), 1.0
+                self.integers.append(i)
+
+    def _define(self) -> dict[str, Any]:
+        """The fields of a `Definition`, less those that have their default."""
+        integers = set(self.integers)
+        grids = ((part.grain, part.per, i in integers) for i, part in enumerate(self.loop.signal.components))
+        runs = (
+            [(len(list(run)), *each) for each, run in itertools.groupby(grids)] if self.has_tolerance else []
+        )
+        optional = {"x": self.is_x, "event": self.goal == EVENT, "grids": runs, "log": self.loop.log_bits}
+        optional["form"] = self.skeleton if self.skeleton != [""] else False
+        return {"loop": self.id, "run": self.run} | {key: given for key, given in optional.items() if given}
+
+
+def encode_message(
+    told: Told,
+    definition: dict[str, Any],
+    step: int | None,
+    states: States,
+    numbers: list[float],
+    cause: str | None,
+) -> bytes:
+    """A message as it differs from what has been `told`, which it brings up to date. Without a step, no sample."""
+    head: dict[str, Any] = {}
+    if definition is not told.definition:
+        head["d"], told.definition, told.states = definition, definition, None
+    if step is not None:
+        head["s"] = step
+    if step is not None and states != told.states:
+        all_numbers = itertools.repeat(NUMBER)
+        pairs = enumerate(zip(states or all_numbers, told.states or all_numbers, strict=False))
+        changes = [(i, new) for i, (new, old) in pairs if new != old]
+        head["p"] = [(i, new) for i, new in changes if new is not NUMBER]
+        head["n"] = [i for i, new in changes if new is NUMBER]
+        told.states = states
+    head["c"] = told.cause = cause
+    writer = Writer(doubles=[0.0] * len(numbers))
+    for number in numbers:
+        put_exact(writer, number)
+    given = {key: each for key, each in head.items() if each is not None and each != []}
+    return orjson.dumps(given) + b"\n" + to_bytes(writer)
+
+
+def _new_loop(first_seq: int) -> Loop:
+    window = Window(
+        next_seq=first_seq, confirmed_seq=first_seq - 1, tick=[], fate=[], asked=[], sent_ms=[], rtt_ms=[]
+    )
+    return Loop(
+        guard=Guard(low=[], high=[]), signal=Signal(components=[]), window=window, newer_seq=first_seq
+    )

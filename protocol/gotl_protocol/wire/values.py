@@ -1,0 +1,92 @@
+"""Any JSON value as a skeleton, which crosses the link once, and a flat list of leaves.
+
+A skeleton lists the value's nodes depth first: "" for a leaf, a list of keys for an object, n for an array
+of n nodes, and -n for an array of n leaves.
+"""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+MAX_DEPTH = 32
+MAX_LEAVES = 2**15
+"""More than fit in an app's line."""
+MAX_NAME_BYTES = 200
+MAX_LOOP = 0xFFFF
+
+LoopId = int | str
+Skeleton = list[str | int | list[str]]
+NUMBER_TYPES = frozenset((int, float))
+
+_LEAF_TYPES = frozenset((int, float, bool, str, type(None)))
+
+
+def flatten(value: Any) -> tuple[Skeleton, list[Any]]:
+    """Raises `ValueError` for one that is nested too deeply."""
+    skeleton: Skeleton = []
+    leaves: list[Any] = []
+
+    def walk(node: Any, depth: int) -> None:
+        if type(node) in _LEAF_TYPES:
+            skeleton.append("")
+            leaves.append(node)
+            return
+        if depth == MAX_DEPTH:
+            raise ValueError(f"the value is nested over {MAX_DEPTH} levels deep")
+        if type(node) is dict:
+            skeleton.append(list(node))
+            node = node.values()
+        elif node and _LEAF_TYPES.issuperset(map(type, node)):
+            skeleton.append(-len(node))
+            leaves.extend(node)
+            return
+        else:
+            skeleton.append(len(node))
+        for child in node:
+            walk(child, depth + 1)
+
+    walk(value, 0)
+    return skeleton, leaves
+
+
+def build(skeleton: Skeleton, leaves: Iterable[Any]) -> Any:
+    """The value again. A skeleton that is cut short or too deep raises `ValueError`."""
+    nodes, rest = iter(skeleton), iter(leaves)
+
+    def make(depth: int) -> Any:
+        node = next(nodes, None)
+        if node is None or depth > MAX_DEPTH:
+            raise ValueError("not a skeleton")
+        if isinstance(node, str):
+            return next(rest)
+        if isinstance(node, list):
+            return {key: make(depth + 1) for key in node}
+        return [make(depth + 1) for _ in range(node)] if node >= 0 else [next(rest) for _ in range(-node)]
+
+    return make(0)
+
+
+def leaf_count(skeleton: Skeleton) -> int:
+    return sum(
+        1 if isinstance(node, str) else max(-node, 0) for node in skeleton if not isinstance(node, list)
+    )
+
+
+def fields(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf, in the order of `flatten`, after its dotted path with a dot at the end."""
+    if type(value) in _LEAF_TYPES:
+        yield path, value
+    else:
+        for key, child in value.items() if type(value) is dict else enumerate(value):
+            yield from fields(child, f"{path}{key}.")
+
+
+def is_name(text: Any) -> bool:
+    return type(text) is str and 0 < len(text.encode(errors="replace")) <= MAX_NAME_BYTES
+
+
+def matcher(patterns: Iterable[str]) -> Callable[[str], object]:
+    """True for a name that fits one of the patterns, in which `*` stands for any text."""
+    escaped = (pattern.replace("[", "[[]").replace("?", "[?]") for pattern in patterns)
+    return re.compile("|".join(map(fnmatch.translate, escaped)) or "(?!)").match
