@@ -1,57 +1,88 @@
-"""One app's connection: lines in, lines out, with a bound on both.
+"""One app's connection: lines in, each with the time from which it may have waited, and lines out. Both are bounded.
 
-It uses the socket directly. An asyncio transport would hold a reply back until the callback ends,
-and would hand over thousands of lines at once.
+It uses the socket directly. An asyncio transport would hold a reply back until the callback ends, and would
+not say whether it has emptied the socket.
 """
 
 import asyncio
+import math
+import select
 import socket
 from collections import Counter, deque
-from typing import Protocol
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
 
-import orjson
+from gotl.apps.requests import MAX_LINE_BYTES, Request, has_long_digits, json_line, parse_line
+from gotl.runtime.pulse import UNSEEN_MS, Pulse, clock_ms
 
-MAX_LINE_BYTES = 64 * 2**10
 MAX_UNREAD_BYTES = 2**20
-_READ_BYTES = 32 * 2**10
-_LINES_PER_TURN = 32  # so that a flooding app delays neither another app nor the link
-_RETRY_S = 0.001
+LATE_MS = 100.0
+"""A sample that has waited this long is shed if a newer one of its loop is waiting too."""
+
+_READ_BYTES = 2**16  # a larger buffer is mapped anew for each read
+_READS_PER_TURN = 4
+_MAX_WAITING_LINES = 2**15
+_MAX_WAITING_BYTES = 4 * 2**20
+# A socket holds about this much before the app's next write blocks.
+_FULL_LINES, _FULL_BYTES = 200, 2**17
 
 
-def json_line(value: object) -> bytes:
-    return orjson.dumps(value, None, orjson.OPT_APPEND_NEWLINE)
+class Line(NamedTuple):
+    request: Request
+    size_bytes: int
+    written_ms: float
 
 
 class Handler(Protocol):
-    streams: bool
-    """Whether an app that has finished writing still has something to wait for."""
-
     def on_open(self, connection: "Connection") -> None: ...
 
-    def on_line(self, connection: "Connection", line: bytes) -> bool:
-        """False to be offered the same line again shortly."""
+    def on_lines(self, connection: "Connection") -> None:
+        """Take some of `connection.lines`."""
+
+    def on_ended(self, connection: "Connection") -> None:
+        """The app will write no more."""
 
     def on_drained(self, connection: "Connection") -> None: ...
 
     def on_close(self, connection: "Connection") -> None: ...
 
 
+def loop_of(request: Request) -> Hashable:
+    """Equal for the samples of one loop."""
+    return repr((request.get("to"), request.get("loop"))) if type(request) is dict else None
+
+
 class Connection:
-    def __init__(self, opened: socket.socket, handler: Handler, counts: Counter[str]) -> None:
-        self.lines: deque[bytes] = deque()
+    def __init__(self, opened: socket.socket, handler: Handler, counts: Counter[str], pulse: Pulse) -> None:
+        self.lines: deque[Line] = deque()
+        self.newest: dict[Hashable, Request] = {}
+        """While lines are late, the last sample of each loop among them."""
         self.unsent = bytearray()
-        self.has_spoken = self.has_sampled = self.closed = False
+        self.has_spoken = self.closed = False
+        self.listens = False
+        """Whether an app that has finished writing still has something to wait for."""
         self._socket = opened
         self._handler = handler
         self._counts = counts
+        self._pulse = pulse
         self._loop = asyncio.get_running_loop()
         self._partial = b""
-        self._skipping = self._ended = self._deaf = False
-        self._unwritten = 0
+        self._skipping = self._ended = self._deaf = self._serving = self._told_end = False
+        self._unwritten = self._waiting_bytes = 0
+        self._emptied_ms = pulse.polled_ms
+        self._kept_up = True  # the socket was empty after the last read, and is being watched
+        self._blocked = (-math.inf, -math.inf)  # since when the app may have been held up, and until when
         self._reading = True
-        self._loop.add_reader(opened.fileno(), self._read)
+        self._loop.add_reader(opened.fileno(), self.read)
 
-    def write(self, data: bytes) -> None:
+    @property
+    def behind_ms(self) -> float:
+        """Every line written before this has been taken."""
+        if self.lines:
+            return self.lines[0].written_ms - UNSEEN_MS
+        return math.inf if self._kept_up or self._ended else self._emptied_ms
+
+    def write(self, data: bytes, lines: int = 1) -> None:
         if self._deaf:
             return
         if not self.unsent:
@@ -61,26 +92,29 @@ class Connection:
                 self._loop.add_writer(self._socket.fileno(), self._flush)
         elif self._unwritten or len(self.unsent) > MAX_UNREAD_BYTES:
             # An app that never reads its replies keeps its loop running.
-            self._unwritten += 1
-            self._counts["replies_dropped"] += 1
+            self._unwritten += lines
+            self._counts["replies_dropped"] += lines
         else:
             self.unsent += data
 
-    def refuse(self, why: str) -> None:
-        self._counts["bad_lines"] += 1
-        self.write(json_line({"error": why}))
+    def stop_reading(self) -> None:
+        self.lines.clear()
+        self._watch(False)
+        self._ended = self.listens = True
 
-    def has_unread(self) -> bool:
-        try:
-            return bool(self.lines or self._socket.recv(1, socket.MSG_PEEK))
-        except OSError:
-            return False
+    def has_left(self) -> bool:
+        if self._ended or self.closed:
+            return True
+        poller = select.poll()
+        poller.register(self._socket, select.POLLRDHUP)
+        return bool(poller.poll(0))
 
     def check(self) -> None:
         """Close if the app has gone. Once it has finished writing, only a write can tell."""
         if self._ended and not self.lines and not self.closed:
+            self._end()
             self._send(b"")
-            if self._deaf or not (self._handler.streams or self.unsent):
+            if self._deaf or not (self.listens or self.unsent):
                 self.close()
 
     def close(self) -> None:
@@ -90,58 +124,105 @@ class Connection:
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
+            self._end()
             self._handler.on_close(self)
 
-    def _read(self) -> None:
-        try:
-            data = self._socket.recv(_READ_BYTES)
-        except BlockingIOError:
+    def read(self) -> None:
+        if self.closed or not self._reading:
             return
-        except OSError:
-            data = b""
-        if not data:
-            self._ended = True
-            data = b"\n" if self._partial else b""
-        elif self._skipping:
+        since_ms = max(self._emptied_ms, self._pulse.polled_ms) if self._kept_up else self._emptied_ms
+        began_ms = clock_ms()
+        data = self._receive()
+        now_ms = clock_ms()
+        self._emptied_ms = began_ms if self._kept_up else since_ms
+        lines = self._split(data)
+        was_full = now_ms - since_ms > LATE_MS and (len(lines) >= _FULL_LINES or len(data) >= _FULL_BYTES)
+        # A write that blocked on the full socket comes next, and is as old as the rest.
+        blocked_ms, until_ms = self._blocked
+        self._blocked = (since_ms, math.inf) if was_full else (-math.inf, -math.inf)
+        written_ms = min(now_ms, (blocked_ms if now_ms < until_ms else since_ms) + UNSEEN_MS)
+        long_digits = has_long_digits(b"".join(lines[:1]) + data)
+        new = [Line(parse_line(line, long_digits), len(line), written_ms) for line in lines]
+        if self.lines or now_ms - written_ms > LATE_MS:
+            self.newest |= {loop_of(line.request): line.request for line in new}
+        self.lines += new
+        self._waiting_bytes += len(data)
+        if not self._serving:
+            self._serve()
+        elif self._ended or self._is_swamped(now_ms):
+            self._watch(False)
+
+    def _receive(self) -> bytes:
+        data, self._kept_up = b"", False
+        for _ in range(_READS_PER_TURN):
+            try:
+                more = self._socket.recv(_READ_BYTES)
+                self._ended = not more
+            except BlockingIOError:
+                more = b""
+            except OSError:
+                more, self._ended = b"", True
+            data += more
+            if len(more) < _READ_BYTES:
+                self._kept_up = True
+                break
+        return data
+
+    def _split(self, data: bytes) -> list[bytes]:
+        if self._skipping:
             _, newline, data = data.partition(b"\n")
             self._skipping = not newline
         *lines, self._partial = (self._partial + data).split(b"\n")
-        if len(self._partial) > MAX_LINE_BYTES:
+        if len(self._partial) > MAX_LINE_BYTES or (self._ended and self._partial):
             lines.append(self._partial)
             self._partial, self._skipping = b"", True
-        self.lines += lines
-        self._serve()
+        return lines
 
     def _serve(self) -> None:
-        lines, on_line, wait_s = self.lines, self._handler.on_line, 0.0
-        try:
-            for _ in range(_LINES_PER_TURN):
-                if not lines:
-                    break
-                self.has_spoken = True
-                line = lines.popleft()
-                if len(line) > MAX_LINE_BYTES:
-                    self.refuse(f"the line is over the limit of {MAX_LINE_BYTES} bytes")
-                elif not on_line(self, line):
-                    lines.appendleft(line)
-                    wait_s = _RETRY_S
-                    break
-        finally:
-            if lines or self._ended or not self._reading:
-                self._continue(wait_s)
-
-    def _continue(self, wait_s: float) -> None:
+        self._serving = False
         if self.closed:
             return
-        reading = not self.lines and not self._ended
+        try:
+            if self.lines:
+                self.has_spoken = True
+                self._handler.on_lines(self)
+        finally:
+            self._continue()
+
+    def _continue(self) -> None:
+        if self.closed:
+            return
+        if self.lines:
+            self._serving = True
+            self._loop.call_soon(self._serve)
+            self._watch(self._reading and not (self._ended or self._is_swamped(clock_ms())))
+            return
+        self._waiting_bytes = 0
+        if self.newest:
+            self.newest = {}
+        if self._blocked[1] == math.inf:
+            self._blocked = self._blocked[0], clock_ms() + UNSEEN_MS
+        self._watch(not self._ended)
+        self.check()
+
+    def _is_swamped(self, now_ms: float) -> bool:
+        """Then no more is read until these are done, or the newest would never get its turn."""
+        late = bool(self.lines) and now_ms - self.lines[0].written_ms > LATE_MS and self._kept_up
+        return late or len(self.lines) > _MAX_WAITING_LINES or self._waiting_bytes > _MAX_WAITING_BYTES
+
+    def _watch(self, reading: bool) -> None:
         if reading and not self._reading:
-            self._loop.add_reader(self._socket.fileno(), self._read)
+            self._loop.add_reader(self._socket.fileno(), self.read)
+            self._loop.call_soon(self.read)  # an empty socket says nothing, but ends the doubt
         elif self._reading and not reading:
             self._loop.remove_reader(self._socket.fileno())
+            self._kept_up = False
         self._reading = reading
-        if self.lines:
-            self._loop.call_later(wait_s, self._serve)
-        self.check()
+
+    def _end(self) -> None:
+        if not self._told_end:
+            self._told_end = True
+            self._handler.on_ended(self)
 
     def _send(self, data: bytes | bytearray) -> int:
         try:

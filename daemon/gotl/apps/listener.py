@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gotl.apps.connection import Connection, Handler, json_line
+from gotl.apps.connection import LATE_MS, Connection, Handler
+from gotl.apps.requests import json_line
+from gotl.runtime.pulse import Pulse, clock_ms
 from gotl_protocol.errors import GotlError
 
 _BACKLOG = 1024
-_ACCEPTS_PER_TURN = 16
 _SPARE_DESCRIPTORS = 128
 _OUT_OF_DESCRIPTORS_S = 0.1
 
@@ -59,11 +60,12 @@ def claim(path: Path) -> Iterator[None]:
 
 
 class AppSocket:
-    def __init__(self, path: Path, handler: Handler, max_apps: int) -> None:
-        self.counts = Counter(dict.fromkeys(("bad_lines", "replies_dropped", "turned_away"), 0))
+    def __init__(self, path: Path, handler: Handler, pulse: Pulse, max_apps: int) -> None:
+        self.counts = Counter(dict.fromkeys(("bad_lines", "replies_dropped", "turned_away", "lines_shed"), 0))
         self.connections: dict[Connection, None] = {}  # oldest first; the handler removes closed ones
         self._path = path
         self._handler = handler
+        self._pulse = pulse
         self._max_apps = max_apps
 
     def open(self, group: str | None) -> None:
@@ -97,10 +99,17 @@ class AppSocket:
         for connection in list(self.connections):
             connection.check()
 
+    def stop_reading(self) -> None:
+        """Take no more apps and no more lines. What is written to them still goes out."""
+        if self._socket.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._socket.fileno())
+            self._socket.close()
+            self._path.unlink(missing_ok=True)
+        for connection in self.connections:
+            connection.stop_reading()
+
     def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._socket.fileno())
-        self._socket.close()
-        self._path.unlink(missing_ok=True)
+        self.stop_reading()
         for connection in list(self.connections):
             connection.close()
 
@@ -109,7 +118,11 @@ class AppSocket:
             asyncio.get_running_loop().add_reader(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        if clock_ms() - self._pulse.polled_ms > LATE_MS:
+            # An app that gave up on the stalled daemon has older lines in its last connection than in its next.
+            for connection in list(self.connections):
+                connection.read()
+        for _ in range(_BACKLOG):
             try:
                 opened, _ = self._socket.accept()
             except BlockingIOError:
@@ -120,11 +133,12 @@ class AppSocket:
                 loop.call_later(_OUT_OF_DESCRIPTORS_S, self._listen)
                 return
             opened.setblocking(False)
-            connection = Connection(opened, self._handler, self.counts)
+            connection = Connection(opened, self._handler, self.counts, self._pulse)
             self.connections[connection] = None
             self._handler.on_open(connection)
             if len(self.connections) > self._max_apps:
                 self._turn_one_away(connection)
+            connection.read()
 
     def _turn_one_away(self, newcomer: Connection) -> None:
         # The youngest silent one goes: a heap of idle connections then locks out neither a newcomer

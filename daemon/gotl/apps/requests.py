@@ -1,51 +1,66 @@
-"""Checks on the lines that apps write. The messages go back to the app."""
+"""The lines that apps write, as JSON. The messages of errors go back to the app."""
 
-from typing import Any
+import json
+import re
+from typing import Any, NoReturn
 
 import orjson
 
-from gotl_protocol.wire.frames import MAX_LOOP
+from gotl_protocol.session.samples import SampleError
+
+MAX_LINE_BYTES = 64 * 2**10
+
+Request = dict[str, Any] | SampleError
+"""A line, or what is wrong with it."""
+
+_LONG_DIGITS = re.compile(rb"(?<![\d.])\d{19}")
 
 
-class BadLine(ValueError):
-    pass
-
-
-def parse_object(line: bytes) -> dict[str, Any]:
+def parse_line(line: bytes, has_long_digits: bool) -> Request:
+    if len(line) > MAX_LINE_BYTES:
+        return SampleError(f"the line is over the limit of {MAX_LINE_BYTES} bytes")
     try:
-        request = orjson.loads(line)
-    except orjson.JSONDecodeError as error:
-        # The parser takes only finite numbers, so no later check is needed.
-        lowered = line.lower()
-        if b"nan" in lowered or b"inf" in lowered or "infinity" in error.msg:
-            raise BadLine("numbers must be finite") from None
-        raise BadLine(f"the line is not JSON: {error.msg}") from None
-    if type(request) is not dict:
-        raise BadLine("the line must be a JSON object")
-    return request
+        try:
+            request = orjson.loads(line)
+            if has_long_digits and _LONG_DIGITS.search(line):
+                json.loads(line, parse_int=_integer)  # orjson would make a float of one that is too long
+        except orjson.JSONDecodeError as error:
+            if b"NaN" not in line and b"Infinity" not in line and "infinity" not in error.msg:
+                raise
+            # Through orjson after all, which refuses what the link could not carry.
+            request = orjson.loads(orjson.dumps(json.loads(line, **_STRICTLY)))
+    except SampleError as error:
+        return error
+    except (ValueError, TypeError, RecursionError) as error:
+        return SampleError(f"the line is not JSON: {getattr(error, 'msg', error)}")
+    return request if type(request) is dict else SampleError("the line must be a JSON object")
 
 
-def numbers(value: Any, name: str) -> list[float]:
-    values = value if type(value) is list else [value]
-    for each in values:
-        if type(each) is not float:
-            break
-    else:
-        if values:
-            return values
-    if values and all(type(each) in (int, float) for each in values):
-        return [float(each) for each in values]
-    raise BadLine(f"{name} must be a finite number or a list of them")
+def has_long_digits(data: bytes) -> bool:
+    """One look at many lines spares each of them its own."""
+    return _LONG_DIGITS.search(data) is not None
 
 
-def whole(value: Any, name: str, most: int) -> int:
-    if (type(value) is int or (type(value) is float and value.is_integer())) and 0 <= value <= most:
-        return int(value)
-    raise BadLine(f"{name} must be a whole number from 0 to {most}")
+def json_line(value: object) -> bytes:
+    return orjson.dumps(value, None, orjson.OPT_APPEND_NEWLINE)
 
 
-def loop_ids(value: Any) -> frozenset[int] | None:
-    """None stands for every loop."""
-    if value is None:
-        return None
-    return frozenset(whole(each, "a loop", MAX_LOOP) for each in (value if type(value) is list else [value]))
+def _integer(text: str) -> int:
+    if len(text) > 20 or not -(2**63) <= int(text) < 2**64:
+        raise SampleError(f"the integer {text:.30} does not fit in 64 bits; send it as a string")
+    return int(text)
+
+
+def _float(text: str) -> float:
+    return number if abs(number := float(text)) < float("inf") else _infinite()
+
+
+def _infinite() -> NoReturn:
+    raise SampleError("numbers must be finite; write null for a missing one")
+
+
+_STRICTLY: dict[str, Any] = {
+    "parse_int": _integer,
+    "parse_float": _float,
+    "parse_constant": lambda name: None if name == "NaN" else _infinite(),
+}

@@ -1,33 +1,70 @@
-"""The receiver's apps. Each gets the loops that it asked for, and a slow one costs the others nothing."""
+"""The apps that listen. Each gets the loops that it asked for, and a slow one costs the others nothing."""
 
 import asyncio
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import Any
 
-from gotl.apps.connection import Connection, json_line
+from gotl.apps.connection import Connection
+from gotl.apps.requests import json_line
+from gotl.runtime.pulse import clock_ms
 from gotl_protocol.records.trace import Arrival
+from gotl_protocol.session.events import Change, LoopKey, named
+from gotl_protocol.session.samples import SampleError, loop_id
+from gotl_protocol.session.slots import NEVER_HEARD, Slots
+from gotl_protocol.wire.messages import MAX_LOOPS, MAX_PATTERNS
+from gotl_protocol.wire.values import LoopId, is_name, matcher
 
 MAX_BACKLOG = 20_000
+MAX_KEPT_EVENTS = 2**14
+PULSE_MS = 200.0
+
 _BACKLOG_MS = 1000.0
 _GREETING_S = 0.02  # time to say which loops, before the last values of all are sent
 _UNHEARD_S = 1.0
-_LINES_PER_WRITE = 256
+_LINES_PER_WRITE = 1024
 
-Event = tuple[int, bool]  # a loop, and whether it is live
+Item = Arrival | Change
 
 
-def sample_line(arrival: Arrival, now_ms: float) -> bytes:
-    return json_line(
-        {
-            "loop": arrival.loop,
-            "run": arrival.run,
-            "step": arrival.step,
-            "x": arrival.x,
-            "age_ms": int((arrival.age_ms + now_ms - arrival.time_ms) * 100) / 100,
-            "time_ms": int(now_ms * 100) / 100,
-        }
-    )
+def sample_line(arrival: Arrival, max_age_ms: float, now_ms: float) -> bytes:
+    """Empty for a command that has grown too old."""
+    age_ms = arrival.age_ms + now_ms - arrival.time_ms
+    if age_ms > max_age_ms:
+        return b""
+    line: dict[str, Any] = {"loop": arrival.loop, "run": arrival.run, "step": arrival.step}
+    if arrival.gateway is not None:
+        line["from"] = arrival.gateway
+    if arrival.x is None:
+        line["value"] = arrival.value
+    else:
+        line["x"] = arrival.x
+    line["age_ms"], line["time_ms"] = int(age_ms * 100) / 100, int(now_ms * 100) / 100
+    if arrival.is_event:
+        line["goal"] = "event"
+    if max_age_ms < math.inf:
+        line["max_age_ms"] = max_age_ms
+    return json_line(line)
+
+
+class Wish:
+    """The loops that a `subscribe` names."""
+
+    def __init__(self, loops: Any = None, gateways: Any = None) -> None:
+        """Raises `SampleError`."""
+        given = [] if loops is None else list(map(loop_id, _as_list(loops, MAX_LOOPS)))
+        patterns = _as_list([each for each in given if type(each) is str and "*" in each], MAX_PATTERNS)
+        names = ["*"] if gateways is None else _as_list(gateways, MAX_PATTERNS)
+        if not all(map(is_name, names)):
+            raise SampleError("from must be a gateway's name, a pattern, or a list of them")
+        self.exact: set[LoopId] = set(given).difference(patterns)
+        self._all, self._fits, self._is_from = loops is None, matcher(patterns), matcher(names)
+
+    def __call__(self, key: LoopKey) -> bool:
+        gateway, loop = key
+        wanted = self._all or loop in self.exact or bool(self._fits(str(loop)))
+        return wanted and (gateway is None or bool(self._is_from(gateway)))
 
 
 class Subscriber:
@@ -35,168 +72,212 @@ class Subscriber:
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.loops: frozenset[int] | None = None
-        self.greeted = self.parked = False
+        self.wants: Callable[[LoopKey], bool] = lambda key: False
+        self.greeted = self.parked = self.pulsed = self.owed_pulse = False
         self.timer: asyncio.TimerHandle | None = None
-        self.backlog: deque[Arrival | Event] = deque()
-        self.written: dict[int, Arrival] = {}
-        self._queued_ms: deque[float] = deque()
-        self._told_stale: set[int] = set()
+        self.backlog: deque[Item] = deque()
+        self.backlog_ms = 0.0  # since when it has had one, or has not worked off what it had a second ago
+        self.backlog_left = 0
+        self.events_dropped = 0
+        self.written: dict[LoopKey, Arrival] = {}
+        self.stale: dict[LoopKey, str] = {}
 
-    def queue(self, item: Arrival | Event, now_ms: float) -> None:
-        self.backlog.append(item)
-        self._queued_ms.append(now_ms)
-
-    def is_behind(self, known_loops: int, now_ms: float) -> bool:
-        # A greeting has a sample and an event for each loop.
-        too_long = len(self.backlog) > MAX_BACKLOG + 2 * known_loops
-        return too_long or (bool(self.backlog) and now_ms - self._queued_ms[0] > _BACKLOG_MS)
-
-    def forget(self) -> int:
-        """Drop the backlog, and return how many samples it had."""
-        samples = sum(isinstance(item, Arrival) for item in self.backlog)
-        self.backlog.clear()
-        self._queued_ms.clear()
-        return samples
-
-    def flush(self, now_ms: float) -> None:
-        while self.backlog and self.greeted and not self.connection.unsent:
-            lines = []
-            for _ in range(min(len(self.backlog), _LINES_PER_WRITE)):
-                self._queued_ms.popleft()
-                lines.append(self._line(self.backlog.popleft(), now_ms))
-            self.connection.write(b"".join(lines))
-
-    def _line(self, item: Arrival | Event, now_ms: float) -> bytes:
-        loop = item.loop if isinstance(item, Arrival) else item[0]
-        if self.loops is not None and loop not in self.loops:
+    def line(self, item: Item, max_age_ms: float, now_ms: float) -> bytes:
+        if isinstance(item, Change):
+            return self._tell(item) if self.wants(item.key) else b""
+        key = item.gateway, item.loop
+        if self.written.get(key) is item or not self.wants(key):
             return b""
-        if not isinstance(item, Arrival):
-            return self._tell(loop, item[1])
-        if self.written.get(loop) is item:
-            return b""
-        self.written[loop] = item
-        # If it missed the `live` before this sample, it would also be denied the `stale` after it.
-        return self._tell(loop, True) + sample_line(item, now_ms)
+        self.written[key] = item
+        return sample_line(item, max_age_ms, now_ms)
 
-    def _tell(self, loop: int, live: bool) -> bytes:
-        if live != (loop in self._told_stale):
+    def _tell(self, change: Change) -> bytes:
+        if self.stale.get(change.key) == change.cause:
             return b""
-        self._told_stale ^= {loop}
-        return json_line({"loop": loop, "event": "live" if live else "stale"})
+        if change.cause is None:
+            del self.stale[change.key]
+            return json_line(named(change.key) | {"event": "live"})
+        self.stale[change.key] = change.cause
+        return json_line(named(change.key) | {"event": "stale", "cause": change.cause})
 
 
 class Subscribers:
-    """One that falls far behind is parked: it costs a sample nothing, and is greeted anew once it reads."""
+    """One that falls far behind is parked: only events are kept for it, and it is greeted anew once it reads."""
 
-    def __init__(self, counts: Counter[str], clock_ms: Callable[[], float]) -> None:
-        counts["samples_skipped"] = 0
+    def __init__(self, counts: Counter[str], slots: Slots) -> None:
+        self.max_age_ms = math.inf
+        counts["samples_skipped"] = counts["events_dropped"] = 0
         self._counts = counts
-        self._clock_ms = clock_ms
+        self._slots = slots
         self._of: dict[Connection, Subscriber] = {}
-        # By loop, with None for those that take every loop.
-        self._listed: dict[int | None, list[Subscriber]] = {}
-        self._parked: Counter[int | None] = Counter()
-        self._last: dict[int, Arrival] = {}
-        self._live: dict[int, bool] = {}
+        self._routes: dict[LoopKey, list[Subscriber]] = {}
+        self._touched: dict[Subscriber, None] = {}
+        self._untaken: deque[Arrival] = deque()
+        self._pulsed_ms = -math.inf
 
     def add(self, connection: Connection) -> None:
+        """It gets every loop, unless it says otherwise at once."""
         subscriber = self._of[connection] = Subscriber(connection)
-        self._enrol(subscriber, frozenset())
+        connection.listens = True
+        self._enrol(subscriber, Wish())
         subscriber.timer = asyncio.get_running_loop().call_later(_GREETING_S, self._greet, subscriber)
 
     def remove(self, connection: Connection) -> None:
-        self._withdraw(self._of.pop(connection))
+        if (subscriber := self._of.pop(connection, None)) is not None:
+            self._routes.clear()
+            self._touched.pop(subscriber, None)
+            if subscriber.timer is not None:
+                subscriber.timer.cancel()
+            self._give_back(subscriber, lambda key: False)
 
-    def subscribe(self, connection: Connection, loops: frozenset[int] | None) -> None:
-        subscriber = self._of[connection]
-        had = frozenset() if subscriber.parked else subscriber.loops
-        self._withdraw(subscriber)
-        subscriber.loops = loops
-        self._enrol(subscriber, had)
-        if loops:
+    def subscribe(self, connection: Connection, request: dict[str, Any]) -> None:
+        wish = Wish(request["subscribe"], request.get("from"))
+        subscriber = self._of.get(connection) or self._of.setdefault(connection, Subscriber(connection))
+        connection.listens = connection.listens or request["subscribe"] != []
+        subscriber.pulsed = subscriber.owed_pulse = bool(request.get("pulse"))
+        if subscriber.timer is not None:
+            subscriber.timer.cancel()
+        self._give_back(subscriber, wish)
+        self._enrol(subscriber, wish)
+        if wish.exact:
             subscriber.timer = asyncio.get_running_loop().call_later(
-                _UNHEARD_S, self._tell_unheard, subscriber
+                _UNHEARD_S, self._tell_unheard, subscriber, wish
             )
         self._greet(subscriber)
 
-    def flush(self, connection: Connection) -> None:
-        subscriber, now_ms = self._of[connection], self._clock_ms()
-        self._park_if_behind(subscriber, now_ms)
-        if not subscriber.parked:
-            subscriber.flush(now_ms)
-        elif not connection.unsent:
-            self.subscribe(connection, subscriber.loops)
-
-    def deliver(self, arrival: Arrival) -> None:
-        loop, listed = arrival.loop, self._listed
-        self._last[loop] = arrival
-        if self._parked:
-            self._counts["samples_skipped"] += self._parked[loop] + self._parked[None]
-        line = b""
-        for subscriber in (*listed.get(loop, ()), *listed.get(None, ())):
-            if subscriber.backlog or subscriber.connection.unsent or not subscriber.greeted:
-                subscriber.queue(arrival, arrival.time_ms)
-                self._park_if_behind(subscriber, arrival.time_ms)
+    def take(self, item: Item) -> None:
+        """Call `flush` after the last of those that came together."""
+        key = item.key if isinstance(item, Change) else (item.gateway, item.loop)
+        listeners = self._routes.get(key)
+        if listeners is None:
+            listeners = self._routes[key] = [each for each in self._of.values() if each.wants(key)]
+        is_event = isinstance(item, Arrival) and item.is_event
+        for subscriber in listeners:
+            if is_event or not subscriber.parked:
+                subscriber.backlog.append(item)
+                self._touched[subscriber] = None
             else:
-                line = line or sample_line(arrival, arrival.time_ms)
-                subscriber.connection.write(line)
-                subscriber.written[loop] = arrival
+                self._counts["samples_skipped"] += isinstance(item, Arrival)
+        if is_event and not listeners:
+            assert isinstance(item, Arrival)
+            self._keep(item)
 
-    def announce(self, loop: int, live: bool) -> None:
-        self._live[loop] = live
-        now_ms = self._clock_ms()
-        for subscriber in (*self._listed.get(loop, ()), *self._listed.get(None, ())):
-            subscriber.queue((loop, live), now_ms)
-            self.flush(subscriber.connection)
+    def flush(self) -> None:
+        if self._touched:
+            touched, self._touched, now_ms = self._touched, {}, clock_ms()
+            for subscriber in touched:
+                self._write(subscriber, now_ms)
 
-    def _enrol(self, subscriber: Subscriber, had: frozenset[int] | None) -> None:
-        """List it, and queue the state of the loops that are new to it."""
-        for key in _keys(subscriber):
-            self._listed.setdefault(key, []).append(subscriber)
-        if had is None:
+    def on_drained(self, connection: Connection) -> None:
+        if subscriber := self._of.get(connection):
+            self._write(subscriber, clock_ms())
+
+    def review(self, now_ms: float) -> None:
+        if now_ms - self._pulsed_ms < PULSE_MS:
             return
-        known = self._live.keys() if subscriber.loops is None else self._live.keys() & subscriber.loops
-        now_ms, written = self._clock_ms(), subscriber.written
+        self._pulsed_ms = now_ms
+        slots = self._slots
+        if len(self._routes) > 2 * len(slots):
+            self._routes.clear()
+        for subscriber in self._of.values():
+            if len(subscriber.written) > 2 * len(slots):  # loops come and go
+                subscriber.written = {key: last for key, last in subscriber.written.items() if key in slots}
+                subscriber.stale = {key: cause for key, cause in subscriber.stale.items() if key in slots}
+            subscriber.owed_pulse = subscriber.pulsed
+            if subscriber.pulsed or subscriber.backlog:
+                self._write(subscriber, now_ms)
+
+    def _write(self, subscriber: Subscriber, now_ms: float) -> None:
+        connection, backlog = subscriber.connection, subscriber.backlog
+        if subscriber.backlog_left > 0 and now_ms - subscriber.backlog_ms > _BACKLOG_MS:
+            self._park(subscriber)
+        while subscriber.greeted and not connection.unsent:
+            if subscriber.events_dropped:
+                text = f"{subscriber.events_dropped} events were dropped, because none was being read"
+                connection.write(json_line({"error": text, "loop": None}))
+                subscriber.events_dropped = 0
+            elif backlog:
+                count = min(len(backlog), _LINES_PER_WRITE)
+                subscriber.backlog_left -= count
+                lines = [subscriber.line(backlog.popleft(), self.max_age_ms, now_ms) for _ in range(count)]
+                connection.write(b"".join(lines))
+            elif subscriber.parked:
+                subscriber.parked, subscriber.owed_pulse = False, subscriber.pulsed
+                self._queue_states(subscriber, lambda key: False)
+            else:
+                if subscriber.owed_pulse:
+                    connection.write(json_line({"pulse": int(now_ms * 100) / 100}))
+                subscriber.owed_pulse, subscriber.backlog_left = False, 0
+                return
+        # A greeting has a sample and a change for each loop.
+        if len(backlog) > MAX_BACKLOG + 2 * len(self._slots):
+            self._park(subscriber)
+        if subscriber.backlog_left <= 0:
+            subscriber.backlog_ms, subscriber.backlog_left = now_ms, len(backlog)
+
+    def _park(self, subscriber: Subscriber) -> None:
+        samples = [item for item in subscriber.backlog if isinstance(item, Arrival)]
+        events = [sample for sample in samples if sample.is_event]
+        dropped = max(0, len(events) - MAX_KEPT_EVENTS)
+        self._counts["samples_skipped"] += len(samples) - len(events)
+        self._counts["events_dropped"] += dropped
+        subscriber.events_dropped += dropped
+        subscriber.backlog.clear()
+        subscriber.backlog += events[dropped:]
+        subscriber.parked, subscriber.backlog_left = True, 0
+
+    def _enrol(self, subscriber: Subscriber, wish: Wish) -> None:
+        had, subscriber.wants = subscriber.wants, wish
+        self._routes.clear()
+        if not subscriber.parked:
+            self._queue_states(subscriber, had)
+
+    def _queue_states(self, subscriber: Subscriber, had: Callable[[LoopKey], bool]) -> None:
+        wants, written = subscriber.wants, subscriber.written
+        slots = [slot for key, slot in self._slots.items() if wants(key) and not had(key) and slot.known]
         # The longest neglected first, or one that is parked again and again would never get the last loops.
-        for loop in sorted(known - had, key=lambda n: (written[n].time_ms if n in written else -math.inf, n)):
-            if loop in self._last:
-                subscriber.queue(self._last[loop], now_ms)
-            subscriber.queue((loop, self._live[loop]), now_ms)
-
-    def _withdraw(self, subscriber: Subscriber) -> None:
-        if subscriber.timer is not None:
-            subscriber.timer.cancel()
-        if subscriber.parked:
-            subscriber.parked = False
-            self._parked -= Counter(_keys(subscriber))
-        else:
-            self._unlist(subscriber)
-
-    def _unlist(self, subscriber: Subscriber) -> None:
-        for key in _keys(subscriber):
-            self._listed[key].remove(subscriber)
-            if not self._listed[key]:
-                del self._listed[key]
-
-    def _park_if_behind(self, subscriber: Subscriber, now_ms: float) -> None:
-        if not subscriber.parked and subscriber.is_behind(len(self._live), now_ms):
-            self._unlist(subscriber)
-            subscriber.parked = True
-            self._parked.update(_keys(subscriber))
-            self._counts["samples_skipped"] += subscriber.forget()
+        for slot in sorted(
+            slots, key=lambda slot: written[slot.key].time_ms if slot.key in written else -math.inf
+        ):
+            if slot.cause is None:
+                subscriber.backlog.append(Change(slot.key, None))
+            if slot.last is not None and not slot.last.is_event:
+                subscriber.backlog.append(slot.last)
+            subscriber.backlog.append(Change(slot.key, slot.cause))
 
     def _greet(self, subscriber: Subscriber) -> None:
         subscriber.greeted = True
-        self.flush(subscriber.connection)
+        untaken, self._untaken = self._untaken, deque()
+        taken = [event for event in untaken if subscriber.wants((event.gateway, event.loop))]
+        self._untaken += (event for event in untaken if not subscriber.wants((event.gateway, event.loop)))
+        subscriber.backlog.extendleft(reversed(taken))
+        self._write(subscriber, clock_ms())
 
-    def _tell_unheard(self, subscriber: Subscriber) -> None:
+    def _give_back(self, subscriber: Subscriber, wants: Callable[[LoopKey], bool]) -> None:
+        """Keep the events that were meant for it alone, and that it will not read after all."""
+        for item in subscriber.backlog:
+            if isinstance(item, Arrival) and item.is_event and not wants(key := (item.gateway, item.loop)):
+                others = (each for each in self._of.values() if each is not subscriber)
+                if not any(each.wants(key) for each in others):
+                    self._keep(item)
+
+    def _keep(self, event: Arrival) -> None:
+        self._untaken.append(event)
+        if len(self._untaken) > MAX_KEPT_EVENTS:
+            self._untaken.popleft()
+            self._counts["events_dropped"] += 1
+
+    def _tell_unheard(self, subscriber: Subscriber, wish: Wish) -> None:
         """A controller must also fail safe for a sensor that was dead before this daemon started."""
-        now_ms = self._clock_ms()
-        for loop in sorted((subscriber.loops or frozenset()) - self._live.keys()):
-            subscriber.queue((loop, False), now_ms)
-        self.flush(subscriber.connection)
+        heard = {loop for (_, loop), slot in self._slots.items() if slot.known and wish(slot.key)}
+        subscriber.backlog += (
+            Change((None, loop), NEVER_HEARD) for loop in sorted(wish.exact - heard, key=str)
+        )
+        self._write(subscriber, clock_ms())
 
 
-def _keys(subscriber: Subscriber) -> Iterable[int | None]:
-    return (None,) if subscriber.loops is None else subscriber.loops
+def _as_list(given: Any, most: int) -> list[Any]:
+    items = given if type(given) is list else [given]
+    if len(items) > most:
+        raise SampleError(f"a subscription has at most {MAX_LOOPS:,} loops and {MAX_PATTERNS} patterns")
+    return items

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 File = Annotated[Path | None, typer.Argument(help="The daemon's TOML file.")]
 SameAsFile = Annotated[Path | None, typer.Option(help="The same as FILE.")]
 Role = Annotated[
-    Literal["sensor", "receiver"] | None, typer.Option(help="Default: sensor if a loop is named.")
+    Literal["sensor", "receiver"] | None, typer.Option(help="Default: sensor if a key is one of a sensor's.")
 ]
 
 
@@ -57,12 +57,13 @@ def check(
 def read_settings(
     path: Path | None, role: str | None, flags: dict[str, Any]
 ) -> "SensorConfig | ReceiverConfig":
-    from gotl.runtime.config import LoopConfig, ReceiverConfig, SensorConfig, load_config
+    from gotl.runtime.config import ReceiverConfig, SensorConfig, load_config
     from gotl.runtime.tomlfile import fold_key, read_toml
 
     keys = set(map(fold_key, read_toml(path))) if path else set()
     if role == "sensor" or (
-        role is None and (flags["loop"] or keys & {"loop", "loops", *LoopConfig.model_fields})
+        role is None
+        and (flags["loop"] or keys & (SensorConfig.model_fields.keys() - ReceiverConfig.model_fields.keys()))
     ):
         return load_config(SensorConfig, path, flags)
     return load_config(ReceiverConfig, path, flags)
@@ -87,7 +88,7 @@ def check_files(settings: "SensorConfig | ReceiverConfig") -> None:
 
 def _toml(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_toml, value)) + "]"
     return repr(value) if isinstance(value, float) else json.dumps(value, default=str, ensure_ascii=False)

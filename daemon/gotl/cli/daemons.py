@@ -1,28 +1,33 @@
 """`gotl sensor` and `gotl receiver`. An option that is not given is None, so that the config file applies."""
 
 import signal
-import sys
+from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+from gotl_protocol.errors import settings_errors
 
 if TYPE_CHECKING:
     from gotl.receiver.service import ReceiverService
     from gotl.sensor.service import SensorService
 
-# pydantic's search for plugins costs 1.6 MB, and its own switch for that leaves the imports in.
-# This is not in `_run`, because typer uses pydantic on the options before that.
-sys.modules.setdefault("pydantic.plugin._loader", cast(Any, SimpleNamespace(get_plugins=tuple)))
-
 ConfigFile = Annotated[Path | None, Option(help="TOML file with any of these options as keys; flags win.")]
 Loops = Annotated[
-    list[str] | None, Option(metavar="ID", help="Loop id, 0 to 65535. Repeat for several loops.")
+    list[str] | None,
+    Option(metavar="ID", help="A numbered loop, 0 to 65535; repeatable. Named loops need no flag."),
 ]
 Socket = Annotated[Path | None, Option(help="The UNIX socket that apps connect to.")]
-Link = Annotated[str | None, Option(metavar="URL", help="udp://HOST:PORT or serial:///dev/...?baud=115200")]
-KeyFile = Annotated[Path | None, Option(help="The key that both ends share, from `gotl keygen`.")]
+Link = Annotated[
+    str | None,
+    Option(
+        metavar="URL", help="udp://HOST:PORT, serial:///dev/... or serial:///dev/...?radio=modem&baud=57600"
+    ),
+]
+KeyFile = Annotated[
+    Path | None, Option(readable=False, help="The key that both ends share, from `gotl keygen`.")
+]
 Codec = Annotated[str | None, Option(help="float64 (default), float32, log8 to log16, or a codebook file.")]
 SocketGroup = Annotated[str | None, Option(help="Let this group use the socket. Default: this user only.")]
 MaxApps = Annotated[int | None, Option(help="Most connections on the socket. Default: 256.")]
@@ -41,26 +46,54 @@ def sensor(
     link: Link = None,
     key_file: KeyFile = None,
     config: ConfigFile = None,
+    name: Annotated[str | None, Option(help="The gateway's name. Default: the host's.")] = None,
+    accept: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Take commands for these loops; repeatable. Default: none."),
+    ] = None,
+    budget: Annotated[
+        str | None, Option(help="A bound on the link's bytes, both ways: 64kbit/s or 500MB/month.")
+    ] = None,
+    tolerance: Annotated[
+        str | None,
+        Option(metavar="T,...", help="How far a copy may be off; or one for each component. Default: exact."),
+    ] = None,
+    priority: Annotated[
+        float | None, Option(help="Weight of a loop's error on a full link. Default: 1.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="FIELD", help="A field that never causes a send; repeatable.")
+    ] = None,
     policy: Annotated[
         str | None, Option(help="NAME, FILE.onnx or module:Class. Default: the shipped model, `default`.")
     ] = None,
     shadow: Annotated[
         str | None, Option(help="A second policy that decides and records, but never acts.")
     ] = None,
-    goal: Annotated[str | None, Option(help="control (default), or monitor for a faithful copy.")] = None,
+    goal: Annotated[
+        str | None, Option(help="control (default for x), monitor (default for value) or event.")
+    ] = None,
     guard: Annotated[bool | None, Option(help="The safety guard around the policy. Default: on.")] = None,
     hold: Annotated[
         bool | None, Option(help="Keep only the newest sample while the radio is busy. Default: on.")
     ] = None,
-    max_rate_hz: Annotated[float | None, Option(help="Never send more often than this.")] = None,
+    max_rate_hz: Annotated[
+        float | None, Option(help="A cap on each loop's samples, repeats included.")
+    ] = None,
     limits: Annotated[
         str | None,
         Option(metavar="LOW:HIGH,...", help="Admit every sample outside these; a pair a component."),
     ] = None,
     max_silence: Annotated[
-        int | None, Option(help="Admit at least one sample in this many. Default: 20.")
+        int | None, Option(help="Admit at least one sample in this many. Default: 20 for control.")
     ] = None,
-    heartbeat_ms: Annotated[float | None, Option(help="Longest time without a frame. Default: 200.")] = None,
+    heartbeat_ms: Annotated[
+        float | None,
+        Option(help="Longest time without a frame. Default: the fastest loop's period, 200 to 25000."),
+    ] = None,
+    max_delay_ms: Annotated[
+        float | None, Option(help="Never deliver an older command. Default: 1000.")
+    ] = None,
     codec: Codec = None,
     socket_group: SocketGroup = None,
     max_apps: MaxApps = None,
@@ -112,15 +145,17 @@ def _run(role: str, flags: dict[str, Any]) -> None:
     if role == "sensor":
         from gotl.sensor.service import SensorService
 
-        _serve(SensorService(lambda: load_config(SensorConfig, path, flags)))
+        _serve(lambda: SensorService(lambda: load_config(SensorConfig, path, flags)))
     else:
         from gotl.receiver.service import ReceiverService
 
-        _serve(ReceiverService(lambda: load_config(ReceiverConfig, path, flags)))
+        _serve(lambda: ReceiverService(lambda: load_config(ReceiverConfig, path, flags)))
 
 
-def _serve(service: "SensorService | ReceiverService") -> None:
+def _serve(build: Callable[[], "SensorService | ReceiverService"]) -> None:
     from gotl.cli.extensions import extensions_for
 
-    service.extensions = extensions_for(service)
+    with settings_errors():
+        service = build()
+        service.extensions += extensions_for(service)
     service.run()

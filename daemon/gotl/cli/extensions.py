@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from gotl.runtime.config import SensorConfig
 from gotl.runtime.service import Extension
 
 if TYPE_CHECKING:
@@ -14,12 +15,14 @@ def extensions_for(service: "SensorService | ReceiverService") -> list[Extension
     if service.config.metrics:
         from gotl.monitoring.metrics import Metrics
 
-        extensions.append(Metrics(service.config.metrics, service.status))
+        extensions.append(Metrics(service.config.metrics, service.status, service.config.detailed_loops))
     if service.config.record_dir:
         from gotl.fleet.recorder import Recorder
 
         extensions.append(Recorder(service, service.config.record_dir))
-    if service.config.fleet:
+    config = service.config
+    on_budget = isinstance(config, SensorConfig) and config.budget is not None and not config.fleet_off_budget
+    if service.config.fleet and not on_budget:
         from gotl.fleet.uplink import Uplink
 
         extensions.append(Uplink(service, service.config.fleet))

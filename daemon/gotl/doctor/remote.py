@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
+from gotl_protocol.wire.dialer import Dialer
+
 from gotl.doctor.finding import FAIL, OK, WARNING, Finding
 from gotl.doctor.host import check_port
 from gotl.fleet.config import FleetConfig
@@ -19,7 +21,6 @@ from gotl.runtime.keyfile import load_key
 from gotl_protocol.admission.loop import DEFAULT_HEARTBEAT_MS
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire import frames
-from gotl_protocol.wire.dialer import Dialer
 from gotl_protocol.wire.handshake import BOOT_ID_BYTES, Hello, Verdict
 
 _LINK_S = 2.5

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from gotl.monitoring.events import Report
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
-from gotl_protocol.wire.host import Report
 
 _MAX_WAITING = 64
 

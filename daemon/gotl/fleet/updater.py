@@ -12,6 +12,8 @@ import math
 import time
 from typing import Any, Literal
 
+from gotl_protocol.wire.sender import SenderEndpoint
+
 from gotl.fleet.store import ModelStore, Record, Refusal
 from gotl.policies import LoadedPolicy, load_model
 from gotl.sensor.service import SensorService
@@ -19,7 +21,6 @@ from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import Order, Refused, Release, Stage
 from gotl_protocol.fleet.probation import Watch
 from gotl_protocol.policies.card import MAX_MODEL_BYTES
-from gotl_protocol.wire.sender import SenderEndpoint
 
 _TICK_S = 0.05
 _IDLE_S = 10.0

@@ -1,5 +1,12 @@
 """Every log event of the daemons, with its level. Operators rely on these names: see docs/monitoring.md."""
 
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
+
+from gotl_protocol.wire.values import LoopId
+
+T = TypeVar("T")
+
 EVENTS = {
     "started": "info",
     "stopped": "info",
@@ -22,12 +29,16 @@ EVENTS = {
     "run_started": "info",
     "guard_tripped": "warning",
     "policy_changed": "info",
+    "app_gone": "info",
+    "app_silent": "warning",
     # The receiver's.
     "session_started": "info",
     "loop_live": "info",
     "loop_stale": "warning",
     "loop_stopped": "info",
     "unknown_key": "warning",
+    "old_peer": "warning",
+    "no_way_back": "warning",
     # With a broker or a recording.
     "broker_up": "info",
     "broker_down": "warning",
@@ -40,3 +51,17 @@ EVENTS = {
 }
 
 INCIDENTS = frozenset(("peer_silent", "guard_tripped", "loop_stale"))
+
+
+class Report(Protocol):
+    def __call__(self, event: str, **fields: object) -> None: ...
+
+
+def detailed(loops: Iterable[tuple[LoopId, T]], most_named: int) -> list[T]:
+    """Those that get summaries and series of their own: every numbered loop, and the first few named ones."""
+    chosen = []
+    for loop, each in loops:
+        most_named -= isinstance(loop, str)
+        if most_named >= 0 or isinstance(loop, int):
+            chosen.append(each)
+    return chosen

@@ -1,151 +1,188 @@
-"""A loop's figures and what is wrong with it, for status; and the figures of a period, for the log."""
+"""What status and summaries say of the two halves of a link: of a path, of a loop that is sent, and of one received."""
 
 import math
 from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
-from gotl_protocol.admission.guard import rate_cap_hz
+from gotl_protocol.path.path import FREE
 from gotl_protocol.records.tally import by_reason
-from gotl_protocol.wire import receiver, sender
-from gotl_protocol.wire.receiver import Slot
-from gotl_protocol.wire.sender import SenderEndpoint
+from gotl_protocol.session import intake, slots
+from gotl_protocol.session.events import named
+from gotl_protocol.session.intake import RECENT_MS
+from gotl_protocol.session.session import Session
+from gotl_protocol.session.slots import Slot
+from gotl_protocol.session.source import Source
 
-HIGH_LOSS = 0.5
-_RECENT_MS = 5000.0
-_REFUSALS = {
-    sender.LOOP_IN_USE: "two sensors use this loop id, and the later one is refused; give each its own --loop",
-    sender.CODEC_MISMATCH: "sensor and receiver have different codecs or codebooks; give both the same --codec",
+REFUSALS = {
+    "loop_in_use": "two sensors use this loop id, and the later one is refused; give each its own --loop",
+    "name_in_use": "two sensors have this name, and the later one is refused; give each its own --name",
+    "key_not_allowed": "the sensor's key is not one for this loop or name; see [[keys]] at the receiver",
+    "codec_mismatch": "sensor and receiver have different codebooks; give both the same --codec",
+}
+_APP_FINDINGS = {
+    intake.APP_GONE: "the app that wrote it has gone",
+    intake.APP_SILENT: "the app that writes it has fallen silent",
+}
+_CAUSES = _APP_FINDINGS | {
+    slots.LINK: "its sender is not heard; check that daemon and the link",
+    slots.DELAYED: "its frames come too late to be used; the link has a long queue",
+    slots.STOPPED: "its sender was stopped; start it, or reload this daemon to forget the loop",
+    slots.NEVER_HEARD: "no app has written a sample yet",
 }
 
 
-def describe_sender(endpoint: SenderEndpoint, now_ms: float) -> dict[str, Any]:
-    loop, window, tally, shadow = endpoint.loop, endpoint.loop.window, endpoint.tally, endpoint.shadow
-    cap_hz = rate_cap_hz(loop.guard, window.loss) if loop.guard.enabled else math.inf
-    problems, notes = _sender_findings(endpoint, cap_hz, now_ms)
+def describe_path(session: Session | None) -> dict[str, Any] | None:
+    if session is None:
+        return None
+    path = session.path
     return {
-        "loop": endpoint.id,
-        "state": endpoint.state,
-        "healthy": not problems,
-        "problems": problems,
-        "notes": notes,
-        "model": endpoint.policy_name,
-        "codec": endpoint.codec.name,
-        "key": (endpoint.channel or endpoint.dialer).key.id.hex(),
-        "run": endpoint.run,
-        "step": endpoint.step if tally.samples else None,
-        "last_sample_ms": _ms(now_ms - loop.signal.sample_ms) if tally.samples else None,
-        "last_ack_ms": _ms(now_ms - window.last_ack_ms),
-        "rtt_ms": _ms(window.srtt_ms) if window.srtt_ms else None,
-        "loss": round(window.loss, 4),
-        "admitted_share": round(sum(tally.admitted) / tally.samples, 4) if tally.samples else None,
-        "rate_cap_hz": _ms(cap_hz),
-        **_sender_counts(endpoint),
-        "shadow": shadow and {"model": shadow.name, **_shadow_counts(endpoint)},
+        "rate_bit_s": None if path.contended else finite(8000 * path.pace.bytes_per_ms),
+        "queue_ms": finite(path.pace.queue_ms),
+        "price": 0.0 if path.price == FREE else float(f"{math.exp(min(path.price, 700)):.3g}"),
+        "loss": round(path.flight.loss, 4),
+        "rtt_ms": finite(path.flight.srtt_ms),
+        "heartbeat_ms": finite(path.heartbeat_ms),
+        "max_frame_bytes": path.max_frame_bytes,
+        "sent_bytes": session.sent_bytes,
+        "received_bytes": session.received_bytes,
     }
 
 
-def _sender_findings(endpoint: SenderEndpoint, cap_hz: float, now_ms: float) -> tuple[list[str], list[str]]:
-    loop, key = endpoint.loop, endpoint.dialer.key.id.hex()
-    recent = {reason for reason, time_ms in endpoint.tripped_ms.items() if now_ms - time_ms < _RECENT_MS}
+def describe_source(source: Source, started_ms: float, now_ms: float) -> dict[str, Any]:
+    """A sensor adds what it knows of the path."""
+    tally, shadow = source.tally, source.shadow
+    recent = {reason for reason, time_ms in source.tripped_ms.items() if now_ms - time_ms < RECENT_MS}
     problems, notes = [], []
-    if endpoint.state == sender.CONNECTING:
-        problems.append(
-            f"no answer from a receiver; check that one runs on this link and accepts the key {key}"
-        )
-    elif endpoint.state == sender.SILENT:
-        problems.append(
-            f"the receiver has stopped answering; check the link, and that it still accepts the key {key}"
-        )
-    elif endpoint.state in _REFUSALS:
-        problems.append(_REFUSALS[endpoint.state])
-    elif min(loop.window.loss, loop.window.recent_loss) > HIGH_LOSS:  # the long average outlasts an outage
-        problems.append(
-            f"{loop.window.loss:.0%} of frames are lost; the channel is crowded or the signal is weak"
-        )
     if "fallback" in recent:
-        problems.append(
-            f"the policy fails, so a plain rule decides ({endpoint.policy_error or 'no finite answer'})"
-        )
+        problems.append(f"the policy fails, so a plain rule decides ({source.policy_error})")
     if "limits" in recent:
         problems.append("the signal is outside its limits")
     if "out_of_range" in recent:
         notes.append("the signal is far outside the model's training range, so the guard admits it")
     if "max_rate" in recent:
-        notes.append(f"the guard's cap on the rate dropped samples; it is now {cap_hz:.4g} Hz")
-    if endpoint.channel is not None and endpoint.channel.key.id != endpoint.dialer.key.id:
-        notes.append(f"the receiver has not accepted the new key {key}, so the old one is still in use")
-    if not endpoint.tally.samples:
+        notes.append(f"the cap of {source.settings.max_rate_hz:.4g} Hz dropped samples")
+    if beyond := now_ms - source.behind_ms < RECENT_MS:
+        notes.append("the link cannot hold the far copy within the tolerance")
+    if source.life.cause is not None:
+        notes.append(_APP_FINDINGS[source.life.cause])
+    elif not tally.samples:
         notes.append("no app has sent a sample yet")
-    elif (quiet_ms := now_ms - loop.signal.sample_ms) > _RECENT_MS + 10 * loop.signal.period_ms:
-        notes.append(f"no sample from the app for {quiet_ms / 1000:.0f} s")
-    return problems, notes
+    return {
+        "loop": source.id,
+        "problems": problems,
+        "notes": notes,
+        "model": source.policy_name,
+        "codec": source.settings.codec.name,
+        "goal": source.goal if tally.samples else None,
+        "run": source.run,
+        "step": source.step if tally.samples else None,
+        "last_sample_ms": finite(now_ms - (source.life.heard_ms if tally.samples else started_ms)),
+        "admitted_share": round(sum(tally.admitted) / tally.samples, 4) if tally.samples else None,
+        "within_tolerance": not beyond if source.has_tolerance else None,
+        "queued": len(source.stream),
+        **source_counts(source),
+        "shadow": shadow and {"model": shadow.name, **{n: getattr(shadow, n) for n in _SHADOW_COUNTS}},
+    }
 
 
-def _sender_counts(endpoint: SenderEndpoint) -> dict[str, Any]:
-    tally, loop = endpoint.tally, endpoint.loop
+_SHADOW_COUNTS = ("samples", "admitted", "disagreed", "failed")
+
+
+def source_counts(source: Source) -> dict[str, Any]:
+    tally, loop = source.tally, source.loop
     return {
         "samples": tally.samples,
         "admitted": by_reason(tally.admitted),
         "dropped": by_reason(tally.dropped) | ({"replaced": loop.replaced} if loop.replaced else {}),
         "guard_trips": tally.guard_trips,
         "frames": tally.frames,
+        "bytes": tally.bits // 8,
         "delivered": loop.window.delivered,
         "lost": loop.window.lost,
-        "ack_timeouts": loop.window.timeouts,
-        "repeats": tally.repeats,
-        "handshakes": tally.handshakes,
+        "repeats": loop.repeats,
     }
 
 
-def _shadow_counts(endpoint: SenderEndpoint) -> dict[str, int]:
-    return {name: getattr(endpoint.shadow, name) for name in ("samples", "admitted", "disagreed", "failed")}
-
-
-def describe_slot(slot: Slot, now_ms: float) -> dict[str, Any]:
-    problems = []
-    if slot.state == receiver.STALE:
-        problems.append(
-            f"nothing heard for {(now_ms - slot.heard_ms) / 1000:.1f} s; check the sensor and the link"
-        )
-    elif slot.state == receiver.STOPPED:
-        problems.append("the sensor was stopped; start it, or reload this daemon to forget the loop")
-    if now_ms - slot.refused_ms < _RECENT_MS:
-        problems.append(_REFUSALS[slot.refusal])
-    session, last = slot.current, slot.last
+def describe_slot(slot: Slot, session: Session | None, now_ms: float) -> dict[str, Any]:
+    last, cause = slot.last, slot.cause
+    problems = [_CAUSES[cause]] if cause and slot.known else []
+    state = (
+        "live"
+        if cause is None
+        else "stopped"
+        if cause == slots.STOPPED
+        else "stale"
+        if slot.known
+        else "connecting"
+    )
     return {
-        "loop": slot.id,
-        "state": slot.state,
+        **named(slot.key),
+        "state": state,
+        "cause": cause,
         "healthy": not problems,
         "problems": problems,
         "notes": [],
-        "codec": session.codec.name if session and session.codec else None,
-        "key": session and session.channel.key.id.hex(),
+        "codec": session and session.theirs.codec,
+        "key": session and session.channels[0].key_id.hex(),
         "run": last and last.run,
         "step": last and last.step,
-        "last_heard_ms": _ms(now_ms - slot.heard_ms),
-        "age_ms": last and _ms(last.age_ms + now_ms - last.time_ms),
-        "rtt_ms": session and _ms(session.least_rtt_ms),
-        "loss": round(slot.lost / max(1, slot.lost + slot.frames), 4),
-        **_slot_counts(slot),
+        "last_heard_ms": session and finite(now_ms - session.heard_ms),
+        "age_ms": last and finite(last.age_ms + now_ms - last.time_ms),
+        "rtt_ms": session and finite(session.path.flight.least_rtt_ms),
+        "loss": round(session.lost / max(1, session.lost + session.frames), 4) if session else None,
+        **slot_counts(slot, session),
     }
 
 
-def _slot_counts(slot: Slot) -> dict[str, Any]:
+def slot_counts(slot: Slot, session: Session | None) -> dict[str, Any]:
+    too_old = Counter(too_old=session.too_old if session else 0)
     return {
-        "frames": slot.frames,
+        "frames": session.frames if session else 0,
         "delivered": slot.delivered,
-        "lost": slot.lost,
-        "dropped": dict(slot.dropped),
+        "lost": session.lost if session else 0,
+        "dropped": dict(slot.dropped + too_old),
         "outages": slot.outages,
     }
 
 
-class _Summaries:
-    def __init__(self) -> None:
-        self._before: dict[int, dict[str, Any]] = {}
+class Summaries:
+    """The figures of the period since each loop's last summary."""
 
-    def _since_last(self, loop: int, totals: dict[str, Any]) -> dict[str, Any]:
-        before, self._before[loop] = self._before.get(loop, {}), totals
+    def __init__(self) -> None:
+        self._before: dict[Hashable, dict[str, Any]] = {}
+
+    def keep(self, keys: set[Hashable]) -> None:
+        self._before = {key: totals for key, totals in self._before.items() if key in keys}
+
+    def of_source(self, source: Source, described: dict[str, Any]) -> dict[str, Any]:
+        tally = source.tally
+        shared = {name: described[name] for name in ("ack_timeouts", "handshakes")}
+        counts = self._since_last(source.id, source_counts(source) | shared)
+        fields = {name: described[name] for name in ("loop", "state", "model", "rtt_ms", "loss", "shadow")}
+        fields |= {
+            "longest_gap_ms": finite(tally.longest_gap_ms),
+            "peak_deviation": float(f"{tally.peak_deviation:.6g}"),
+            "mean_squared_deviation": float(f"{tally.squared_deviation / max(1, counts['samples']):.6g}"),
+        }
+        tally.longest_gap_ms = tally.peak_deviation = tally.squared_deviation = 0.0
+        return {name: each for name, each in fields.items() if name != "shadow" or each} | counts
+
+    def of_slot(self, slot: Slot, session: Session | None, now_ms: float) -> dict[str, Any]:
+        # A gap that is still open counts, or a dead loop's summary would show none.
+        gap_ms = max(slot.longest_gap_ms, now_ms - slot.last.time_ms if slot.last else 0.0)
+        fields = {
+            **named(slot.key),
+            "state": describe_slot(slot, session, now_ms)["state"],
+            "longest_gap_ms": finite(gap_ms),
+            "peak_age_ms": finite(slot.peak_age_ms),
+            **self._since_last(slot.key, slot_counts(slot, session)),
+        }
+        slot.longest_gap_ms = slot.peak_age_ms = 0.0
+        return fields
+
+    def _since_last(self, key: Hashable, totals: dict[str, Any]) -> dict[str, Any]:
+        before, self._before[key] = self._before.get(key, {}), totals
         return {
             name: dict(Counter(total) - Counter(before.get(name)))
             if isinstance(total, dict)
@@ -154,43 +191,5 @@ class _Summaries:
         }
 
 
-class SensorSummaries(_Summaries):
-    def next(self, endpoint: SenderEndpoint) -> dict[str, Any]:
-        tally, window, shadow = endpoint.tally, endpoint.loop.window, endpoint.shadow
-        counts = self._since_last(
-            endpoint.id, _sender_counts(endpoint) | {"squares": tally.squared_deviation}
-        )
-        fields = {
-            "loop": endpoint.id,
-            "state": endpoint.state,
-            "model": endpoint.policy_name,
-            "longest_gap_ms": _ms(tally.longest_gap_ms),
-            "peak_deviation": float(f"{tally.peak_deviation:.6g}"),
-            "mean_squared_deviation": float(f"{counts.pop('squares') / max(1, counts['samples']):.6g}"),
-            "rtt_ms": _ms(window.srtt_ms),
-            "loss": round(window.loss, 4),
-            **counts,
-        }
-        if shadow is not None:
-            fields["shadow"] = {"model": shadow.name, **_shadow_counts(endpoint)}
-        tally.longest_gap_ms = tally.peak_deviation = 0.0
-        return fields
-
-
-class ReceiverSummaries(_Summaries):
-    def next(self, slot: Slot, now_ms: float) -> dict[str, Any]:
-        # A gap that is still open counts, or a dead loop's summary would show none.
-        gap_ms = max(slot.longest_gap_ms, now_ms - slot.last.time_ms if slot.last else 0.0)
-        fields = {
-            "loop": slot.id,
-            "state": slot.state,
-            "longest_gap_ms": _ms(gap_ms),
-            "peak_age_ms": _ms(slot.peak_age_ms),
-            **self._since_last(slot.id, _slot_counts(slot)),
-        }
-        slot.longest_gap_ms = slot.peak_age_ms = 0.0
-        return fields
-
-
-def _ms(value: float) -> float | None:
+def finite(value: float) -> float | None:
     return round(value, 2) if math.isfinite(value) else None

@@ -1,17 +1,21 @@
 """Saves the samples around an outage or a guard trip, in a folder that never grows past its bounds."""
 
 import asyncio
+import re
+import zlib
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gotl.apps.connection import json_line
+from gotl.apps.requests import json_line
+from gotl.monitoring.events import Report
 from gotl.runtime.files import write_atomic
 from gotl_protocol.errors import GotlError
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
-from gotl_protocol.wire.host import Report
+from gotl_protocol.session.events import LoopKey, named
 
 FORMAT = 1
 MAX_FILES = 100
@@ -20,6 +24,8 @@ ROWS_EACH_SIDE = 500
 _ROWS_IN_MEMORY = 100_000  # over all loops
 _CAPTURE_MS = 5000.0  # longer than a sensor holds a row back
 _MAX_CAPTURES = 16
+_MAX_LOOPS = 20_000
+_NAME_CHARACTERS = 60
 
 Row = SensorRow | Arrival | Control
 
@@ -39,8 +45,8 @@ class Incidents:
         self._folder = folder
         self._role = role
         self._report = report
-        self._recent: defaultdict[int, deque[Row]] = defaultdict(deque)
-        self._captures: dict[Any, _Capture] = {}
+        self._recent: defaultdict[LoopKey, deque[Row]] = defaultdict(deque)
+        self._captures: dict[LoopKey, _Capture] = {}
         self._saving: asyncio.Task[None] | None = None
 
     def open(self) -> None:
@@ -51,11 +57,14 @@ class Incidents:
             self._report("incident_failed", error=f"cannot make {self._folder}: {error.strerror}")
 
     def take(self, row: Row) -> None:
-        recent = self._recent[row.loop]
+        key = getattr(row, "gateway", None), row.loop
+        if key not in self._recent and len(self._recent) >= _MAX_LOOPS:
+            del self._recent[next(iter(self._recent))]
+        recent = self._recent[key]
         recent.append(row)
         while len(recent) > ROWS_EACH_SIDE or len(recent) * len(self._recent) > _ROWS_IN_MEMORY:
             recent.popleft()
-        capture = self._captures.get(row.loop)
+        capture = self._captures.get(key)
         if capture is None:
             return
         if row.time_ms < capture.time_ms:
@@ -64,9 +73,16 @@ class Incidents:
             capture.after.append(row)
 
     def begin(self, event: str, fields: dict[str, Any], now_ms: float) -> None:
-        loop = fields["loop"]
-        if loop not in self._captures and len(self._captures) < _MAX_CAPTURES:
-            self._captures[loop] = _Capture(event, fields, now_ms, deque(self._recent[loop], ROWS_EACH_SIDE))
+        """An event of the link as a whole is captured for its first few loops."""
+        keys = (
+            [(fields.get("from"), fields["loop"])]
+            if "loop" in fields
+            else islice(self._recent, _MAX_CAPTURES)
+        )
+        for key in keys:
+            if key not in self._captures and len(self._captures) < _MAX_CAPTURES:
+                before = deque(self._recent.get(key, ()), ROWS_EACH_SIDE)
+                self._captures[key] = _Capture(event, fields | named(key), now_ms, before)
 
     def review(self, now_ms: float) -> None:
         if self._captures and (self._saving is None or self._saving.done()):
@@ -82,11 +98,11 @@ class Incidents:
             try:
                 path = await asyncio.to_thread(self._save, loop, self._captures.pop(loop))
             except (OSError, GotlError) as error:
-                self._report("incident_failed", loop=loop, error=str(error))
+                self._report("incident_failed", **named(loop), error=str(error))
             else:
-                self._report("incident_saved", loop=loop, file=str(path))
+                self._report("incident_saved", **named(loop), file=str(path))
 
-    def _save(self, loop: int, capture: _Capture) -> Path:
+    def _save(self, loop: LoopKey, capture: _Capture) -> Path:
         data = json_line(
             {
                 "format": FORMAT,
@@ -104,8 +120,12 @@ class Incidents:
             size += old.stat().st_size
             if count > MAX_FILES or size > MAX_BYTES:
                 old.unlink(missing_ok=True)
+        name = str(loop[1])
+        if isinstance(loop[1], str):
+            # The hash tells apart names that differ only in what a file's name cannot hold.
+            name = f"{re.sub(r'[^A-Za-z0-9]', '_', name)[:_NAME_CHARACTERS]}.{zlib.crc32(repr(loop).encode()):08x}"
         path = (
-            self._folder / f"incident-{capture.when:%Y%m%dT%H%M%S}Z-{self._role}-{loop}-{capture.event}.json"
+            self._folder / f"incident-{capture.when:%Y%m%dT%H%M%S}Z-{self._role}-{name}-{capture.event}.json"
         )
         write_atomic(path, data, 0o640)
         return path

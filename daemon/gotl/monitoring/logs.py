@@ -24,7 +24,7 @@ log = structlog.get_logger()
 MAX_QUEUED = 4096
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _WINDOW_S = 10.0
-_LINES_PER_WINDOW = 10  # for each event and loop
+_LINES_PER_WINDOW = 10  # for each event and numbered loop, and for all named loops together
 _FLUSH_S = 0.5
 
 
@@ -65,7 +65,7 @@ class LogWriter:
         if (now_s := time.monotonic()) > self._window_end_s:
             self._window_end_s = now_s + _WINDOW_S
             self._recent.clear()
-        subject = event["event"], str(event.get("loop"))
+        subject = event["event"], loop if isinstance(loop := event.get("loop"), int) else None
         self._recent[subject] += 1
         if self._recent[subject] > _LINES_PER_WINDOW:
             self.suppressed += 1

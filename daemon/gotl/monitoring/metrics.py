@@ -1,6 +1,7 @@
 """Prometheus metrics, made from the status when they are scraped, so that they cost a sample nothing."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gotl.links.dispatch import split_address
+from gotl.monitoring.events import detailed
 from gotl_protocol.errors import GotlError
 
 _SCRAPE_TIMEOUT_S = 5.0
@@ -26,6 +28,23 @@ DAEMON_METRICS = {
     "link.drops": ("link_drops_total", "Frames that the link dropped."),
     "link.radio.counters": ("radio_events_total", "The radio's own counters."),
     "bad_frames": ("bad_frames_total", "Frames that were ignored."),
+    "loop_states": ("loops", "Loops, by their state, or by why they are stale."),
+    "beyond_tolerance": ("loops_beyond_tolerance", "Loops that the link cannot hold within their tolerance."),
+    "path.rate_bit_s": (
+        "path_rate_bits_per_second",
+        "What the link is found to carry, once it has been full.",
+    ),
+    "path.queue_ms": ("path_queue_seconds", "Delay above the least."),
+    "path.price": ("path_price", "The worth that a sample needs; zero while the link has room."),
+    "path.sent_bytes": ("path_sent_bytes_total", "Sent in this session, with the link's headers."),
+    "path.received_bytes": (
+        "path_received_bytes_total",
+        "Received in this session, with the link's headers.",
+    ),
+    "budget.used_bytes": ("budget_used_bytes", "Of this month's budget; for a rate, since start."),
+    "budget.forecast_bytes": ("budget_forecast_bytes", "For the whole month."),
+    "apps.lines_shed": ("app_lines_shed_total", "Old samples that were skipped to keep up with the apps."),
+    "apps.events_dropped": ("app_events_dropped_total", "Events that no app read."),
     "stalls": ("stalls_total", "Times that the process stood still."),
     "log_lines_dropped": ("log_lines_dropped_total", "Log lines that were not written."),
     "apps.connected": ("apps_connected", "Open connections on the app socket."),
@@ -75,9 +94,10 @@ class Metrics:
 
     name = "metrics"
 
-    def __init__(self, address: str, status: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, address: str, status: Callable[[], dict[str, Any]], detailed_loops: int) -> None:
         self._address = address
         self._status = status
+        self._detailed_loops = detailed_loops
         self._process = ProcessCollector(registry=None)
         self._scrapers = 0
         self._highest: dict[tuple[str, ...], float] = {}
@@ -118,7 +138,15 @@ class Metrics:
     def _families(self) -> Iterator[Metric]:
         status = self._status()
         role = {"role": status["role"]}
-        loops = [(role | {"loop": str(loop["loop"])}, loop) for loop in status["loops"]]
+        shown = detailed(((loop["loop"], loop) for loop in status["loops"]), self._detailed_loops)
+        loops = [
+            (role | {name: str(loop[name]) for name in ("loop", "from") if name in loop}, loop)
+            for loop in shown
+        ]
+        status["loop_states"] = Counter(loop.get("cause") or loop["state"] for loop in status["loops"])
+        status["beyond_tolerance"] = sum(
+            loop.get("within_tolerance") is False for loop in status["loops"]
+        ) + sum(gateway["beyond_tolerance"] for gateway in status.get("gateways", ()))
         for metrics, sources in ((DAEMON_METRICS, [(role, status)]), (LOOP_METRICS, loops)):
             for key, (name, summary) in metrics.items():
                 family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

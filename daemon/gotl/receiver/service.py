@@ -1,47 +1,47 @@
-"""The receiver daemon: frames from the link, through the endpoint, to the controllers."""
+"""The receiver daemon: frames from the link, through the hub, to the controllers; and their commands back."""
 
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from gotl.apps.connection import Connection
-from gotl.apps.requests import BadLine, loop_ids, numbers, parse_object, whole
-from gotl.apps.subscribers import Subscribers
+from gotl.links.dispatch import open_link
 from gotl.monitoring import health
+from gotl.monitoring.events import detailed
 from gotl.runtime.codecs import load_codec
 from gotl.runtime.config import ReceiverConfig
 from gotl.runtime.keyfile import load_keyring
-from gotl.runtime.service import Service, clock_ms
+from gotl.runtime.pulse import clock_ms
+from gotl.runtime.service import Service, has_left, traits_of
 from gotl_protocol.admission.signal import MAX_COMPONENTS
-from gotl_protocol.codecs.floats import FLOAT32, FLOAT64
-from gotl_protocol.records.trace import Arrival, Control, Tap
-from gotl_protocol.wire.frames import MAX_LOOP, MAX_STEP, BadFrame
+from gotl_protocol.records.trace import Control, Tap
+from gotl_protocol.session.hub import Hub, Peer
+from gotl_protocol.session.intake import Intake
+from gotl_protocol.session.samples import SampleError, loop_id, numbers, read_step
+from gotl_protocol.session.session import Session
+from gotl_protocol.session.slots import Slot
 from gotl_protocol.wire.keys import Keyring
-from gotl_protocol.wire.receiver import CONNECTING, ReceiverEndpoint, Slot
+from gotl_protocol.wire.values import LoopId, is_name
 
 
 class ReceiverService(Service[ReceiverConfig, tuple[ReceiverConfig, Keyring]]):
     role = "receiver"
     streams = True
-    reloadable = Service.reloadable | {"keys", "stale_after", "max_delay_ms"}
+    usage = (
+        'a receiver takes {"subscribe": [1]}, {"loop": 1, "step": 13, "u": [0.3]} '
+        'and commands such as {"to": "robot", "loop": "speed", "value": 0.5}'
+    )
+    reloadable = Service.reloadable | {"keys"}
 
     def __init__(self, read_config: Callable[[], ReceiverConfig]) -> None:
-        super().__init__(read_config, lambda _: None)
-        self.rows: Tap[Arrival | Control] = Tap()
-        if self.incidents is not None:
-            self.rows.append(self.incidents.take)
-        self._subscribers = Subscribers(self.apps.counts, clock_ms)
-        self._summaries = health.ReceiverSummaries()
-        self.endpoint = ReceiverEndpoint(
-            Keyring([]),
-            (FLOAT64, FLOAT32, load_codec(self.config.codec)),
-            send=self.link.send,
-            deliver=self._deliver,
-            announce=self._subscribers.announce,
-            report=self.report,
-            random_bytes=os.urandom,
-        )
-        self.apply(self.load(self.config))
+        config = read_config()
+        link = open_link(config.link, None)
+        self.hub = Hub(Keyring([]), traits_of(link), os.urandom, load_codec(config.codec).name)
+        self.hub.has_left = has_left
+        super().__init__(read_config, config, link, self.hub, Tap())
+        self._summaries = health.Summaries()
+        self.apply(self.load(config))
 
     @staticmethod
     def load(config: ReceiverConfig) -> tuple[ReceiverConfig, Keyring]:
@@ -49,76 +49,94 @@ class ReceiverService(Service[ReceiverConfig, tuple[ReceiverConfig, Keyring]]):
 
     def apply(self, loaded: tuple[ReceiverConfig, Keyring]) -> None:
         config, keys = loaded
-        self.endpoint.set_keys(keys)
-        self.endpoint.stale_after, self.endpoint.max_delay_ms = config.stale_after, config.max_delay_ms
+        self.hub.configure(keys, config.stale_after, config.max_delay_ms, clock_ms())
 
-    def on_frame(self, frame: bytes, peer: Hashable) -> None:
-        try:
-            self.endpoint.on_frame(frame, peer, self.now())
-        except BadFrame as error:
-            self.bad_frames[str(error)] += 1
+    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, LoopId]:
+        if "to" not in request:
+            raise SampleError(f"a sample at the receiver needs the gateway that it is for: {self.usage}")
+        loop = loop_id(request.get("loop"))
+        return self.hub.intake_for(request["to"], loop, now_ms), loop
 
-    def on_line(self, connection: Connection, line: bytes) -> bool:
-        try:
-            request = parse_object(line)
-            if "subscribe" in request:
-                self._subscribers.subscribe(connection, loop_ids(request["subscribe"]))
-            if "u" in request:
-                self._on_control(request)
-            elif request.get("status"):
-                self.write_status(connection)
-            elif request.get("reload"):
-                self.ask_reload(connection)
-            elif "subscribe" not in request:
-                raise BadLine('a receiver takes {"subscribe": [1]} and {"loop": 1, "step": 13, "u": [0.3]}')
-        except BadLine as error:
-            connection.refuse(str(error))
-        return True
+    def take_frame(self, frame: bytes, peer: Hashable, now_ms: float) -> None:
+        self.hub.on_frame(frame, peer, now_ms)
 
-    def on_open(self, connection: Connection) -> None:
-        self._subscribers.add(connection)
-
-    def on_drained(self, connection: Connection) -> None:
-        self._subscribers.flush(connection)
-
-    def on_close(self, connection: Connection) -> None:
-        super().on_close(connection)
-        self._subscribers.remove(connection)
-
-    def on_stall(self, since_ms: float, now_ms: float) -> None:
-        self.endpoint.on_stall(now_ms)
-
-    def review(self, now_ms: float) -> None:
-        self.endpoint.review(now_ms)
-
-    def describe_loops(self, now_ms: float) -> list[dict[str, Any]]:
-        return [health.describe_slot(slot, now_ms) for slot in self._known_loops()]
-
-    def summarise(self) -> Iterator[dict[str, Any]]:
-        return (self._summaries.next(slot, clock_ms()) for slot in self._known_loops())
-
-    def finish(self, now_ms: float) -> None:
-        for loop in self.endpoint.loops:
-            self._subscribers.announce(loop, False)
-
-    def _known_loops(self) -> list[Slot]:
-        # A HELLO alone may be a replay, so it does not make a loop known.
-        slots = (slot for slot in self.endpoint.loops.values() if slot.state != CONNECTING or slot.refusal)
-        return sorted(slots, key=lambda slot: slot.id)
-
-    def _deliver(self, arrival: Arrival) -> None:
-        self._subscribers.deliver(arrival)
-        for listener in self.rows:
-            listener(arrival)
-
-    def _on_control(self, request: dict[str, Any]) -> None:
-        loop, step = (
-            whole(request.get("loop"), "loop", MAX_LOOP),
-            whole(request.get("step"), "step", MAX_STEP),
+    def on_request(self, connection: Connection, request: dict[str, Any]) -> None:
+        if "u" not in request:
+            super().on_request(connection, request)
+            return
+        loop, step, u = (
+            loop_id(request.get("loop")),
+            read_step(request.get("step")),
+            numbers(request["u"], "u"),
         )
-        u = numbers(request["u"], "u")
         if len(u) > MAX_COMPONENTS:
-            raise BadLine(f"u has {len(u)} components, over the limit of {MAX_COMPONENTS}")
+            raise SampleError(f"u has {len(u)} components, over the limit of {MAX_COMPONENTS}")
+        gateway = request.get("from") if isinstance(loop, str) else None
+        if isinstance(loop, str) and not is_name(gateway):
+            raise SampleError('the input of a named loop needs its gateway, as in "from": "robot"')
         if self.rows:
-            slot = self.endpoint.loops.get(loop)
-            self.rows.offer(Control(loop, slot.last.run if slot and slot.last else None, step, clock_ms(), u))
+            slot = self.hub.slots.get((gateway, loop))
+            self.rows.offer(
+                Control(loop, slot.last.run if slot and slot.last else None, step, clock_ms(), u, gateway)
+            )
+
+    def describe(self, now_ms: float) -> dict[str, Any]:
+        peers = [peer for peer in self.hub.peers.values() if peer.name and not peer.session.theirs.trial]
+        loops = {
+            slot.key: health.describe_slot(slot, self._session_of(slot), now_ms) for slot in self._slots()
+        }
+        problems, notes = [], [] if peers or loops else ["no sensor has connected yet"]
+        for peer in peers:
+            if peer.session.stale:
+                problems += [f"gateway {peer.name}: it is not heard; check it and the link"] * (
+                    peer.name in peer.held and not peer.session.inbox.slots()
+                )
+                continue
+            for claim, reason in peer.refused.items():
+                if isinstance(claim, int):
+                    loop = loops.setdefault(
+                        (None, claim), health.describe_slot(Slot((None, claim)), None, now_ms)
+                    )
+                    loop["problems"], loop["healthy"] = [*loop["problems"], health.REFUSALS[reason]], False
+                else:
+                    problems.append(f"gateway {claim}: {health.REFUSALS[reason]}")
+            if count := peer.session.theirs.beyond_tolerance:
+                notes.append(
+                    f"gateway {peer.name}: the link cannot hold about {count} of its loops within tolerance"
+                )
+        gateways = [self._describe_gateway(peer, now_ms) for peer in peers]
+        return {"problems": problems, "notes": notes, "gateways": gateways, "loops": list(loops.values())}
+
+    def summaries(self, now_ms: float) -> list[Callable[[], dict[str, Any]]]:
+        slots = detailed(((slot.key[1], slot) for slot in self._slots()), self.config.detailed_loops)
+        self._summaries.keep({slot.key for slot in slots})
+        return [partial(self._summary, slot) for slot in slots]
+
+    def _summary(self, slot: Slot) -> dict[str, Any]:
+        return self._summaries.of_slot(slot, self._session_of(slot), clock_ms())
+
+    def _slots(self) -> list[Slot]:
+        """The numbered loops in their order, and then the named ones as they came."""
+        return sorted(
+            self.hub.slots.values(),
+            key=lambda slot: (1, 0) if isinstance(slot.key[1], str) else (0, slot.key[1]),
+        )
+
+    def _session_of(self, slot: Slot) -> Session | None:
+        peer = self.hub.holders.get(slot.key[0] or slot.key[1])
+        return peer and peer.session
+
+    def _describe_gateway(self, peer: Peer, now_ms: float) -> dict[str, Any]:
+        session, intake = peer.session, self.hub.commands.get(peer.name) if peer.name in peer.held else None
+        started_ms, sources = self.reporter.started_ms, intake.sources.values() if intake else ()
+        return {
+            "name": peer.name,
+            "state": "stale" if session.stale else "refused" if peer.refused and not peer.held else "live",
+            "address": str(session.peer),
+            "key": session.channels[0].key_id.hex(),
+            "last_heard_ms": health.finite(now_ms - session.heard_ms),
+            "accepts": session.theirs.accept,
+            "beyond_tolerance": session.theirs.beyond_tolerance,
+            "path": health.describe_path(session),
+            "commands": [health.describe_source(source, started_ms, now_ms) for source in sources],
+        }

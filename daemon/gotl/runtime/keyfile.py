@@ -30,14 +30,15 @@ def load_key(path: Path) -> Key:
 
 def load_keyring(config: ReceiverConfig) -> Keyring:
     shared = [load_key(config.key_file)] if config.key_file else []
-    by_loop: dict[int, list[Key]] = {}
+    tied: dict[int | str, list[Key]] = {}
     for entry in config.keys:
         key = load_key(entry.file)
-        for keys in [by_loop.setdefault(loop, []) for loop in entry.loops] or [shared]:
+        claims: list[int | str] = [*entry.loops, *filter(None, [entry.name])]
+        for keys in [tied.setdefault(claim, []) for claim in claims] or [shared]:
             keys.append(key)
             if len(keys) > MAX_KEYS_PER_LOOP:
                 raise GotlError(
-                    f"{entry.file} is one too many: a loop accepts at most {MAX_KEYS_PER_LOOP} keys; "
-                    "give each [[keys]] entry its `loops`"
+                    f"{entry.file} is one too many: a loop or a name accepts at most {MAX_KEYS_PER_LOOP} keys; "
+                    "give each [[keys]] entry its `name` or `loops`"
                 )
-    return Keyring(shared, by_loop)
+    return Keyring(shared, tied)

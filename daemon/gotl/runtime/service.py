@@ -1,4 +1,4 @@
-"""What the two daemons share: start and stop, signals, the tick, reload, and status."""
+"""What the two daemons share: they join an endpoint to a link, the apps and the clock."""
 
 import asyncio
 import faulthandler
@@ -9,38 +9,40 @@ import signal
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextlib import AsyncExitStack
-from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import uvloop
 
-from gotl.apps.connection import Connection, json_line
-from gotl.apps.listener import AppSocket, claim
-from gotl.links.dispatch import open_link
-from gotl.monitoring.events import EVENTS, INCIDENTS
-from gotl.monitoring.incidents import Incidents
+from gotl.apps.connection import Connection
+from gotl.apps.desk import Desk
+from gotl.apps.listener import claim
+from gotl.apps.requests import json_line
+from gotl.links.base import Link
 from gotl.monitoring.logs import LogWriter, log
+from gotl.monitoring.reporter import Reporter
 from gotl.runtime import systemd
 from gotl.runtime.config import Config
-from gotl.status import STATUS_VERSION
+from gotl.runtime.pulse import Pulse, clock_ms
 from gotl_protocol.errors import GotlError
+from gotl_protocol.records.trace import Arrival, Control, SensorRow, Tap
+from gotl_protocol.session.events import Change, Notice, Output
+from gotl_protocol.session.intake import Intake
+from gotl_protocol.session.samples import SampleError
+from gotl_protocol.session.session import LinkTraits
+from gotl_protocol.session.slots import Slots
+from gotl_protocol.wire.frames import BadFrame
+from gotl_protocol.wire.values import LoopId
 
-TICK_S = 0.1
-_DRAIN_S = 0.05
 STALL_MS = 500.0
+_REVIEW_MS = 40.0
 _SWEEP_MS = 1000.0
-_STRANGER_QUIET_MS = 10_000.0
-_SUMMARIES_PER_TICK = 100  # a thousand at once would overflow the link's buffer
+_DRAIN_S = 0.05
 _STATUS_SHARE = 20  # building status takes at most one part in this many of the daemon's time
 
 Loaded = TypeVar("Loaded")
-
-
-def clock_ms() -> float:
-    return time.monotonic() * 1000
 
 
 class Extension(Protocol):
@@ -52,41 +54,81 @@ class Extension(Protocol):
         """Must not wait for the network. A `GotlError` stops start-up."""
 
     def status(self) -> dict[str, Any]:
-        """Appears in the status under `name`. The strings in a "notes" list are shown to the operator."""
+        """Appears in the status under `name`. The strings in its "notes" and "problems" are shown to the operator."""
 
     async def close(self) -> None: ...
+
+
+class Endpoint(Protocol):
+    out: Output
+    slots: Slots
+    link: LinkTraits
+
+    def on_done(self, token: int, on_air: bool, now_ms: float) -> None: ...
+
+    def judge(self, now_ms: float) -> None: ...
+
+    def poll(self, now_ms: float) -> float: ...
+
+    def review(self, read_ms: float, now_ms: float) -> None: ...
+
+    def on_app_gone(self, app: Hashable, now_ms: float) -> None: ...
+
+    def close(self, now_ms: float) -> None: ...
+
+
+def traits_of(link: Link) -> LinkTraits:
+    return LinkTraits(
+        link.max_frame_bytes, link.overhead_bytes, link.contended, link.half_duplex, link.reports_done
+    )
+
+
+def has_left(app: Hashable) -> bool:
+    return not isinstance(app, Connection) or app.has_left()
 
 
 class Service(ABC, Generic[Config, Loaded]):
     role: str
     streams: bool
-    reloadable: frozenset[str] = frozenset(("key_file", "log_level", "summary_s"))
+    usage: str
+    """For an app whose line is none that this daemon takes."""
+    reloadable: frozenset[str] = frozenset(
+        ("key_file", "log_level", "summary_s", "stale_after", "max_delay_ms")
+    )
     config: Config
 
-    def __init__(self, read_config: Callable[[], Config], first_loop: Callable[[Config], int | None]) -> None:
+    def __init__(
+        self,
+        read_config: Callable[[], Config],
+        config: Config,
+        link: Link,
+        endpoint: Endpoint,
+        rows: Tap[SensorRow | Arrival | Control],
+    ) -> None:
         self._read_config: Callable[[], Config] = read_config
-        self.config = read_config()
-        self.link = open_link(self.config.link, first_loop(self.config))
-        self.apps = AppSocket(self.config.socket, self, self.config.max_apps)
+        self.config = config
+        self.link = link
+        self.rows = rows
         self.extensions: list[Extension] = []
         self.bad_frames: Counter[str] = Counter()
-        self.stalls = 0
-        self.stranger: tuple[float, dict[str, object]] | None = None
-        """When a HELLO under an unknown key last came, and its loop and key id."""
-        self.started_ms = clock_ms()
-        self.ticked_ms = math.inf
-        self._unlogged: Iterator[dict[str, Any]] = iter(())
+        self._endpoint = endpoint
+        self._pulse = Pulse(self._on_tick)
+        self.desk = Desk(config.socket, self, endpoint.slots, self._pulse, config.max_apps)
+        state = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
+        self.reporter = Reporter(
+            self.role, config.incident_dir or (Path(state, "incidents") if state else None)
+        )
+        self.report = self.reporter.report
+        if self.reporter.incidents is not None:
+            rows.append(self.reporter.incidents.take)
         self._reload_wanted = asyncio.Event()
         self._reload_askers: Counter[Connection] = Counter()
-        self._reload_error = ""
-        self._restart_needed: list[str] = []
+        self._reload_notes: list[str] = []
         self._status_line = b""
-        self._status_until_ms = self._watchdog_ms = self._swept_ms = self._stranger_told_ms = -math.inf
-        self._summarised_ms = self.started_ms
+        self._status_until_ms = self._watchdog_ms = self._swept_ms = self._reviewed_ms = -math.inf
         self._watchdog_every_ms = systemd.watchdog_every_ms()
-        state = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
-        folder = self.config.incident_dir or (Path(state, "incidents") if state else None)
-        self.incidents = Incidents(folder, self.role, self.report) if folder else None
+        self._waker: asyncio.TimerHandle | None = None
+        self._wake_ms = math.inf
 
     @staticmethod
     @abstractmethod
@@ -97,43 +139,67 @@ class Service(ABC, Generic[Config, Loaded]):
     def apply(self, loaded: Loaded) -> None: ...
 
     @abstractmethod
-    def review(self, now_ms: float) -> None: ...
+    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, LoopId]: ...
 
     @abstractmethod
-    def on_stall(self, since_ms: float, now_ms: float) -> None: ...
+    def take_frame(self, frame: bytes, peer: Hashable, now_ms: float) -> None: ...
 
     @abstractmethod
-    def describe_loops(self, now_ms: float) -> list[dict[str, Any]]: ...
+    def describe(self, now_ms: float) -> dict[str, Any]:
+        """The status's "loops", "problems" and "notes", and whatever else is this daemon's own."""
 
     @abstractmethod
-    def summarise(self) -> Iterator[dict[str, Any]]:
-        """Each loop's figures since its last summary, taken as the iterator advances."""
+    def summaries(self, now_ms: float) -> list[Callable[[], dict[str, Any]]]:
+        """For each loop that has one, a call that gives its figures since the last."""
 
-    @abstractmethod
-    def finish(self, now_ms: float) -> None: ...
-
-    @abstractmethod
-    def on_frame(self, frame: bytes, peer: Hashable) -> None: ...
-
-    @abstractmethod
-    def on_line(self, connection: Connection, line: bytes) -> bool: ...
-
-    def on_done(self, loop: int, on_air: bool) -> None:
+    def review(self, now_ms: float) -> None:
         return
 
-    def on_open(self, connection: Connection) -> None:
-        return
+    def on_request(self, connection: Connection, request: dict[str, Any]) -> None:
+        if request.get("reload"):
+            # The answer follows a reload that begins after this, so it covers the files as they are now.
+            self._reload_askers[connection] += 1
+            self._reload_wanted.set()
+            connection.listens = True
+        elif request.get("status"):
+            self._write_status(connection)
+        elif "subscribe" not in request:
+            raise SampleError(self.usage)
 
-    def on_drained(self, connection: Connection) -> None:
-        return
+    def on_app_gone(self, app: Hashable, now_ms: float) -> None:
+        self._endpoint.on_app_gone(app, now_ms)
 
-    def on_close(self, connection: Connection) -> None:
-        del self.apps.connections[connection]
-        self._reload_askers.pop(connection, None)
+    def on_frame(self, frame: bytes, peer: Hashable) -> None:
+        try:
+            self.take_frame(frame, peer, clock_ms())
+        except BadFrame as error:
+            self.bad_frames[str(error)] += 1
+        self.pump()
+
+    def on_done(self, token: int, on_air: bool) -> None:
+        self._endpoint.on_done(token, on_air, clock_ms())
+        self.pump()
 
     def on_link(self, up: bool, detail: str) -> None:
         self.report("link_up" if up else "link_down", detail=detail)
         systemd.notify(f"STATUS=link {'up' if up else 'down'}: {' '.join(detail.split())}")
+        self._endpoint.link = traits_of(self.link)
+
+    def pump(self, late: bool = False) -> None:
+        now_ms = clock_ms()
+        if late:
+            # More may be waiting in other sockets, and only the newest of each loop is to be sent.
+            self._endpoint.judge(now_ms)
+        due_ms = now_ms if late else self._endpoint.poll(now_ms)
+        self._hand_out()
+        # Each frame moves the deadline later. The timer is left alone then, and looks again when it fires.
+        if due_ms < self._wake_ms:
+            if self._waker is not None:
+                self._waker.cancel()
+            self._wake_ms = due_ms
+            # uvloop's timers count whole milliseconds, and one of zero would spin until the deadline.
+            delay_s = math.ceil(min(max(due_ms - now_ms, 1.0), _SWEEP_MS)) / 1000
+            self._waker = asyncio.get_running_loop().call_later(delay_s, self._wake)
 
     def run(self) -> None:
         """Serve until SIGTERM or SIGINT."""
@@ -145,62 +211,43 @@ class Service(ABC, Generic[Config, Loaded]):
         finally:
             self._logs.close()
 
-    def now(self) -> float:
-        """The time in ms. Whatever wakes the daemon first after a stall finds out about it here."""
-        now_ms = time.monotonic() * 1000
-        if now_ms - self.ticked_ms > STALL_MS:
-            since_ms, self.ticked_ms = self.ticked_ms, now_ms
-            self.stalls += 1
-            self.report("stalled", stalled_ms=round(now_ms - since_ms))
-            self.on_stall(since_ms, now_ms)
-        return now_ms
-
-    def report(self, event: str, **fields: object) -> None:
-        if event == "unknown_key":
-            # Anyone can cause this one, under any loop id.
-            now_ms = clock_ms()
-            self.stranger = now_ms, fields
-            if now_ms - self._stranger_told_ms < _STRANGER_QUIET_MS:
-                return
-            self._stranger_told_ms = now_ms
-        getattr(log, EVENTS[event])(event, **fields)
-        if self.incidents is not None and event in INCIDENTS:
-            self.incidents.begin(event, fields, clock_ms())
-
     def status(self) -> dict[str, Any]:
-        now_ms = self.now()
-        link, loops = self.link.describe(), self.describe_loops(now_ms)
+        now_ms = clock_ms()
         extra = {extension.name: extension.status() for extension in self.extensions}
-        problems = [] if link["up"] else [f"the link is down: {link['detail']}"]
-        problems += [f"loop {loop['loop']}: {text}" for loop in loops for text in loop["problems"]]
-        notes = [f"loop {loop['loop']}: {text}" for loop in loops for text in loop["notes"]]
-        notes += [text for each in extra.values() for text in each.get("notes", ())]
-        if self.stranger and now_ms - self.stranger[0] < _STRANGER_QUIET_MS:
-            text = (
-                "a sensor of loop {loop} uses the key {key}, which is not accepted; copy the right key file"
-            )
-            (notes if loops else problems).append(text.format_map(self.stranger[1]))
-        elif not loops:
-            notes.append("no sensor has connected yet")
-        if self._reload_error:
-            notes.append(f"the last reload failed, so the settings before it apply: {self._reload_error}")
-        if self._restart_needed:
-            notes.append(f"a restart is needed for the change to {', '.join(self._restart_needed)}")
-        return {
-            "version": STATUS_VERSION,
-            "role": self.role,
-            "healthy": not problems,
-            "problems": problems,
-            "notes": notes,
-            "pid": os.getpid(),
-            "uptime_s": round((now_ms - self.started_ms) / 1000, 1),
-            "link": link,
-            **self._totals(),
-            "loops": loops,
-            **extra,
-        }
+        own = self.describe(now_ms)
+        own["notes"] += self._reload_notes
+        return self.reporter.status(
+            self.link.describe(), own, self._totals(), extra, self.desk.shed_ms, now_ms
+        )
 
-    def write_status(self, connection: Connection) -> None:
+    def _hand_out(self) -> None:
+        out, subscribers = self._endpoint.out, self.desk.subscribers
+        if out.frames:
+            frames, out.frames = out.frames, []
+            for data, token, peer in frames:
+                if not self.link.send(data, token, peer):
+                    self._endpoint.on_done(token, False, clock_ms())
+        if out.events:
+            events, out.events = out.events, []
+            for event in events:
+                if isinstance(event, Arrival | Change):
+                    subscribers.take(event)
+                elif isinstance(event, Notice):
+                    self.report(event.event, **event.fields)
+                else:
+                    # Its line may still be waiting for the reply.
+                    asyncio.get_running_loop().call_soon(self.desk.tell, event)
+            subscribers.flush()
+            if self.rows:
+                for event in events:
+                    if isinstance(event, Arrival):
+                        self.rows.offer(event)
+
+    def _wake(self) -> None:
+        self._wake_ms = math.inf
+        self.pump()
+
+    def _write_status(self, connection: Connection) -> None:
         if (now_ms := clock_ms()) >= self._status_until_ms:
             began_s = time.thread_time()
             self._status_line = json_line(self.status())
@@ -208,103 +255,110 @@ class Service(ABC, Generic[Config, Loaded]):
             self._status_until_ms = now_ms + _STATUS_SHARE * spent_ms if spent_ms > 1 else now_ms
         connection.write(self._status_line)
 
-    def ask_reload(self, connection: Connection) -> None:
-        """The answer follows a reload that begins after this call, so it covers the files as they are now."""
-        self._reload_askers[connection] += 1
-        self._reload_wanted.set()
-
     def _totals(self) -> dict[str, Any]:
+        apps = self.desk.socket
         return {
-            "apps": {"connected": len(self.apps.connections), **self.apps.counts},
+            "apps": {"connected": len(apps.connections), **apps.counts},
             "bad_frames": dict(self.bad_frames),
-            "stalls": self.stalls,
+            "stalls": self.reporter.stalls,
             "log_lines_dropped": self._logs.dropped + self._logs.suppressed,
         }
 
     async def _serve(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(_log_fault)
-        stop, hangup = asyncio.Event(), self._reload_wanted
-        for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, hangup)):
+        stop = asyncio.Event()
+        for number, event in (
+            (signal.SIGTERM, stop),
+            (signal.SIGINT, stop),
+            (signal.SIGHUP, self._reload_wanted),
+        ):
             loop.add_signal_handler(number, event.set)
         async with AsyncExitStack() as stack:
-            if self.incidents is not None:
-                self.incidents.open()
-                stack.push_async_callback(self.incidents.close)
+            if (incidents := self.reporter.incidents) is not None:
+                incidents.open()
+                stack.push_async_callback(incidents.close)
             for extension in self.extensions:
                 await extension.start()
                 stack.push_async_callback(extension.close)
             # What start-up allocated lives for good; without this, each full collection pauses to walk it.
             gc.freeze()
-            self.apps.open(self.config.socket_group)
-            stack.callback(self.apps.close)
-            self.ticked_ms = clock_ms()
             await self.link.start(self)
             stack.push_async_callback(self.link.close)
+            self._pulse.start()
+            self.desk.socket.open(self.config.socket_group)
+            stack.callback(self.desk.socket.close)
             self.report("started", role=self.role, socket=str(self.config.socket), link=self.config.link)
             systemd.notify("READY=1")
-            self._tick()
-            reloading = asyncio.create_task(self._reload_on(hangup))
+            reloading = asyncio.create_task(self._keep_reloading())
             await stop.wait()
             systemd.notify("STOPPING=1")
             reloading.cancel()
-            self.finish(self.now())
-            self._begin_summary(clock_ms())
-            self._log_summaries(None)
-            self._timer.cancel()
-            if self.link.reports_done:
-                await asyncio.sleep(_DRAIN_S)  # closing a port discards what it has not yet written
+            await self._finish()
         self.report("stopped", role=self.role)
 
-    def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
-        now_ms = self.ticked_ms = self.now()
+    async def _finish(self) -> None:
+        self._pulse.stop()
+        self.desk.socket.stop_reading()
+        self._summarise(clock_ms())
+        self.reporter.log_summaries(None)
+        self._endpoint.close(clock_ms())
+        self._endpoint.out.events += [Change(key, "daemon_stopped") for key in self._endpoint.slots]
+        self._hand_out()
+        # Closing a port discards what it has not yet written.
+        await asyncio.sleep(_DRAIN_S if self.link.reports_done or self.link.half_duplex else 0)
+
+    def _on_tick(self, now_ms: float, gap_ms: float) -> None:
+        if gap_ms > STALL_MS:
+            self.reporter.stalls += 1
+            self.report("stalled", stalled_ms=round(gap_ms))
+        # After a pause, what has piled up is read first.
+        if now_ms - self._reviewed_ms < _REVIEW_MS or gap_ms > _REVIEW_MS:
+            return
+        self._reviewed_ms = now_ms
+        self._endpoint.review(self.desk.read_ms, now_ms)
         self.review(now_ms)
+        self.pump()
+        self.desk.subscribers.review(now_ms)
         if now_ms - self._watchdog_ms >= self._watchdog_every_ms:
             self._watchdog_ms = now_ms
             systemd.notify("WATCHDOG=1")
         if now_ms - self._swept_ms >= _SWEEP_MS:
             self._swept_ms = now_ms
-            self.apps.sweep()
-            if self.incidents is not None:
-                self.incidents.review(now_ms)
-        if now_ms - self._summarised_ms >= self.config.summary_s * 1000:
-            self._begin_summary(now_ms)
-        self._log_summaries(_SUMMARIES_PER_TICK)
+            self.desk.socket.sweep()
+        if now_ms - self.reporter.summarised_ms >= self.config.summary_s * 1000:
+            self._summarise(now_ms)
+        self.reporter.review(now_ms)
 
-    def _log_summaries(self, most: int | None) -> None:
-        for fields in islice(self._unlogged, most):
-            self.report("summary", **fields)
-
-    def _begin_summary(self, now_ms: float) -> None:
-        self._log_summaries(None)
-        period_s = round((now_ms - self._summarised_ms) / 1000, 1)
-        self._summarised_ms = now_ms
-        self._unlogged = (fields | {"period_s": period_s} for fields in self.summarise())
+    def _summarise(self, now_ms: float) -> None:
         link = self.link.describe()
+        self.reporter.begin_summary(self.summaries(now_ms), now_ms)
         self.report("totals", link=link["state"], link_drops=link["drops"], **self._totals())
 
-    async def _reload_on(self, hangup: asyncio.Event) -> None:
-        while await hangup.wait():
-            hangup.clear()
+    async def _keep_reloading(self) -> None:
+        while await self._reload_wanted.wait():
+            self._reload_wanted.clear()
             askers, self._reload_askers = self._reload_askers, Counter()
-            answer: dict[str, object]
             systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-            try:
-                config, fixed, loaded = await asyncio.to_thread(self._read_again)
-                self.apply(loaded)
-            except Exception as error:  # a user's policy class can raise anything
-                self._reload_error = str(error) if isinstance(error, GotlError) else repr(error)
-                self.report("reload_failed", error=self._reload_error)
-                answer = {"error": self._reload_error}
-            else:
-                self.config, self._restart_needed, self._reload_error = config, fixed, ""
-                self._logs.level = config.log_level
-                self.report("reloaded", restart_needed=fixed)
-                answer = {"reloaded": True, "restart_needed": fixed}
+            answer = await self._reload()
             systemd.notify("READY=1")
             for connection in askers.elements():
                 connection.write(json_line(answer))
+
+    async def _reload(self) -> dict[str, object]:
+        try:
+            config, fixed, loaded = await asyncio.to_thread(self._read_again)
+            self.apply(loaded)
+        except Exception as error:  # a user's policy class can raise anything
+            text = str(error) if isinstance(error, GotlError) else repr(error)
+            self._reload_notes = [f"the last reload failed, so the settings before it apply: {text}"]
+            self.report("reload_failed", error=text)
+            return {"error": text}
+        self.config, self._logs.level = config, config.log_level
+        self._reload_notes = [f"a restart is needed for the change to {', '.join(fixed)}"] if fixed else []
+        self.pump()
+        self.report("reloaded", restart_needed=fixed)
+        return {"reloaded": True, "restart_needed": fixed}
 
     def _read_again(self) -> tuple[Config, list[str], Loaded]:
         new = self._read_config()

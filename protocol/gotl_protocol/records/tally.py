@@ -18,6 +18,9 @@ class Tally:
     guard_trips: int = 0
     admitted: list[int] = ints(len(REASONS))
     dropped: list[int] = ints(len(REASONS))
+    frames: int = 0
+    bits: int = 0
+    """Of its records and messages."""
     # These three are reset by each summary.
     squared_deviation: float = 0.0
     """Summed over samples and components; from the reference, or else from the estimated set point."""

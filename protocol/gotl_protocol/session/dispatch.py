@@ -34,7 +34,6 @@ MAX_QUEUED_BYTES = 8 * 2**20
 """Of the lines of all loops' together."""
 
 _FIRST_ITEMS = 64
-_EARLY_BYTES = 8  # that a section adds to a record
 # While the link is full, messages get as many bytes as records have had, unless there are none for this long.
 _SHARING_MS = 100.0
 
@@ -61,9 +60,13 @@ class _Letter:
     row: SensorRow | None = None
 
     def encode(self) -> bytes:
-        return encode_message(
+        data = encode_message(
             self.source.told, self.definition, self.step, self.states, self.numbers, self.cause
         )
+
+        self.source.tally.frames += 1
+        self.source.tally.bits += 8 * len(data)
+        return data
 
     def may_go(self, now_ms: float) -> bool:
         paid, self.paid = self.paid, False
@@ -112,7 +115,7 @@ class Dispatch:
         self.path, self._outbox, self.packer = path, outbox, _new_packer(len(self.loops))
         for source in self.sources:
             abandon(source.stream, lambda letter: self._settle(letter, UNANSWERED))
-            source.told, source.granted, source.oversize = Told(), False, False
+            source.told, source.granted = Told(), False
             source.loop.listed = source.loop.parked = False
             forget_far_end(source.loop)
             # No command outlives the daemon that it was meant for.
@@ -173,7 +176,7 @@ class Dispatch:
         """Tell the packer how the loop's next sample may travel."""
         loop, told, stream = source.loop, source.told, source.stream
         loop.blocked = not (source.granted and stream.is_sent)
-        loop.by_host = bool(stream.begun) or source.oversize or not _far_end_fits(source, told)
+        loop.by_host = bool(stream.begun) or not _far_end_fits(source, told)
         if loop.unsent:
             packing.enlist(self.packer, self.loops, source.index)
 
@@ -257,6 +260,8 @@ class Dispatch:
             sent = [self.sources[index] for index in packer.ready[: packer.chosen]] + self._early
             for source in sent:
                 tally = source.tally
+                tally.frames += 1
+                tally.bits += source.loop.bits
                 if tally.longest_gap_ms < now_ms - source.loop.sent_ms < math.inf:
                     tally.longest_gap_ms = now_ms - source.loop.sent_ms
             for source in self._early:
@@ -282,11 +287,9 @@ class Dispatch:
             loop.unsent = loop.waiting = False
         if not (loop.by_host and loop.waiting) or loop.blocked:
             return False
-        if source.stream.begun and not source.oversize and _far_end_fits(source, source.told):
-            if len(self._early_section(source, now_ms)) <= self.path.max_frame_bytes - FRAME_BYTES:
-                return True
-        # Once this message is confirmed, most of its numbers may be unchanged, and fit a frame again.
-        source.oversize = False
+        follows = source.stream.begun and _far_end_fits(source, source.told)
+        if follows and len(self._early_section(source, now_ms)) <= self.path.max_frame_bytes - FRAME_BYTES:
+            return True
         self.post(source, now_ms)
         return False
 

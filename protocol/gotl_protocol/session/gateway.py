@@ -5,14 +5,15 @@ Call `poll` after anything else, and at the time that it returns; and `review` m
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gotl_protocol.path import budget as budgets
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.flight import measure_rtt
 from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS
-from gotl_protocol.records.trace import SensorRow, Tap
+from gotl_protocol.records.trace import Tap
 from gotl_protocol.session import dialer as dialing
 from gotl_protocol.session.clock import FarClock
 from gotl_protocol.session.dialer import Answer, Dialer
@@ -74,7 +75,7 @@ class Gateway:
         link: LinkTraits,
         settings_for: Callable[[LoopId], Settings],
         random_bytes: RandomBytes,
-        tap: Tap[SensorRow] | None = None,
+        tap: Tap[Any] | None = None,
     ) -> None:
         self.out = Output()
         self.profile = profile
@@ -106,7 +107,7 @@ class Gateway:
             self._claims[THE_NAME] = None
         if key.id != self.dialer.key.id:
             self.dialer.redial(key)
-        self.intake.reconfigure(now_ms)
+        self.intake.reconfigure()
         if self.session is not None:
             self._apply_profile(self.session)
             for slot in self.session.inbox.recheck():
@@ -146,6 +147,12 @@ class Gateway:
     def on_done(self, token: int, on_air: bool, now_ms: float) -> None:
         if self.session is not None and token >> SEQ_BITS == self.session.number:
             self.session.on_done(token % (1 << SEQ_BITS), on_air, now_ms)
+
+    def on_app_gone(self, app: Hashable, now_ms: float) -> None:
+        self.intake.on_app_gone(app, now_ms)
+
+    def judge(self, now_ms: float) -> None:
+        self.intake.judge(now_ms)
 
     def poll(self, now_ms: float) -> float:
         self.intake.judge(now_ms)

@@ -90,6 +90,7 @@ class Hub:
         self._numbers = itertools.count(1)
         self._by_channel: dict[int, tuple[Peer, Channel]] = {}
         self._by_boot: dict[bytes, Peer] = {}
+        self._offered: set[Intake] = set()
         self._due: list[tuple[float, int]] = []
 
     def on_frame(self, frame: bytes, address: Hashable, now_ms: float) -> None:
@@ -145,21 +146,25 @@ class Hub:
             self.commands[name] = intake
             self._join_commands(peer, now_ms)
         self._wake(peer, now_ms)
+        self._offered.add(self.commands[name])
         return self.commands[name]
 
     def on_app_gone(self, app: Hashable, now_ms: float) -> None:
         for intake in self.commands.values():
             intake.on_app_gone(app, now_ms)
 
+    def judge(self, now_ms: float) -> None:
+        while self._offered:
+            self._offered.pop().judge(now_ms)
+
     def poll(self, now_ms: float) -> float:
+        self.judge(now_ms)
         due, polled = self._due, []
         while due and due[0][0] <= now_ms:
             due_ms, number = heapq.heappop(due)
             peer = self.peers.get(number)
             if peer is not None and peer.due_ms == due_ms:
                 peer.due_ms = math.inf
-                if peer.name in peer.held and peer.name in self.commands:
-                    self.commands[peer.name].judge(now_ms)
                 # A gateway that is not heard may be behind a closed NAT or out of budget. It will call again.
                 polled.append((peer, peer.session.poll(now_ms, mute=peer.session.stale)))
         for peer, due_ms in polled:
@@ -168,6 +173,7 @@ class Hub:
 
     def review(self, read_ms: float, now_ms: float) -> None:
         """All that came before `read_ms`, from the link or from an app, has been handed over."""
+        self.slots.review(read_ms)
         for name, intake in self.commands.items():
             intake.review(read_ms, now_ms)
             if peer := self.holders.get(name):
@@ -207,6 +213,8 @@ class Hub:
             if peer.name in peer.held and peer.name in self.commands:
                 self.commands[peer.name].dispatch.attach(peer.session.path, None, now_ms)
         self._due.clear()
+        self.peers.clear()
+        self._by_channel.clear()
 
     def _wake(self, peer: Peer, due_ms: float) -> None:
         if due_ms < peer.due_ms:
@@ -306,7 +314,7 @@ class Hub:
             self._hold(peer, granted, now_ms)
         peer.refused = refused
         number = {peer.name: THE_NAME}
-        session.tell(granted=sorted(number.get(claim, claim) for claim in granted))  # type: ignore[arg-type,type-var]
+        session.tell(granted=sorted(number.get(claim, claim) for claim in granted))  # type: ignore[arg-type]
         session.tell(refused=[(number.get(claim, claim), why) for claim, why in refused.items()])  # type: ignore[arg-type]
         self._wake(peer, now_ms)
 
@@ -336,7 +344,7 @@ class Hub:
         self.holders |= dict.fromkeys(new, peer)
         for claim in new:
             if isinstance(claim, int):
-                self.slots.open((None, claim))
+                self.slots.expect((None, claim), now_ms)
         for slot in peer.session.inbox.recheck():
             self.slots.mark(slot, slot.cause or LINK)
         if peer.name in new and peer.name in self.commands:

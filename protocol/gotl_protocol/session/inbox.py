@@ -12,7 +12,7 @@ from gotl_protocol.codecs.log import MIN_BITS
 from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session.events import LoopKey
 from gotl_protocol.session.outbox import MAX_UNFINISHED_BYTES
-from gotl_protocol.session.slots import Slot, Slots
+from gotl_protocol.session.slots import DELAYED, Slot, Slots
 from gotl_protocol.wire.frames import BadFrame, read_varint
 from gotl_protocol.wire.messages import (
     FLAG_BITS,
@@ -193,6 +193,8 @@ class Inbox:
             self._deliver(stream, slot, age_ms, fresh, passage)
         if head.c is not None or (fresh and head.s is None):
             self._slots.mark(slot, head.c)
+        elif not slot.known:
+            self._slots.mark(slot, DELAYED)
 
     def _define(self, stream: _Stream, definition: Definition, size_bytes: int) -> None:
         count = leaf_count(definition.form)

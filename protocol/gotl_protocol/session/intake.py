@@ -14,7 +14,7 @@ from gotl_protocol.decision import EVENT as AS_EVENT
 from gotl_protocol.decision import REASONS, SHED, STATE, Decision
 from gotl_protocol.path.packer import admit, brief, needs_policy
 from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS, LONGEST_HEARTBEAT_MS, Path
-from gotl_protocol.policies.base import NamedPolicy, decide_together
+from gotl_protocol.policies.base import decide_together
 from gotl_protocol.policies.shadow import Shadow
 from gotl_protocol.records.tally import TRIPS, count_sample
 from gotl_protocol.records.trace import OpenRows, SensorRow, Tap
@@ -147,7 +147,7 @@ class Intake:
         if source.shadow is not None:
             source.shadow.follow(loop)
         take_sample(loop, leaves, len(leaves), step, taken_ms)
-        self._hear(source, app, min(written_ms, taken_ms + _OLDEST_FRESH_MS), now_ms)
+        self._hear(source, app, min(max(written_ms, taken_ms), taken_ms + _OLDEST_FRESH_MS), now_ms)
         if reshaped or restated or was_trusted != (source.life.cause is None):
             # A change among the ignored states alone is no news.
             loop.unsent = loop.unsent or bool(reshaped or changed) or not was_trusted
@@ -172,10 +172,18 @@ class Intake:
             self._batch.append(source)
         return reply
 
+    def is_judging(self, loop_id: LoopId) -> bool:
+        """Whether another sample of this loop would take the place of one that has had no chance to leave."""
+        source = self.sources.get(loop_id)
+        return source is not None and source.reply is not None
+
     def judge(self, now_ms: float) -> None:
+        if not self._batch:
+            return
         batch, self._batch = self._batch, []
         dispatch = self.dispatch
-        path, by_policy = dispatch.path, {}
+        path = dispatch.path
+        by_policy: dict[str, list[Source]] = {}
         for source in batch:
             if needs_policy(path, source.loop):
                 brief(path, source.loop)
@@ -209,21 +217,22 @@ class Intake:
         if now_ms - self._swept_ms >= RECENT_MS:
             self._sweep(now_ms)
 
-    def reconfigure(self, now_ms: float) -> None:
-        """The settings have changed. A policy is swapped only if theirs is another than it was."""
+    def reconfigure(self) -> None:
         for source in self.sources.values():
-            old, new = source.settings, self._settings_for(source.id)
-            source.settings = new
-            if new.policy.name != old.policy.name:
-                self.set_policy(source, new.policy)
-            source.shadow = new.shadow and Shadow(new.shadow)
-            if source.leaves or source.skeleton:
-                source.reshape(source.is_x, source.skeleton, source.leaves, self._commands)
-                self.dispatch.route(source)
+            self.set_settings(source, self._settings_for(source.id))
+            source.shadow = source.settings.shadow and Shadow(source.settings.shadow)
 
-    def set_policy(self, source: Source, policy: NamedPolicy) -> None:
-        self._out.notice("policy_changed", loop=source.id, model=policy.name, previous=source.policy_name)
-        source.set_policy(policy)
+    def set_settings(self, source: Source, settings: Settings) -> None:
+        """A policy of the same name goes on as it is."""
+        source.settings = settings
+        if settings.policy.name != source.policy_name:
+            self._out.notice(
+                "policy_changed", loop=source.id, model=settings.policy.name, previous=source.policy_name
+            )
+            source.set_policy(settings.policy)
+        if source.skeleton:
+            source.reshape(source.is_x, source.skeleton, source.leaves, self._commands)
+            self.dispatch.route(source)
 
     def close(self) -> None:
         if self._rows is not None:

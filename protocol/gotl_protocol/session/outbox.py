@@ -139,7 +139,7 @@ class Outbox:
 
     def on_fate(self, seq: int, arrived: bool, now_ms: float) -> None:
         if arrived:
-            for piece in self._flying.pop(seq, None) or self._doubted.pop(seq, ()):
+            for piece in self._flying.pop(seq, None) or self._doubted.pop(seq, []):
                 self._confirm(piece, now_ms)
         elif pieces := self._flying.pop(seq, None):
             self._doubted[seq] = pieces  # its ACK may only be late

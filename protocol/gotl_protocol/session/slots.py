@@ -1,6 +1,6 @@
-"""What the receiving end knows of each loop, from one session to the next: its last sample, and whether to trust it."""
+"""What the receiving end keeps of each loop across sessions: its last sample, and whether to trust it."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from gotl_protocol.records.trace import Arrival
@@ -9,12 +9,16 @@ from gotl_protocol.session.events import Change, LoopKey, Output, named
 LINK, DELAYED, STOPPED, NEVER_HEARD = "link", "delayed", "stopped", "never_heard"
 MAX_SLOTS = 2**20
 
+_FIRST_SAMPLE_MS = 1000.0
+
 
 @dataclass(slots=True, eq=False)
 class Slot:
     key: LoopKey
     cause: str | None = NEVER_HEARD
     """Why it is stale; None while it is live."""
+    known: bool = False
+    """Whether apps have been told of it. A loop that is only claimed has a moment for its first sample."""
     last: Arrival | None = None
     delivered: int = 0
     outages: int = 0
@@ -28,6 +32,7 @@ class Slots(dict[LoopKey, Slot]):
     def __init__(self, out: Output) -> None:
         super().__init__()
         self._out = out
+        self._expected: deque[tuple[float, Slot]] = deque()
 
     def open(self, key: LoopKey) -> Slot:
         if key not in self:
@@ -36,17 +41,26 @@ class Slots(dict[LoopKey, Slot]):
             self[key] = Slot(key)
         return self[key]
 
+    def expect(self, key: LoopKey, now_ms: float) -> None:
+        self._expected.append((now_ms + _FIRST_SAMPLE_MS, self.open(key)))
+
+    def review(self, read_ms: float) -> None:
+        while self._expected and self._expected[0][0] <= read_ms:
+            slot = self._expected.popleft()[1]
+            if not slot.known:
+                self.mark(slot, NEVER_HEARD)
+
     def forget_ended(self) -> None:
         for key in [key for key, slot in self.items() if slot.cause in (STOPPED, "app_gone")]:
             del self[key]
 
     def mark(self, slot: Slot, cause: str | None, **details: object) -> None:
-        if cause == slot.cause:
+        if cause == slot.cause and slot.known:
             return
-        was_live, slot.cause = slot.cause is None, cause
+        was_live, slot.cause, slot.known = slot.cause is None, cause, True
         self._out.events.append(Change(slot.key, cause))
+        self[slot.key] = slot  # it may have been forgotten
         if cause is None:
-            self[slot.key] = slot
             self._out.notice("loop_live", **named(slot.key), **details)
         elif cause == STOPPED:
             self._out.notice("loop_stopped", **named(slot.key))

@@ -104,7 +104,6 @@ class Source:
         self.states: States = None
         self.size_bytes = 0
         self.reference: list[float] | None = None
-        self.oversize = False
         # What the app has asked for, and what follows from that and the settings.
         self.asked: dict[str, Any] = {}
         self.goal = CONTROL
@@ -153,7 +152,7 @@ class Source:
         if skeleton != self.skeleton or is_x != self.is_x:
             loop.signal.components, loop.signal.count = [Component() for _ in leaves], len(leaves)
             loop.signal.has_reference, self.reference, self._fractional = False, None, set()
-        self.is_x, self.skeleton, self.oversize = is_x, skeleton, False
+        self.is_x, self.skeleton = is_x, skeleton
         aims = settings.aims._replace(**self.asked)
         self.goal, self.periodic = aims.goal or (CONTROL if is_x else MONITOR), aims.periodic
         loop.monitor, loop.log_priority = self.goal != CONTROL, math.log(aims.priority)

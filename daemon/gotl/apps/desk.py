@@ -1,0 +1,154 @@
+"""Serves the apps' lines: samples go to an intake, and each line gets its answer in turn."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, Protocol
+
+from gotl.apps.connection import LATE_MS, Connection, Line, loop_of
+from gotl.apps.listener import AppSocket
+from gotl.apps.requests import json_line
+from gotl.apps.subscribers import Subscribers
+from gotl.runtime.pulse import Pulse, clock_ms
+from gotl_protocol.session.events import Receipt
+from gotl_protocol.session.intake import Intake
+from gotl_protocol.session.samples import SampleError
+from gotl_protocol.session.slots import Slots
+from gotl_protocol.wire.values import LoopId
+
+# So that a flooding app delays neither another app nor the link. Samples of different loops belong together.
+_LINES_PER_TURN = 1024
+_SENDS_PER_TURN = 32
+
+
+class Host(Protocol):
+    streams: bool
+    """Whether an app gets every loop without asking."""
+
+    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, LoopId]:
+        """Where a sample goes. Raises `SampleError`."""
+
+    def on_request(self, connection: Connection, request: dict[str, Any]) -> None:
+        """A line that is no sample. Raises `SampleError`."""
+
+    def on_app_gone(self, app: Hashable, now_ms: float) -> None: ...
+
+    def pump(self, late: bool = False) -> None:
+        """Judge the samples offered and send what is due; if they are `late`, only once all are read."""
+
+
+class Desk:
+    def __init__(self, path: Path, host: Host, slots: Slots, pulse: Pulse, max_apps: int) -> None:
+        self.socket = AppSocket(path, self, pulse, max_apps)
+        self.subscribers = Subscribers(self.socket.counts, slots)
+        self.shed_ms = -float("inf")
+        """When a sample was last shed."""
+        self._host = host
+        self._pulse = pulse
+        self._behind: set[Connection] = set()
+
+    @property
+    def read_ms(self) -> float:
+        """Every line written before this has been taken."""
+        self._behind = {each for each in self._behind if not each.closed and each.behind_ms < float("inf")}
+        return min([self._pulse.polled_ms, *(each.behind_ms for each in self._behind)])
+
+    def on_open(self, connection: Connection) -> None:
+        if self._host.streams:
+            self.subscribers.add(connection)
+
+    def on_lines(self, connection: Connection) -> None:
+        lines, now_ms, sends = connection.lines, clock_ms(), 0
+        replies: list[dict[str, Any]] = []
+        late = now_ms - lines[0].written_ms > LATE_MS
+        try:
+            for _ in range(min(len(lines), _LINES_PER_TURN)):
+                request = lines[0].request
+                if isinstance(request, SampleError):
+                    replies.append(self._refusal(request))
+                elif "x" not in request and "value" not in request:
+                    self._answer(connection, replies, late)
+                    self._on_request(connection, request)
+                elif self._on_sample(connection, lines[0], request, replies, late, now_ms):
+                    sends += 1
+                    now_ms = clock_ms()
+                lines.popleft()
+                if sends == _SENDS_PER_TURN:
+                    break
+        except BaseException:
+            lines.popleft()
+            raise
+        finally:
+            self._answer(connection, replies, late)
+            self._behind.add(connection)
+
+    def on_ended(self, connection: Connection) -> None:
+        self._host.on_app_gone(connection, clock_ms())
+
+    def on_drained(self, connection: Connection) -> None:
+        self.subscribers.on_drained(connection)
+
+    def on_close(self, connection: Connection) -> None:
+        del self.socket.connections[connection]
+        self.subscribers.remove(connection)
+
+    def tell(self, receipt: Receipt) -> None:
+        assert isinstance(receipt.app, Connection)
+        gateway, loop = receipt.key
+        line: dict[str, Any] = {"loop": loop, "step": receipt.step, "confirmed": receipt.failure is None}
+        optional = {"to": gateway, "reason": receipt.failure}
+        receipt.app.write(json_line(line | {key: text for key, text in optional.items() if text}))
+
+    def _on_sample(
+        self,
+        connection: Connection,
+        line: Line,
+        request: dict[str, Any],
+        replies: list[dict[str, Any]],
+        late: bool,
+        now_ms: float,
+    ) -> bool:
+        """Return whether the samples before it had to be sent first."""
+        shed = late and connection.newest.get(loop_of(request), request) is not request
+        silent, sent = request.get("reply") is False, False
+        try:
+            intake, loop = self._host.route(request, now_ms)
+            if not late and intake.is_judging(loop):
+                self._host.pump()
+                sent = True
+                intake, loop = self._host.route(request, now_ms)
+            reply = intake.offer(loop, request, connection, line.size_bytes, line.written_ms, now_ms, shed)
+        except SampleError as error:
+            replies.append(self._refusal(error) | (_about(request) if silent else {}))
+            return sent
+        if shed:
+            self.socket.counts["lines_shed"] += 1
+            self.shed_ms = now_ms
+        if "confirm" in request:
+            connection.listens = True
+        if not silent:
+            replies.append(reply)
+        return sent
+
+    def _on_request(self, connection: Connection, request: dict[str, Any]) -> None:
+        try:
+            if "subscribe" in request:
+                self.subscribers.subscribe(connection, request)
+            self._host.on_request(connection, request)
+        except SampleError as error:
+            # Such lines get no reply when they are good, so their errors come out of turn.
+            out_of_turn = "subscribe" in request or "u" in request
+            connection.write(json_line(self._refusal(error) | (_about(request) if out_of_turn else {})))
+
+    def _answer(self, connection: Connection, replies: list[dict[str, Any]], late: bool) -> None:
+        self._host.pump(late)
+        if replies:
+            connection.write(b"".join(map(json_line, replies)), len(replies))
+            replies.clear()
+
+    def _refusal(self, error: SampleError) -> dict[str, Any]:
+        self.socket.counts["bad_lines"] += 1
+        return {"error": str(error)}
+
+
+def _about(request: dict[str, Any]) -> dict[str, Any]:
+    return {"loop": loop if type(loop := request.get("loop")) in (int, str) else None}

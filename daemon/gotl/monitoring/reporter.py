@@ -1,0 +1,119 @@
+"""Turns what happens in a daemon into log lines, incident captures, and the findings of its status."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gotl.client.status import STATUS_VERSION
+from gotl.monitoring.events import EVENTS, INCIDENTS
+from gotl.monitoring.incidents import Incidents
+from gotl.monitoring.logs import log
+from gotl.runtime.pulse import clock_ms
+
+_SUMMARIES_PER_REVIEW = 40  # a thousand at once would hold up the link
+_LOOPS_NAMED = 3
+_RECENT_MS = 10_000.0
+# Anyone in range can cause these, so each is logged seldom, and is a problem only where there is nothing else.
+_STRANGERS = {
+    "unknown_key": "a sensor at {peer} uses the key {key}, which is not accepted; copy the right key file",
+    "old_peer": "a sensor at {peer} speaks wire version 1; upgrade its gotl, as both ends need the same version",
+}
+_NO_WAY_BACK = "a sensor at {peer} is heard, but does not hear the answers; check the way back to it"
+
+
+class Reporter:
+    def __init__(self, role: str, incident_dir: Path | None) -> None:
+        self.stalls = 0
+        self.incidents = Incidents(incident_dir, role, self.report) if incident_dir else None
+        self.started_ms = self.summarised_ms = clock_ms()
+        self._role = role
+        self._unlogged: deque[Callable[[], dict[str, Any]]] = deque()
+        self._period_s = 0.0
+        self._callers: dict[
+            str, tuple[float, float, dict[str, object]]
+        ] = {}  # last heard, last logged, fields
+
+    def report(self, event: str, **fields: object) -> None:
+        if event in _STRANGERS or event == "no_way_back":
+            now_ms = clock_ms()
+            quiet = event in self._callers and now_ms - self._callers[event][1] < _RECENT_MS
+            self._callers[event] = now_ms, self._callers[event][1] if quiet else now_ms, fields
+            if quiet:
+                return
+        getattr(log, EVENTS[event])(event, **fields)
+        if self.incidents is not None and event in INCIDENTS:
+            self.incidents.begin(event, fields, clock_ms())
+
+    def review(self, now_ms: float) -> None:
+        self.log_summaries(_SUMMARIES_PER_REVIEW)
+        if self.incidents is not None:
+            self.incidents.review(now_ms)
+
+    def begin_summary(self, summaries: Iterable[Callable[[], dict[str, Any]]], now_ms: float) -> None:
+        self.log_summaries(None)
+        self._period_s, self.summarised_ms = round((now_ms - self.summarised_ms) / 1000, 1), now_ms
+        self._unlogged += summaries
+
+    def log_summaries(self, most: int | None) -> None:
+        for _ in range(min(len(self._unlogged), most or len(self._unlogged))):
+            self.report("summary", **self._unlogged.popleft()(), period_s=self._period_s)
+
+    def status(
+        self,
+        link: Mapping[str, object],
+        own: dict[str, Any],
+        totals: dict[str, Any],
+        extra: dict[str, dict[str, Any]],
+        shed_ms: float,
+        now_ms: float,
+    ) -> dict[str, Any]:
+        loops = own["loops"]
+        problems, notes = (
+            [
+                *own.pop(kind),
+                *_grouped(loops, kind),
+                *(text for each in extra.values() for text in each.get(kind, ())),
+            ]
+            for kind in ("problems", "notes")
+        )
+        if not link["up"]:
+            problems.insert(0, f"the link is down: {link['detail']}")
+        if now_ms - shed_ms < _RECENT_MS / 2:
+            problems.append("the daemon has not kept up with its apps, and shed their old lines; write fewer")
+        for event, (heard_ms, _, fields) in self._callers.items():
+            if now_ms - heard_ms < _RECENT_MS:
+                kept = notes if loops and event in _STRANGERS else problems
+                kept.append(_STRANGERS.get(event, _NO_WAY_BACK).format_map(fields))
+        return {
+            "version": STATUS_VERSION,
+            "role": self._role,
+            "healthy": not problems,
+            "problems": problems,
+            "notes": notes,
+            "pid": os.getpid(),
+            "uptime_s": round((now_ms - self.started_ms) / 1000, 1),
+            "link": link,
+            **totals,
+            **own,
+            **extra,
+        }
+
+
+def _grouped(loops: list[dict[str, Any]], kind: str) -> list[str]:
+    """One line for all the loops that have the same finding."""
+    names: dict[str, list[str]] = {}
+    for loop in loops:
+        for text in loop[kind]:
+            names.setdefault(text, []).append(
+                f"{loop['loop']} of {loop['from']}" if "from" in loop else str(loop["loop"])
+            )
+    return [f"{_listed(each)}: {text}" for text, each in names.items()]
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"loop {names[0]}"
+    more = f" and {len(names) - _LOOPS_NAMED} more" if len(names) > _LOOPS_NAMED else ""
+    return f"loops {', '.join(names[:_LOOPS_NAMED])}{more}"

@@ -1,0 +1,181 @@
+"""`--budget`: holds the link to a rate, or paces it over the calendar month (UTC) and remembers what is spent.
+
+The file always claims a little more than has been sent, so a crash can waste bytes but never overspend.
+"""
+
+import asyncio
+import os
+import time
+import zlib
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from gotl.runtime.config import SensorConfig
+from gotl.runtime.files import write_atomic
+from gotl_protocol.errors import GotlError
+from gotl_protocol.path.budget import Budget
+
+FORMAT = 1
+
+_REVIEW_S = 0.25
+_SAVED_MS = 10_000.0
+# Kept back for frames from the receiver that were lost on the way, which this end cannot count.
+_MARGIN = 0.01
+# The pace leaves this share for the events and heartbeats of the month's last hours.
+_RESERVE = 0.02
+_CLAIM_S, _LEAST_CLAIM_BYTES = 60.0, 64_000
+
+
+def month_of(wall_s: float) -> tuple[str, float]:
+    """The month's name, and the seconds left of it."""
+    now = datetime.fromtimestamp(wall_s, UTC)
+    end = datetime(now.year + now.month // 12, now.month % 12 + 1, 1, tzinfo=UTC)
+    return f"{now:%Y-%m}", end.timestamp() - wall_s
+
+
+class Month:
+    """A monthly budget's sums. Time is an argument, in seconds of the wall clock."""
+
+    def __init__(self, budget: Budget, total_bytes: float, name: str, spent_bytes: int) -> None:
+        self.name, self.claimed_bytes = name, spent_bytes
+        self._budget, self._total_bytes = budget, total_bytes
+        self._base_bytes = spent_bytes - budget.used_bytes
+        budget.saved_ms, budget.credit_bytes, budget.left_bytes = _SAVED_MS, _RESERVE * total_bytes, 0.0
+
+    @property
+    def used_bytes(self) -> int:
+        return self._base_bytes + self._budget.used_bytes
+
+    @property
+    def is_spent(self) -> bool:
+        return self.used_bytes > (1 - _MARGIN) * self._total_bytes - 2000
+
+    def review(self, wall_s: float) -> int | None:
+        """Set the pace. If the file should claim more, return how much in all, and then call `on_saved`."""
+        budget, (name, left_s) = self._budget, month_of(wall_s)
+        # A clock that was set back, as on a board that boots without one, begins no new month.
+        if name > self.name:
+            self.name, self._base_bytes, self.claimed_bytes = name, -budget.used_bytes, 0
+        elif name < self.name:
+            left_s = 31 * 86_400.0
+        spare_bytes = (1 - _MARGIN - _RESERVE) * self._total_bytes - self.used_bytes
+        budget.bytes_per_ms = max(spare_bytes / max(left_s, 60.0), 0.1) / 1000
+        # What events have borrowed is paid back by that lower pace, and not by a long silence.
+        budget.tokens = (
+            max(budget.tokens, -_SAVED_MS * budget.bytes_per_ms)
+            if spare_bytes > 0
+            else min(budget.tokens, -1e3)
+        )
+        self.on_saved(self.claimed_bytes)
+        step_bytes = max(_CLAIM_S * 1000 * budget.bytes_per_ms, _LEAST_CLAIM_BYTES)
+        wanted = int(min(self.used_bytes + step_bytes, (1 - _MARGIN) * self._total_bytes))
+        return (
+            wanted
+            if self.claimed_bytes - self.used_bytes < step_bytes / 2 and wanted > self.claimed_bytes
+            else None
+        )
+
+    def on_saved(self, claimed_bytes: int) -> None:
+        self.claimed_bytes = claimed_bytes
+        self._budget.left_bytes = claimed_bytes - self.used_bytes
+
+
+class Allowance:
+    name = "budget"
+
+    def __init__(
+        self, config: SensorConfig, budget: Budget, dearest: Callable[[], list[dict[str, Any]]]
+    ) -> None:
+        assert config.budget is not None
+        self._limit, self._budget, self._dearest = config.budget, budget, dearest
+        self._started_s = time.monotonic()
+        self._month: Month | None = None
+        self._problem = ""
+        self._fleet_is_off = config.fleet is not None and not config.fleet_off_budget
+        if not self._limit.monthly:
+            budget.bytes_per_ms = self._limit.size_bytes / 1000
+            return
+        state = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
+        folder = Path(state or Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "gotl"))
+        self._path = (
+            config.budget_file or folder / f"budget-{zlib.crc32(bytes(config.socket.absolute())):08x}.json"
+        )
+        self._month = Month(budget, self._limit.size_bytes, *read_spending(self._path))
+
+    async def start(self) -> None:
+        if self._month is not None:
+            await self._review(self._month)
+            if self._problem:
+                raise GotlError(f"{self._problem}; choose another budget_file")
+            self._task = asyncio.create_task(self._keep_pace(self._month))
+
+    def status(self) -> dict[str, Any]:
+        month, budget = self._month, self._budget
+        used_bytes = month.used_bytes if month else budget.used_bytes
+        per_s = budget.used_bytes / max(time.monotonic() - self._started_s, 1.0)
+        problems = [f"{self._problem}, so a restart would forget what is spent"] if self._problem else []
+        if month and month.is_spent:
+            problems.append("this month's budget is spent, so nothing is sent; raise --budget")
+        forecast = used_bytes + per_s * month_of(time.time())[1] if month else per_s * 30 * 86_400
+        note = "the broker is not used, since its bytes would come out of the budget; see fleet_off_budget"
+        return {
+            "limit": str(self._limit),
+            "month": month and month.name,
+            "used_bytes": used_bytes,
+            "forecast_bytes": round(min(forecast, self._limit.size_bytes) if month else forecast),
+            "pace_bit_s": round(8000 * budget.bytes_per_ms),
+            "dearest": self._dearest(),
+            "problems": problems,
+            "notes": [note] if self._fleet_is_off else [],
+        }
+
+    async def close(self) -> None:
+        if self._month is not None:
+            self._closing = True
+            await self._task
+            await self._save(self._month, self._month.used_bytes)
+
+    _closing = False
+
+    async def _keep_pace(self, month: Month) -> None:
+        while not self._closing:
+            await asyncio.sleep(_REVIEW_S)
+            await self._review(month)
+
+    async def _review(self, month: Month) -> None:
+        if (claim_bytes := month.review(time.time())) is not None:
+            await self._save(month, claim_bytes)
+            # Also if that failed: a full disk is no reason to leave a plant without its samples.
+            month.on_saved(claim_bytes)
+
+    async def _save(self, month: Month, spent_bytes: int) -> None:
+        def write(data: bytes) -> None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomic(self._path, data, 0o640)
+
+        try:
+            await asyncio.to_thread(
+                write, orjson.dumps({"format": FORMAT, "month": month.name, "bytes": spent_bytes})
+            )
+            self._problem = ""
+        except (OSError, GotlError) as error:
+            self._problem = f"cannot write {self._path} ({getattr(error, 'strerror', error)})"
+
+
+def read_spending(path: Path) -> tuple[str, int]:
+    """The month, and the bytes spent in it."""
+    try:
+        stored = orjson.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise GotlError(f"{path} has format {stored['format']}, newer than this gotl reads; upgrade gotl")
+        return str(stored["month"]), int(stored["bytes"])
+    except FileNotFoundError:
+        return "", 0
+    except OSError as error:
+        raise GotlError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError):
+        raise GotlError(f"{path} is damaged; delete it to count this month's budget from zero") from None
