@@ -1,4 +1,4 @@
-"""One app's connection: lines in, each with the time from which it may have waited, and lines out. Both are bounded.
+"""One app's connection: lines in, each with the time from which it may have waited, and lines out.
 
 It uses the socket directly. An asyncio transport would hold a reply back until the callback ends, and would
 not say whether it has emptied the socket.

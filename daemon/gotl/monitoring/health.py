@@ -1,4 +1,4 @@
-"""What status and summaries say of the two halves of a link: of a path, of a loop that is sent, and of one received."""
+"""What status and summaries say of a path, of a loop that is sent, and of one that is received."""
 
 import math
 from collections import Counter

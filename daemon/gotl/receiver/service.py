@@ -124,7 +124,7 @@ class ReceiverService(Service[ReceiverConfig, tuple[ReceiverConfig, Keyring]]):
 
     def _session_of(self, slot: Slot) -> Session | None:
         peer = self.hub.holders.get(slot.key[0] or slot.key[1])
-        return peer and peer.session
+        return peer.session if peer else None
 
     def _describe_gateway(self, peer: Peer, now_ms: float) -> dict[str, Any]:
         session, intake = peer.session, self.hub.commands.get(peer.name) if peer.name in peer.held else None

@@ -116,7 +116,8 @@ class ByteLimit(NamedTuple):
 
 
 def _as_limit(value: Any) -> ByteLimit:
-    pattern = r"([0-9]{1,15}(?:\.[0-9]{1,15})?) *((?i:[kmg]i?)?)((?i:bits?|bytes?)|B|b(?=p|/s)) *(?:/ *|p)((?i:s|month))"
+    units = r"((?i:[kmg]i?)?)((?i:bits?|bytes?)|B|b(?=p|/s))"  # Mb/month might mean either
+    pattern = rf"([0-9]{{1,15}}(?:\.[0-9]{{1,15}})?) *{units} *(?:/ *|p)((?i:s|month))"
     match = re.fullmatch(pattern, str(value).strip())
     if match is None:
         raise ValueError("write a rate such as 64kbit/s or 8kB/s, or a volume such as 500MB/month")

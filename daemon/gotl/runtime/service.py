@@ -54,7 +54,7 @@ class Extension(Protocol):
         """Must not wait for the network. A `GotlError` stops start-up."""
 
     def status(self) -> dict[str, Any]:
-        """Appears in the status under `name`. The strings in its "notes" and "problems" are shown to the operator."""
+        """Appears in the status under `name`. Its "notes" and "problems" are shown to the operator."""
 
     async def close(self) -> None: ...
 

@@ -11,7 +11,7 @@ from gotl_protocol.window import ACKED, Window, note_fate
 
 
 class Shadow:
-    """It measures change from what it would have sent itself, and takes that to arrive. The path is the real one."""
+    """It measures change from what it would have sent itself, and takes that to arrive. It sees the real path."""
 
     def __init__(self, policy: NamedPolicy) -> None:
         self.name = policy.name

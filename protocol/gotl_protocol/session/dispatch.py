@@ -251,7 +251,12 @@ class Dispatch:
                 self._early.append(source)
         if not packer.chosen:
             return b""
+        chosen = packer.ready[: packer.chosen]
         packing.write_chosen(path, packer, self.loops, self._writer, used_bytes, now_ms)
+        if not (packer.chosen or early) and any(
+            self.loops[i].by_host and self.loops[i].waiting for i in chosen
+        ):
+            return self.fill(sections, used_bytes, now_ms)  # one has proved too large for any frame
         return to_bytes(self._writer)
 
     def commit(self, seq: int, ask: bool, size_bytes: int, now_ms: float) -> None:
