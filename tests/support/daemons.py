@@ -71,7 +71,7 @@ class App:
         return lines
 
     def sample(self):
-        while "x" not in (line := self.read()):
+        while "age_ms" not in (line := self.read()):
             pass
         return line
 
@@ -108,6 +108,13 @@ class Daemon:
         self._apps.append(App(self.socket))
         return self._apps[-1]
 
+    def subscriber(self, *loops, **fields):
+        """An app whose subscription is in place, and which has read its greeting."""
+        app = self.app()
+        app.write({"subscribe": loops, "status": True, **fields})
+        app.until(version=1)
+        return app
+
     def status(self):
         return fetch_status(self.socket, PATIENCE_S)
 
@@ -117,6 +124,11 @@ class Daemon:
 
     def wait_state(self, state, loop=1):
         wait_for(lambda: self.loop(loop).get("state") == state)
+        return self
+
+    def wait_up(self):
+        """For a sensor's session, which needs no loop."""
+        wait_for(lambda: self.status()["state"] == "up")
         return self
 
     def events(self, name=None):
@@ -180,6 +192,11 @@ class Rig:
 
     def sensor(self, *words, loop=1, **options):
         own = ("--loop", loop, "--link", self.link, "--key-file", self.key_file)
+        return self.start("sensor", *own, *words, **options)
+
+    def gateway(self, name, *words, **options):
+        """A sensor with a name and no numbered loop."""
+        own = ("--name", name, "--link", self.link, "--key-file", self.key_file)
         return self.start("sensor", *own, *words, **options)
 
     def pair(self, *sensor_words):
