@@ -41,6 +41,7 @@ class Parameters:
 
     start_s: float
     buffer_bytes: int
+    bucket_bytes: int
     back_kbit_s: float
     delay_ms: float
     jitter_ms: float
@@ -236,13 +237,13 @@ def advance(link: Link, capacity: Capacity) -> bool:
 def _enter_line(link: Link, capacity: Capacity, now_ms: float, size_bytes: int) -> float:
     """When its last byte will have left; infinite if the buffer is full. An idle line takes any size."""
     start_ms = 1000.0 * link.parameters.start_s
-    ahead = bytes_by(capacity, start_ms + now_ms)
-    if link.up.free_ms > now_ms:
-        carried, ahead = ahead, bytes_by(capacity, start_ms + link.up.free_ms)
-        if ahead - carried + size_bytes > link.parameters.buffer_bytes:
-            return math.inf
-    link.up.free_ms = max(now_ms, time_of(capacity, ahead + size_bytes) - start_ms)
-    return link.up.free_ms
+    carried, ahead = bytes_by(capacity, start_ms + now_ms), bytes_by(capacity, start_ms + link.up.free_ms)
+    if link.up.free_ms > now_ms and ahead - carried + size_bytes > link.parameters.buffer_bytes:
+        return math.inf
+    # A shaper saves up what it did not carry, so it may be through with a datagram before that came.
+    ahead = max(ahead, carried - link.parameters.bucket_bytes)
+    link.up.free_ms = time_of(capacity, ahead + size_bytes) - start_ms
+    return max(now_ms, link.up.free_ms)
 
 
 def _enter_way_back(link: Link, now_ms: float, size_bytes: int) -> float:

@@ -36,6 +36,7 @@ class IpNetwork(Table):
     scale: float = Field(1.0, ge=0.001, le=1000)
     start_s: Seconds = 0.0
     buffer_bytes: int = Field(16_000, ge=100, le=100_000_000)
+    bucket_bytes: int = Field(0, ge=0, le=100_000_000)
     back_kbit_s: Rate | None = None
 
     # Each way.

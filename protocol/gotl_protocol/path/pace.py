@@ -12,55 +12,14 @@ from dataclasses import dataclass, field
 from gotl_protocol.path.delay import Delay, measure
 from gotl_protocol.path.flight import FRAMES, Flight
 
-K0 = dict(
-    TARGET_MS=4.0,
-    JITTERS=0.6,
-    QUEUE_MS=20.0,
-    CUT=0.9,
-    EASE=0.004,
-    GROWTH=0.015,
-    HASTE=0.05,
-    SPARE_MS=60.0,
-    FAIR=0.3,
-    TURN_MS=40.0,
-    BURST=1.15,
-    BURST_BYTES=110.0,
-    GOOD_BYTES=130.0,
-    DEPTH_BYTES=450.0,
-    DEPTH_MS=100.0,
-    ASK_MS=80.0,
-    FILL=0.6,
-    LOW=0.7,
-    CALM_MS=300.0, RECUT=0.7, HEADER=0.6,
-)
-(
-    TARGET_MS,
-    JITTERS,
-    QUEUE_MS,
-    CUT,
-    EASE,
-    GROWTH,
-    HASTE,
-    SPARE_MS,
-    FAIR,
-    TURN_MS,
-    BURST,
-    BURST_BYTES,
-    GOOD_BYTES,
-    DEPTH_BYTES,
-    DEPTH_MS,
-    ASK_MS,
-    FILL,
-    LOW,
-    CALM_MS, RECUT, HEADER,
-) = range(21)
+K0 = {'TARGET_MS': 2.0, 'JITTERS': 0.5, 'QUEUE_MS': 25.0, 'CUT': 0.9, 'EASE': 0.004, 'GROWTH': 0.025, 'HASTE': 0.04, 'SPARE_MS': 60.0, 'FAIR': 0.4, 'TURN_MS': 40.0, 'BURST': 1.15, 'BURST_BYTES': 110.0, 'GOOD_BYTES': 130.0, 'DEPTH_BYTES': 450.0, 'DEPTH_MS': 100.0, 'ASK_MS': 60.0, 'FILL': 0.6, 'LOW': 0.7, 'CALM_MS': 300.0, 'RECUT': 0.7, 'HEADER': 0.4, 'QUEUE_BYTES': 30.0, 'RETURN': 0.08, 'USUAL_MS': 3000.0, 'AHEAD': 1.4, 'FOLLOW': 1.0, 'RAW': 0.3, 'CALM_QUEUE': 3.0, 'DAMP': 0.002}
+TARGET_MS, JITTERS, QUEUE_MS, CUT, EASE, GROWTH, HASTE, SPARE_MS, FAIR, TURN_MS, BURST, BURST_BYTES, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW, CALM_MS, RECUT, HEADER, QUEUE_BYTES, RETURN, USUAL_MS, AHEAD, FOLLOW, RAW, CALM_QUEUE, DAMP = range(29)
 
 _FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, and plenty for most signals
 _LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
 _NEAR_MS = 8.0  # a shorter round trip means a LAN, where a host that pauses is likelier than a slow line
 _GRACE_MS = 60.0  # a link that has shown no queue may overrun its window this long, as a burst on a LAN does
 _LEAST_BYTES_PER_MS = 0.03
-_UNLIMITED_BYTES_PER_MS = 1e5
 _FORGET_MS = 10_000.0  # a rate that has held nothing back for this long says nothing of the link any more
 _USUAL_BYTES_PER_MS = 8.0
 _SHORTEST_SPAN_MS = 10.0  # of arrivals from which a rate is worked out
@@ -87,6 +46,8 @@ class Pace:
     queue_ms: float = 0.0
     delay: Delay = field(default_factory=Delay)
     calm_ms: float = -math.inf  # when the queue was last over its target
+    usual_per_ms: float = 0.0  # the rate over the last seconds, to which it returns after a cut
+    excess_ms: float = 0.0
     # The delivered rate, over a round trip or so.
     delivered_per_ms: float = 0.0
     counted_bytes: int = 0
@@ -146,7 +107,7 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     target_ms = pace.k[TARGET_MS] + pace.k[JITTERS] * delay.jitter_ms
     turn_ms = flight.least_rtt_ms + pace.k[TURN_MS] + min(gap_ms, 200.0)
     turns = min(gap_ms / turn_ms, 1.0)
-    if delay.wait_ms <= target_ms + pace.k[QUEUE_MS]:
+    if delay.wait_ms <= target_ms + pace.k[QUEUE_MS] + min(pace.k[QUEUE_BYTES] / pace.bytes_per_ms, 100.0):
         if pace.cuts > 0 and not pace.competing and before_ms - delay.wait_ms > 5 * gap_ms:
             pace.bytes_per_ms = pace.earlier_per_ms  # no line drains so fast: it had only paused
         pace.competing = pace.competing and delay.wait_ms > target_ms
@@ -159,15 +120,16 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     if pace.competing:
         _compete(pace, flight, sent_ms, gap_ms, now_ms)
     else:
-        _steer(pace, pace.queue_ms - target_ms, turns, turn_ms, now_ms)
+        _steer(pace, pace.queue_ms + pace.k[RAW] * (delay.wait_ms - pace.queue_ms) - target_ms, turns, turn_ms, now_ms)
         _size_window(pace, flight)
     note_bytes_out(pace, flight.bytes_out, now_ms)
 
 
 def _count(pace: Pace, flight: Flight, arrival_ms: float) -> None:
     span_ms = arrival_ms - pace.counted_ms
-    if span_ms >= 100.0:
-        pace.delivered_per_ms = (flight.delivered_bytes - pace.counted_bytes) / span_ms
+    if span_ms >= 100.0 and (flight.delivered_bytes - pace.counted_bytes >= 200 or span_ms > 500.0):
+        carried = (flight.delivered_bytes - pace.counted_bytes) / (1 - min(flight.loss, _MOST_LOSS))
+        pace.delivered_per_ms = carried / span_ms
         pace.counted_bytes, pace.counted_ms = flight.delivered_bytes, arrival_ms
 
 
@@ -179,20 +141,26 @@ def _steer(pace: Pace, excess_ms: float, turns: float, turn_ms: float, now_ms: f
     """Small steps around the target. Growth quickens while the link stays calm."""
     if pace.bytes_per_ms == math.inf:
         return
-    if excess_ms > 0.0:
+    if excess_ms > pace.k[CALM_QUEUE]:
         pace.calm_ms = now_ms
-        if pace.cuts == 0:
-            pace.bytes_per_ms *= 1 - turns * min(pace.k[EASE] * excess_ms, 0.3)
-    elif now_ms - pace.limited_ms < 2 * turn_ms and pace.queued_ms == math.inf:
-        # The slower of two gateways grows by the greater share, which evens them out.
-        growth = pace.k[GROWTH] * (_USUAL_BYTES_PER_MS / pace.bytes_per_ms) ** pace.k[FAIR]
-        growth += pace.k[HASTE] * ((now_ms - pace.calm_ms) / (pace.k[CALM_MS] + 3 * turn_ms)) ** 2
-        pace.bytes_per_ms *= 1 + turns * min(growth, 1.0)
-    if (
-        pace.bytes_per_ms > _UNLIMITED_BYTES_PER_MS
-        or now_ms - max(pace.limited_ms, pace.calm_ms) > _FORGET_MS
-    ):
-        pace.bytes_per_ms = math.inf
+    excess_ms = max(excess_ms, 0.0)
+    if pace.usual_per_ms == 0.0:
+        pace.usual_per_ms = pace.bytes_per_ms
+    pace.usual_per_ms += (pace.bytes_per_ms - pace.usual_per_ms) * min(turns * turn_ms / pace.k[USUAL_MS], 1.0)
+    if pace.cuts == 0:
+        growth = 0.0
+        in_use = pace.bytes_per_ms < pace.k[AHEAD] * pace.delivered_per_ms or pace.tokens < 0.0
+        if now_ms - pace.limited_ms < 2 * turn_ms and in_use:
+            # The slower of two gateways grows by the greater share, which evens them out.
+            growth = pace.k[GROWTH] * (_USUAL_BYTES_PER_MS / pace.bytes_per_ms) ** pace.k[FAIR]
+            growth += pace.k[HASTE] * ((now_ms - pace.calm_ms) / (pace.k[CALM_MS] + 3 * turn_ms)) ** 2
+            growth += pace.k[RETURN] * max(math.log(pace.usual_per_ms / pace.bytes_per_ms), 0.0)
+        ease = min(pace.k[EASE] * excess_ms * 70.0 / turn_ms, 0.4)
+        rise = max(-0.2, min(pace.k[DAMP] * (excess_ms - pace.excess_ms) * 70.0 / turn_ms, 0.2))
+        pace.bytes_per_ms *= math.exp(turns * (min(growth, 0.6) - ease) - rise)
+    pace.excess_ms = excess_ms
+    if now_ms - max(pace.limited_ms, pace.calm_ms) > _FORGET_MS:
+        pace.bytes_per_ms, pace.usual_per_ms = math.inf, 0.0
     pace.bytes_per_ms = max(pace.bytes_per_ms, _LEAST_BYTES_PER_MS)
 
 
@@ -252,7 +220,10 @@ def _size_window(pace: Pace, flight: Flight) -> None:
     span_ms = flight.least_rtt_ms + pace.k[SPARE_MS] + 2 * pace.delay.jitter_ms
     # Under loss, several reports in a row may fail to come.
     slack = 1 + 8 * min(flight.loss, _MOST_LOSS)
-    if pace.bytes_per_ms == math.inf:
+    if pace.bytes_per_ms == math.inf and pace.queued_ms < math.inf:
+        pace.window_bytes = max(min(pace.window_bytes, flight.bytes_out), _LEAST_WINDOW_BYTES)
+        pace.full_ms = min(pace.full_ms, pace.queued_ms - _GRACE_MS)
+    elif pace.bytes_per_ms == math.inf:
         least = _FIRST_WINDOW_BYTES
         if flight.least_rtt_ms > _NEAR_MS:
             least = min(least, _USUAL_BYTES_PER_MS * span_ms * slack)

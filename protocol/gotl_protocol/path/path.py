@@ -7,7 +7,7 @@ from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import pace as paces
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.flight import FRAMES, Flight, mark_lost, record_frame, take_report
-from gotl_protocol.path.pace import ASK_MS, DEPTH_BYTES, DEPTH_MS, FILL, GOOD_BYTES, LOW, Pace
+from gotl_protocol.path.pace import ASK_MS, DEPTH_BYTES, DEPTH_MS, FILL, FOLLOW, GOOD_BYTES, LOW, Pace
 from gotl_protocol.path.radio import Radio, free_at_ms, hand_over, note_done
 from gotl_protocol.window import IN_FLIGHT, TIMED_OUT, Window
 
@@ -203,7 +203,11 @@ def on_report(path: Path, seq: int, bitmap: int, arrival_ms: float, held_ms: flo
     take_report(flight, seq, bitmap, known if known > 0.0 else rtt_ms, now_ms)
     if known == 0.0 and not path.contended:
         paces.refill(path.pace, path.period_ms, now_ms)
+        before = path.pace.bytes_per_ms
         paces.on_arrival(path.pace, flight, seq, arrival_ms, now_ms)
+        # The price need not wait to find out that the rate has moved.
+        if path.price > 0.0 and max(before, path.pace.bytes_per_ms) < path.budget.bytes_per_ms:
+            path.price = max(path.price + path.pace.k[FOLLOW] * math.log(before / path.pace.bytes_per_ms), 0.0)
     return known == 0.0
 
 
