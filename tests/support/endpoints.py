@@ -1,5 +1,6 @@
 """Real gateways and a hub, joined by a path that a test can bend, on virtual time."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -8,6 +9,7 @@ from collections import Counter
 
 import orjson
 
+from gotl.policies import load_policy
 from gotl_protocol.policies.base import NamedPolicy
 from gotl_protocol.policies.rules import SendAll
 from gotl_protocol.records.trace import Arrival, Tap
@@ -23,6 +25,12 @@ KEY = Key(bytes(range(32)))
 OTHER_KEY = Key(bytes(range(1, 33)))
 ALL = NamedPolicy("all", SendAll)
 REVIEW_MS = 20.0
+
+
+@functools.cache
+def default_policy():
+    policy = load_policy("default")
+    return NamedPolicy(policy.name, policy.make)
 
 
 class End:
@@ -154,6 +162,21 @@ class World:
             [delay_ms + jitter_ms * self.random.random()] * (self.random.random() >= share)
         )
 
+    def line(self, kbit_s, delay_ms, jitter_ms=0.0, loss=0.0):
+        """A queue of a second before a line of this rate on the way up, and loss and jitter both ways."""
+        free_ms = 0.0
+
+        def delays(frame, up):
+            nonlocal free_ms
+            if up and free_ms - self.now_ms < 1000:
+                free_ms = max(free_ms, self.now_ms) + (len(frame) + 28) * 8 / kbit_s
+            elif up:
+                return []
+            queue_ms = free_ms - self.now_ms if up else 0.0
+            return [queue_ms + delay_ms + jitter_ms * self.random.random()] * (self.random.random() >= loss)
+
+        self.delays = delays
+
     def run_until(self, condition, most_ms=10_000):
         began_ms = self.now_ms
         while not condition():
@@ -195,7 +218,7 @@ class World:
     def inject(self, data, gateway, up):
         """A frame from that gateway to the hub, or the other way."""
         end = self.hub if up else gateway
-        if not end.running:
+        if not (isinstance(end, End) and end.running):
             return
         if self.now_ms < end.frozen_until_ms:
             self.at(end.frozen_until_ms, lambda: self.inject(data, gateway, up))
