@@ -48,7 +48,7 @@ def test_a_queue_that_grows_slowly_goes_stale():
 
 def test_a_sample_is_as_old_as_its_app_says():
     world = World()
-    gateway = world.connected()
+    gateway = world.connected(loops=[1])
     for _ in range(50):
         gateway.offer(x=[1.0], time_ms=gateway.now_ms - 500)
         world.run(10)

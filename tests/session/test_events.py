@@ -66,14 +66,12 @@ def test_a_restart_of_the_receiver_leaves_a_sent_event_in_doubt_and_keeps_an_uns
     world.delays = lambda frame, up: [4] if up else []
     gateway.offer("e", value="delivered, but not confirmed", confirm=True)
     world.run(20)
-    first, gateway.endpoint.link_up = world.hub, False
+    world.lose(0.0)
+    first = world.hub
+    first.close()
+    world.run(10)
     gateway.offer("e", value="not sent", confirm=True)
     world.restart_hub()
-    world.lose(0.0)
-    gateway.endpoint.link_up = True
-    # The gateway learns of the restart before it sends the third.
-    gateway.endpoint.session.ended = True
-    world.inject(first.sent[-1][1], gateway, up=False)
     world.run(2000)
     assert first.values("e") == ["confirmed", "delivered, but not confirmed"]
     assert world.hub.values("e") == ["not sent"]

@@ -10,6 +10,7 @@ import random
 import pytest
 
 from gotl_protocol.records.trace import Arrival
+from gotl_protocol.session.clock import MOST_CREDIT_MS, FarClock
 from gotl_protocol.session.events import Change
 from gotl_protocol.session.samples import SampleError
 from support.endpoints import World, default_policy
@@ -18,8 +19,9 @@ SCHEDULES = int(os.environ.get("GOTL_SCHEDULES", 240))
 BATCH = 40
 PERIOD_MS = 100.0
 MAX_DELAY_MS = 1000.0
-# Five heartbeats after the last frame that was under a second late, or five periods and that frame's way.
-STALE_WITHIN_MS = 2600.0
+# A pause of the app may have doubled the five periods that it is given. Its last frame may then be a second
+# late, and five heartbeats pass.
+STALE_WITHIN_MS = 3600.0
 FAULTS = ("loss", "blackout", "one_way", "queue", "slow_line", "route", "freeze", "restart", "hang", "flood")
 
 
@@ -28,7 +30,7 @@ class Schedule:
         self.rng = rng = random.Random(seed)
         self.world = world = World(seed)
         self.base_ms = {up: rng.choice([0.3, 5, 20, 150]) for up in (True, False)}
-        self.allowed_ms = 20 + sum(self.base_ms.values()) / 2
+        self.allowed_ms = self.usual_ms = 20 + sum(self.base_ms.values()) / 2
         self.loss, self.extra_ms, self.free_ms = ({True: 0.0, False: 0.0} for _ in range(3))
         self.ms_per_byte = self.jitter_ms = 0.0
         self.hung = self.flooding = False
@@ -59,7 +61,7 @@ class Schedule:
 
     def check(self, event):
         now_ms = self.world.now_ms
-        if type(event) is Change:
+        if type(event) is Change and event.key[1] in self.trusted:
             self.trusted[event.key[1]] = event.cause is None
         if type(event) is not Arrival or event.loop not in self.trusted:
             return
@@ -113,6 +115,8 @@ class Schedule:
             end.close() if rng.random() < 0.5 and world.now_ms > end.frozen_until_ms else None
             end.running = False
             self.waiting[way].clear()
+            # A daemon that starts behind a queue has yet to meet the path's least round trip.
+            self.allowed_ms = max(self.usual_ms, 20 + MOST_CREDIT_MS)
             self.start_gateway() if way else self.watch(world.restart_hub())
         self.hung |= fault == "hang"
         self.flooding |= fault == "flood"
@@ -131,12 +135,11 @@ class Schedule:
                 # A frozen daemon can tell nobody. Its clients miss its pulse.
                 if self.trusted[loop] and world.now_ms > end.frozen_until_ms + 2 * PERIOD_MS:
                     silent_ms = world.now_ms - self.fresh_ms.get(loop, -math.inf)
-                    assert silent_ms < STALE_WITHIN_MS + self.patience_ms, f"{loop} is live without fresh samples"
+                    assert silent_ms < STALE_WITHIN_MS, f"{loop} is live without fresh samples"
         return tick + ticks
 
     def run(self):
         rng, world = self.rng, self.world
-        self.patience_ms = 2000.0
         tick = self.play(15)
         for _ in range(3):
             for fault in rng.sample(FAULTS, rng.choice([1, 1, 2, 3])):
@@ -169,8 +172,6 @@ def test_ages_staleness_and_receipts_are_true_under_any_faults(first):
 
 
 def test_the_schedules_notice_an_understated_age(monkeypatch):
-    from gotl_protocol.session.clock import FarClock
-
     read = FarClock.read
     monkeypatch.setattr(FarClock, "read", lambda self, now_ms: read(self, now_ms) + 200)
     with pytest.raises(AssertionError, match="understated"):

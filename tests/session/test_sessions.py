@@ -185,8 +185,8 @@ def test_no_bit_of_any_frame_can_be_changed():
         up, target = sender is not world.hub, world.hub if sender is not world.hub else frame.peer
         before = len(target.arrivals), len(target.changes), gateway.endpoint.handshakes
         world.launch = lambda *_: None
-        # The number of a handshake's attempt only pairs the two messages.
-        for bit in set(range(8 * len(frame.data))) - set(range(8, 24) if frames.kind_of(frame.data) else ()):
+        # A handshake's two flags mean nothing, and the number of its attempt only pairs the messages.
+        for bit in set(range(8 * len(frame.data))) - set([3, 4, *range(8, 24)] if frames.kind_of(frame.data) else ()):
             changed = bytearray(frame.data)
             changed[bit // 8] ^= 1 << bit % 8
             world.inject(bytes(changed), gateway, up)

@@ -219,7 +219,7 @@ def nested(depth):
 )
 def test_a_bad_sample_is_named_and_changes_nothing(fields, message):
     world = World()
-    gateway = world.connected()
+    gateway = world.connected(loops=[1])
     gateway.offer(x=[0.5])
     with pytest.raises(SampleError, match=message):
         gateway.offer(**fields)
@@ -230,7 +230,7 @@ def test_a_bad_sample_is_named_and_changes_nothing(fields, message):
 
 def test_a_new_run_forgets_the_reference_and_the_statistics():
     world = World()
-    gateway = world.connected()
+    gateway = world.connected(loops=[1])
     for step in range(30):
         gateway.offer(x=[100.0 + step], step=step, reference=[100.0])
     gateway.offer(x=[1.0], step=0)

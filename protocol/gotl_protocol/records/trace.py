@@ -102,6 +102,13 @@ class OpenRows:
                 row.frame_bytes, row.ack_requested = size_bytes, ask
             row.delivered = row.delivered or None
 
+    def note_message(self, loop: LoopId, size_bytes: int) -> SensorRow | None:
+        """The loop's newest sample goes as a message, whose sender marks the row delivered."""
+        row = self._newest.get(loop)
+        if row is not None and row.frame_bytes is None:
+            row.frame_bytes, row.ack_requested = min(size_bytes, 0xFFFF), True
+        return row
+
     def note_fate(self, seq: int, fate: int, rtt_ms: float) -> None:
         for row in self._by_frame.get(seq % FRAMES, ()):
             if fate <= CONFIRMED:

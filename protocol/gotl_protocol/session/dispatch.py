@@ -6,7 +6,7 @@ which names the message that it follows.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,8 +79,8 @@ class _Letter:
     def on_sent(self) -> None:
         self.dispatch.route(self.source)
 
-    def on_confirmed(self, now_ms: float) -> None:
-        self.dispatch.on_confirmed(self, now_ms)
+    def on_confirmed(self, age_ms: float, now_ms: float) -> None:
+        self.dispatch.on_confirmed(self, age_ms, now_ms)
 
 
 class Dispatch:
@@ -107,6 +107,7 @@ class Dispatch:
             self.sources.append(source)
             self.loops.append(source.loop)
             self.packer.ready.append(0)
+            self.packer.order.append(0.0)
             self.packer.parked.append(0)
         self.sources[source.index], self.loops[source.index] = source, source.loop
 
@@ -158,7 +159,6 @@ class Dispatch:
         now_ms: float,
         app: Hashable = None,
         confirm: bool = False,
-        row: SensorRow | None = None,
     ) -> None:
         """Queue the newest sample as a message."""
         loop, numbers = source.loop, []
@@ -168,7 +168,9 @@ class Dispatch:
                 numbers.append(part.pending)
         letter = self._letter(source, source.step, numbers, loop.signal.sample_ms)
         letter.paid, letter.own_seq, letter.tick = loop.waiting, loop.window.next_seq, loop.signal.tick
-        letter.app, letter.confirm, letter.row = app, confirm, row
+        letter.app, letter.confirm = app, confirm
+        if self._rows is not None:
+            letter.row = self._rows.note_message(source.id, source.size_bytes)
         note_sent(loop, True, now_ms)
         self._queue(letter)
 
@@ -207,10 +209,10 @@ class Dispatch:
         self.route(source)
         return min(times_ms, default=math.inf) + self.lifetime_ms
 
-    def on_confirmed(self, letter: _Letter, now_ms: float) -> None:
+    def on_confirmed(self, letter: _Letter, age_ms: float, now_ms: float) -> None:
         source = letter.source
         loop = source.loop
-        self._settle(letter, None if now_ms - letter.taken_ms <= self.lifetime_ms else UNANSWERED)
+        self._settle(letter, None if age_ms <= self.lifetime_ms else UNANSWERED)
         if letter.row is not None:
             letter.row.delivered = True
         if letter.own_seq >= 0:
@@ -363,11 +365,6 @@ def _far_end_fits(source: Source, told: Told) -> bool:
 
 
 def _new_packer(loops: int) -> Packer:
-    lists: Callable[[int], list[int]] = lambda length: [0] * length  # noqa: E731
-    return Packer(
-        ready=lists(loops + 1),
-        parked=lists(loops + 1),
-        item_loop=lists(_FIRST_ITEMS),
-        item_seq=lists(_FIRST_ITEMS),
-        item_tick=lists(_FIRST_ITEMS),
-    )
+    packer = Packer(ready=[0] * (loops + 1), order=[0.0] * (loops + 1), parked=[0] * (loops + 1))
+    packer.item_loop, packer.item_seq, packer.item_tick = ([0] * _FIRST_ITEMS for _ in range(3))
+    return packer

@@ -160,11 +160,9 @@ class Intake:
             self._watch(source, taken_ms + self.dispatch.lifetime_ms)
         if must_arrive:
             loop.admitted_tick = loop.signal.tick
-            row = self._account(source, reply, True, AS_EVENT if is_event else STATE, now_ms)
+            self._account(source, reply, True, AS_EVENT if is_event else STATE, now_ms)
             confirm = bool(request.get("confirm"))
-            if row is not None:
-                row.frame_bytes, row.ack_requested = min(size_bytes, 0xFFFF), True
-            self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm, row)
+            self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm)
         elif shed:
             self._account(source, reply, False, SHED, now_ms)
         else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gotl_protocol.path.path import Path, open_at_ms, room_bytes
+from gotl_protocol.session.clock import FarClock
 from gotl_protocol.wire.frames import PIECE, section, varint
 from gotl_protocol.wire.messages import FLAG_BITS, LAST, VOUCHED
 from gotl_protocol.wire.records import TICKS_PER_MS
@@ -41,8 +42,8 @@ class Message(Protocol):
     def on_sent(self) -> None:
         """Each of its pieces has been sent once."""
 
-    def on_confirmed(self, now_ms: float) -> None:
-        """It has arrived, and so have all before it."""
+    def on_confirmed(self, age_ms: float, now_ms: float) -> None:
+        """It has arrived, and so have all before it. The far end found it `age_ms` old at most."""
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +54,7 @@ class _Begun:
     cut_bytes: int = 0
     pieces: int = 0
     unconfirmed: int = 0
+    far_taken_ms: float = math.inf  # the earliest that the far end may think it was
 
 
 @dataclass(slots=True, eq=False)
@@ -86,8 +88,11 @@ class Stream:
 
 
 class Outbox:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, clock: FarClock) -> None:
+        self.reported_ms = -math.inf
+        """When the far end made its last report, on its own clock."""
         self._path = path
+        self._clock = clock
         self._urgent: deque[Stream] = deque()
         self._ordinary: deque[Stream] = deque()
         self._resting: list[Stream] = []
@@ -198,7 +203,9 @@ class Outbox:
         self._note_send(piece, now_ms)
         head += varint(number << FLAG_BITS | LAST * piece.last | VOUCHED * begun.message.vouches())
         if not number:
-            head += varint(int(max(now_ms - begun.message.taken_ms, 0.0) * TICKS_PER_MS + 0.5))
+            age_ms = max(now_ms - begun.message.taken_ms, 0.0)
+            begun.far_taken_ms = min(begun.far_taken_ms, self._clock.read(now_ms) - age_ms - 1.0)
+            head += varint(int(age_ms * TICKS_PER_MS + 0.5))
         return section(PIECE, head + piece.data)
 
     def _to_cut(self, stream: Stream) -> _Begun | None:
@@ -245,7 +252,8 @@ class Outbox:
         while begun and not begun[0].unconfirmed and begun[0].cut_bytes == len(begun[0].data):
             done = begun.popleft()
             self._unfinished_bytes -= len(done.data)
-            done.message.on_confirmed(now_ms)
+            age_ms = max(now_ms - done.message.taken_ms, self.reported_ms - done.far_taken_ms)
+            done.message.on_confirmed(age_ms, now_ms)
 
 
 def abandon(stream: Stream, on_doubt: Callable[[Message], None]) -> None:

@@ -72,7 +72,7 @@ class _Telling:
     def on_sent(self) -> None:
         return
 
-    def on_confirmed(self, now_ms: float) -> None:
+    def on_confirmed(self, age_ms: float, now_ms: float) -> None:
         self._session.on_told(self.changes)
 
 
@@ -92,7 +92,7 @@ class Session:
         self.path = path
         self.clock = clock
         self.inbox = inbox
-        self.outbox = Outbox(path)
+        self.outbox = Outbox(path, clock)
         self.dispatch = Dispatch(out, path, None, None)
         self.dispatch.attach(path, self.outbox, 0.0)
         self.channels: list[Channel] = []  # the newest first
@@ -284,6 +284,7 @@ class Session:
         sent_ms = flight.sent_ms[seq % FRAMES]
         arrival_ms = frames.arrival_of(low_arrival, self.clock.read(sent_ms))
         self._take_fates(now_ms)
+        self.outbox.reported_ms = max(self.outbox.reported_ms, arrival_ms + held_ms)
         if paths.on_report(self.path, seq, bitmap, arrival_ms, held_ms, now_ms):
             self.clock.measure(sent_ms, arrival_ms, held_ms, now_ms)
         self._take_fates(now_ms)

@@ -30,7 +30,7 @@ States = list[Any] | None
 # An app is silent after this many of its longest recent gaps. For one that writes at random times the longest
 # is several times the mean, so it is hardly ever taken for silent.
 _SILENT_GAPS = 5.0
-_GAP_MEMORY = 0.98
+_GAP_MEMORY = 0.96
 _LEAST_SILENCE_MS = 250.0  # a healthy app on a busy host pauses for less
 _FIRST_SILENCE_MS = 2000.0
 _GAPS_TO_KNOW = 3
@@ -67,8 +67,8 @@ class Life:
     def hear(self, heard_ms: float) -> None:
         if self.heard_ms > -math.inf:
             # A pause raises it by degrees, so that one outage does not hide the next.
-            most_ms = 2 * max(self.longest_gap_ms, _LEAST_SILENCE_MS) if self.gaps else math.inf
-            gap_ms = min(heard_ms - self.heard_ms, most_ms)
+            most_ms = 2 * max(self.longest_gap_ms, _LEAST_SILENCE_MS / _SILENT_GAPS)
+            gap_ms = min(heard_ms - self.heard_ms, most_ms if self.gaps >= _GAPS_TO_KNOW else math.inf)
             self.longest_gap_ms = max(gap_ms, self.longest_gap_ms * _GAP_MEMORY)
             self.gaps += 1
         self.heard_ms, self.left_ms = max(heard_ms, self.heard_ms), math.inf
