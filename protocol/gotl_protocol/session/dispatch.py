@@ -111,7 +111,7 @@ class Dispatch:
             self.packer.parked.append(0)
         self.sources[source.index], self.loops[source.index] = source, source.loop
 
-    def attach(self, path: Path, outbox: Outbox | None, now_ms: float) -> None:
+    def attach(self, path: Path, outbox: Outbox | None) -> None:
         """The far end is a new one, which knows nothing; or with no `outbox`, there is none."""
         self.path, self._outbox, self.packer = path, outbox, _new_packer(len(self.loops))
         for source in self.sources:
@@ -119,9 +119,17 @@ class Dispatch:
             source.told, source.granted = Told(), False
             source.loop.listed = source.loop.parked = False
             forget_far_end(source.loop)
-            # No command outlives the daemon that it was meant for.
-            self.expire(source, math.inf if self.lifetime_ms < math.inf else now_ms)
             self.route(source)
+        self.withdraw_commands()
+
+    def withdraw_commands(self) -> None:
+        """None outlives an outage, or the daemon that it was meant for."""
+        for source in self.sources if self.lifetime_ms < math.inf else ():
+            self.expire(source, math.inf)
+            source.withdrawn = True
+            for begun in source.stream.begun:
+                # It must still arrive, to keep its stream in step, but will look too old to be delivered.
+                begun.message.taken_ms -= self.lifetime_ms
 
     def grant(self, source: Source, now_ms: float) -> None:
         source.granted = True
@@ -344,7 +352,7 @@ class Dispatch:
         return isinstance(last, _Letter) and last.step == source.step and last.cause == source.life.cause
 
     def _is_expired(self, source: Source, now_ms: float) -> bool:
-        return now_ms - source.loop.signal.sample_ms >= self.lifetime_ms
+        return source.withdrawn or now_ms - source.loop.signal.sample_ms >= self.lifetime_ms
 
     def _make_room(self) -> None:
         """Grow the packer's ring of items, so that it holds those of every frame in flight."""

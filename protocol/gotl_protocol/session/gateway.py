@@ -262,7 +262,7 @@ class Gateway:
                 self.out, self.handshakes, welcome.lineage, path, clock, inbox, self.slots
             )
             session.heard_ms = now_ms
-            session.adopt(self.intake.dispatch, now_ms)
+            session.adopt(self.intake.dispatch)
             self._granted, self.refusals = set(), {}
             self._apply_profile(session)
             measure_rtt(path.flight, max(now_ms - answer.sent_ms, 1e-3))
@@ -313,7 +313,7 @@ class Gateway:
     def _end(self, session: Session, cause: str, now_ms: float) -> None:
         session.distrust(cause)
         self.session, self._granted, self.refusals = None, set(), {}
-        self.intake.dispatch.attach(new_path(self.link, self.link.max_frame_bytes, self.budget), None, now_ms)
+        self.intake.dispatch.attach(new_path(self.link, self.link.max_frame_bytes, self.budget), None)
         if self.state == UP:
             self.state = SILENT
         self.dialer.dial(now_ms, dialing.FIRST_WAIT_MS)

@@ -211,7 +211,7 @@ class Hub:
             if not peer.session.stale:
                 peer.session.say_goodbye(now_ms)
             if peer.name in peer.held and peer.name in self.commands:
-                self.commands[peer.name].dispatch.attach(peer.session.path, None, now_ms)
+                self.commands[peer.name].dispatch.attach(peer.session.path, None)
         self._due.clear()
         self.peers.clear()
         self._by_channel.clear()
@@ -338,8 +338,8 @@ class Hub:
             del self.holders[claim]
         if peer.name in peer.held - claims and peer.name in self.commands:
             dispatch = self.commands[peer.name].dispatch
-            dispatch.attach(new_path(self.link, self.link.max_frame_bytes), None, now_ms)
-            peer.session.adopt(Dispatch(self.out, peer.session.path, None, None), now_ms)
+            dispatch.attach(new_path(self.link, self.link.max_frame_bytes), None)
+            peer.session.adopt(Dispatch(self.out, peer.session.path, None, None))
         new, peer.held = claims - peer.held, claims
         self.holders |= dict.fromkeys(new, peer)
         for claim in new:
@@ -353,7 +353,7 @@ class Hub:
     def _join_commands(self, peer: Peer, now_ms: float) -> None:
         dispatch = self.commands[peer.name].dispatch
         dispatch.lifetime_ms = peer.session.theirs.max_delay_ms
-        peer.session.adopt(dispatch, now_ms)
+        peer.session.adopt(dispatch)
         for source in dispatch.sources:
             dispatch.grant(source, now_ms)
 

@@ -156,7 +156,7 @@ class Intake:
 
         reply = {"step": step, "admitted": True, "reason": ""}
         if self._commands:
-            source.unsettled_step = -1 if must_arrive else step
+            source.unsettled_step, source.withdrawn = -1 if must_arrive else step, False
             self._watch(source, taken_ms + self.dispatch.lifetime_ms)
         if must_arrive:
             loop.admitted_tick = loop.signal.tick

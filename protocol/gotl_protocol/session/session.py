@@ -33,6 +33,8 @@ SEQ_BITS = 48
 _CHANNELS = 3  # frames under the last keys may still be on their way
 _HEARTBEAT_CHANGE = 1.5  # a smaller rise is not worth a message
 _FRAMES_PER_POLL = 256
+# Without a round trip the far clock grows uncertain by half a millisecond a second, which adds to every age.
+_CLOCK_CHECK_MS, _IDLE_CLOCK_CHECK_MS = 2000.0, 200_000.0
 
 
 class LinkTraits(NamedTuple):
@@ -94,7 +96,7 @@ class Session:
         self.inbox = inbox
         self.outbox = Outbox(path, clock)
         self.dispatch = Dispatch(out, path, None, None)
-        self.dispatch.attach(path, self.outbox, 0.0)
+        self.dispatch.attach(path, self.outbox)
         self.channels: list[Channel] = []  # the newest first
         self.peer: Hashable = None
         self.theirs = Terms()
@@ -120,9 +122,9 @@ class Session:
     def rekey(self, channel: Channel) -> None:
         self.channels = [channel, *self.channels[: _CHANNELS - 1]]
 
-    def adopt(self, dispatch: Dispatch, now_ms: float) -> None:
+    def adopt(self, dispatch: Dispatch) -> None:
         self.dispatch = dispatch
-        dispatch.attach(self.path, self.outbox, now_ms)
+        dispatch.attach(self.path, self.outbox)
 
     def tell(self, **terms: Any) -> None:
         self._wanted |= terms
@@ -190,6 +192,7 @@ class Session:
         patience_ms = stale_after * self.theirs.heartbeat_ms
         if not self.stale and read_ms - self.heard_ms > patience_ms:
             self.stale = True
+            self.dispatch.withdraw_commands()
             self.distrust(
                 DELAYED if self.late_ms > self.heard_ms else LINK, silent_ms=round(read_ms - self.heard_ms)
             )
@@ -238,12 +241,19 @@ class Session:
         size_bytes = FRAME_BYTES + len(records) + sum(map(len, sections))
         if has_news:
             ask = has_messages or packing.wants_ack(path, dispatch.packer, dispatch.loops, size_bytes, now_ms)
+        elif sections:
+            ask = now_ms - path.flight.last_ask_ms >= self._least_ask_gap_ms()
         else:
-            # An answer that asked for an answer would never end.
-            ask = not sections and (paths.needs_probe(path) or paths.wants_report(path, size_bytes, now_ms))
+            ask = paths.needs_probe(path) or paths.wants_report(path, size_bytes, now_ms)
         ask, self.must_ask = ask or self.must_ask, False
         self._send(sections, records, has_news, ask, now_ms)
         return has_news
+
+    def _least_ask_gap_ms(self) -> float:
+        """Reports take the place of probes and heartbeats, so now and then one must ask for a report itself."""
+        if paths.needs_probe(self.path):
+            return 2 * self.path.flight.timeout_ms
+        return _CLOCK_CHECK_MS if self.theirs.accept or self.path.heartbeat_ms < math.inf else _IDLE_CLOCK_CHECK_MS
 
     def _send(self, sections: list[bytes], records: bytes, has_news: bool, ask: bool, now_ms: float) -> None:
         path = self.path

@@ -98,6 +98,7 @@ class Source:
         self.unsettled_step = -1
         """Of a command of which its app has heard nothing bad."""
         # The newest sample.
+        self.withdrawn = False
         self.is_x = False
         self.skeleton: Skeleton = []
         self.leaves: list[Any] = []
