@@ -65,7 +65,13 @@ def test_an_app_that_never_starts_hangs_or_exits_makes_its_loop_stale():
     world.stream(gateway, 50)
     gateway.hang_up()
     world.run(200)
-    assert [cause for _, _, cause in world.hub.changes] == ["never_heard", None, "app_silent", None, "app_gone"]
+    assert [cause for _, _, cause in world.hub.changes] == [
+        "never_heard",
+        None,
+        "app_silent",
+        None,
+        "app_gone",
+    ]
     assert world.hub.steps() == list(range(100))
 
 

@@ -110,7 +110,11 @@ def robot():
 def test_a_gateway_takes_only_the_commands_that_it_names(robot):
     world, gateway = robot
     world.connected(name="plain")
-    for to, loop, message in [("robot", "other", "--accept"), ("plain", "cmd/v", "--accept"), ("x", "cmd/v", "not conn")]:
+    for to, loop, message in [
+        ("robot", "other", "--accept"),
+        ("plain", "cmd/v", "--accept"),
+        ("x", "cmd/v", "not conn"),
+    ]:
         with pytest.raises(SampleError, match=message):
             world.hub.offer(loop, to=to, value=1)
     world.hub.offer("cmd/v", to="robot", value=0.5)

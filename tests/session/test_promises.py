@@ -68,7 +68,9 @@ class Schedule:
         number = event.value if event.x is None else event.x[0]
         true_age_ms = now_ms - self.written_ms[event.loop, number]
         assert event.age_ms >= true_age_ms - self.allowed_ms, "an age is understated"
-        assert number > self.numbers.get(event.loop, -1) or not event.is_event, "an event is repeated or overtaken"
+        assert number > self.numbers.get(event.loop, -1) or not event.is_event, (
+            "an event is repeated or overtaken"
+        )
         if event.loop in ("down", "stop"):
             assert true_age_ms <= MAX_DELAY_MS + self.allowed_ms, "an old command is delivered"
         self.numbers[event.loop] = number
@@ -90,7 +92,9 @@ class Schedule:
                 continue
             for loop, fields, written_ms in self.waiting[up]:
                 try:
-                    reply = end.offer(loop, poll=False, written_ms=written_ms, **fields, **({} if up else {"to": "gw"}))
+                    reply = end.offer(
+                        loop, poll=False, written_ms=written_ms, **fields, **({} if up else {"to": "gw"})
+                    )
                 except SampleError:
                     assert not up
                 else:
@@ -105,7 +109,9 @@ class Schedule:
         elif fault in ("blackout", "one_way"):
             self.loss = {up: float(fault == "blackout" or up == way) for up in self.loss}
         elif fault in ("queue", "route"):
-            self.extra_ms[way] = rng.choice([1500, 3000, 10_000, 20_000]) if fault == "queue" else rng.uniform(0, 400)
+            self.extra_ms[way] = (
+                rng.choice([1500, 3000, 10_000, 20_000]) if fault == "queue" else rng.uniform(0, 400)
+            )
         elif fault == "slow_line":
             self.ms_per_byte = rng.choice([0.3, 1, 5])
         elif fault == "freeze":
@@ -149,7 +155,9 @@ class Schedule:
                 self.mend()
                 tick = self.play(rng.choice([2, 10]), tick)
         self.mend()
-        calm_ms = max(*self.free_ms.values(), world.now_ms, self.gateway.frozen_until_ms, world.hub.frozen_until_ms)
+        calm_ms = max(
+            *self.free_ms.values(), world.now_ms, self.gateway.frozen_until_ms, world.hub.frozen_until_ms
+        )
         while not all(self.trusted[loop] and self.numbers.get(loop, -9) >= tick - 6 for loop in self.trusted):
             assert world.now_ms < calm_ms + 10_000, f"it has not recovered: {self.trusted}"
             tick = self.play(3, tick)
@@ -157,7 +165,9 @@ class Schedule:
             for receipt in end.receipts:
                 number = self.receipts[end, receipt.key[1], receipt.step]
                 arrived = (receipt.key[1], number) in self.delivered
-                assert number is None or receipt.failure == "unanswered" or arrived == (receipt.failure is None)
+                assert (
+                    number is None or receipt.failure == "unanswered" or arrived == (receipt.failure is None)
+                )
         told = {receipt.step for receipt in self.gateway.receipts}
         assert told >= set(range(max(told, default=0))), "an event has no receipt"
 

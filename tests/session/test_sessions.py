@@ -75,7 +75,9 @@ def test_a_second_sensor_is_refused_at_both_ends_until_the_first_stops(loop, loo
     second.offer(loop, value=2)
     world.run(5000)
     assert world.hub.values(loop) == [1] and second.endpoint.refusal_of(loop) == reason
-    assert [fields["reason"] for end in (second, world.hub) for fields in end.noticed("refused")] == [reason] * 2
+    assert [fields["reason"] for end in (second, world.hub) for fields in end.noticed("refused")] == [
+        reason
+    ] * 2
     first.close()
     world.run(200)
     assert world.hub.values(loop) == [1, 2]
@@ -87,7 +89,12 @@ def test_sensors_of_numbered_loops_share_a_host_and_robots_share_a_loops_name():
         world.connected(name="host", loops=[number]).offer(number, x=[0.5])
         world.connected(name=f"robot{number}").offer("odom", value=number)
     world.run(100)
-    assert {(a.gateway, a.loop) for a in world.hub.arrivals} == {(None, 1), (None, 2), ("robot1", "odom"), ("robot2", "odom")}
+    assert {(a.gateway, a.loop) for a in world.hub.arrivals} == {
+        (None, 1),
+        (None, 2),
+        ("robot1", "odom"),
+        ("robot2", "odom"),
+    }
 
 
 def test_a_trial_gets_the_verdict_and_takes_nothing():
@@ -186,7 +193,9 @@ def test_no_bit_of_any_frame_can_be_changed():
         before = len(target.arrivals), len(target.changes), gateway.endpoint.handshakes
         world.launch = lambda *_: None
         # A handshake's two flags mean nothing, and the number of its attempt only pairs the messages.
-        for bit in set(range(8 * len(frame.data))) - set([3, 4, *range(8, 24)] if frames.kind_of(frame.data) else ()):
+        for bit in set(range(8 * len(frame.data))) - set(
+            [3, 4, *range(8, 24)] if frames.kind_of(frame.data) else ()
+        ):
             changed = bytearray(frame.data)
             changed[bit // 8] ^= 1 << bit % 8
             world.inject(bytes(changed), gateway, up)
@@ -203,7 +212,9 @@ def test_no_bit_of_any_frame_can_be_changed():
 
 def test_no_counter_repeats_under_a_key(monkeypatch):
     used, seal = [], frames.Channel.seal
-    monkeypatch.setattr(frames.Channel, "seal", lambda self, seq, *rest: used.append((self, seq)) or seal(self, seq, *rest))
+    monkeypatch.setattr(
+        frames.Channel, "seal", lambda self, seq, *rest: used.append((self, seq)) or seal(self, seq, *rest)
+    )
     world = World()
     gateway = world.connected(loops=[1])
     world.lose(0.3, jitter_ms=200)
@@ -270,7 +281,9 @@ def test_an_authentic_peer_that_talks_nonsense_cannot_break_the_other_end(seed):
     def spoil(channel):
         if "seal" not in vars(channel):
             seal = channel.seal
-            channel.seal = lambda seq, ask, at, parts, rest: seal(seq, ask, at, list(map(garble, parts)), garble(rest))
+            channel.seal = lambda seq, ask, at, parts, rest: seal(
+                seq, ask, at, list(map(garble, parts)), garble(rest)
+            )
 
     for _ in range(400):
         peer = world.hub.endpoint.holders.get("gw")
@@ -281,6 +294,8 @@ def test_an_authentic_peer_that_talks_nonsense_cannot_break_the_other_end(seed):
         if peer and not peer.session.stale and peer.accepts("c"):
             world.hub.offer("c", to="gw", value=value)
         world.inject(rng.randbytes(rng.randrange(100)), gateway, rng.random() < 0.5)
-        world.inject(bytes([0x40 | rng.randrange(32)]) + rng.randbytes(rng.randrange(100)), gateway, rng.random() < 0.5)
+        world.inject(
+            bytes([0x40 | rng.randrange(32)]) + rng.randbytes(rng.randrange(100)), gateway, rng.random() < 0.5
+        )
         world.stream(bystander, 1, loop=9)
     assert world.hub.bad["payload"] > 0 and world.hub.steps(9) == list(range(400))

@@ -110,7 +110,11 @@ def test_no_loss_reordering_or_restart_takes_a_copy_outside_its_tolerance(seed):
     for step in range(500):
         jump = 10.0 ** rng.randint(-3, 14) if rng.random() < 0.02 else 0.02
         pose = {name: each + rng.gauss(0, jump) for name, each in value["pose"].items()}
-        sent[step] = value = {"pose": pose, "count": step**2, "exact": rng.choice([value["exact"], rng.random()])}
+        sent[step] = value = {
+            "pose": pose,
+            "count": step**2,
+            "exact": rng.choice([value["exact"], rng.random()]),
+        }
         gateway.offer("v", value=value, tolerance=tolerance)
         if step == 250:
             hubs.append(world.restart_hub())

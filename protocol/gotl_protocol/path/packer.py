@@ -187,7 +187,7 @@ def choose(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
         _await_tick(path, packer, now_ms)
         return 0
     if packer.ready_count == 1:
-        packer.chosen = int(loops[packer.ready[0]].waiting)
+        packer.chosen = int(loops[packer.ready[0]].waiting and not loops[packer.ready[0]].blocked)
         if packer.chosen == 0:
             _tidy(packer, loops)
         return packer.chosen

@@ -41,7 +41,7 @@ class Shadow:
         if needs_policy(path, loop):
             brief(path, loop)
             decision, error = decide_together([self._policy], [loop], now_ms)[0]
-        settle(loop, decision, bar(path), now_ms)
+        settle(loop, decision, bar(path), path.contended, False, now_ms)
         admitted = loop.waiting
         if admitted:
             note_sent(loop, False, now_ms)

@@ -34,7 +34,7 @@ MAX_QUEUED_BYTES = 8 * 2**20
 """Of the lines of all loops' together."""
 
 _FIRST_ITEMS = 64
-# While the link is full, messages get as many bytes as records have had, unless there are none for this long.
+# While records are wanted on a full link, messages get as many bytes as they do, and at least a frame this often.
 _SHARING_MS = 100.0
 
 
@@ -92,6 +92,8 @@ class Dispatch:
         self.lifetime_ms = math.inf
         """Of a command. Other samples have no end."""
         self.queued_bytes = 0
+        self.wanted_ms = -math.inf
+        """When a sample last came that would go as a record."""
         self._out = out
         self._gateway = gateway
         self._rows = rows
@@ -99,7 +101,12 @@ class Dispatch:
         self._writer = Writer()
         self._early: list[Source] = []
         self._credit_bytes = 0
-        self._record_ms = -math.inf
+        self._turn_ms = -math.inf
+
+    @property
+    def has_records(self) -> bool:
+        """Whether `fill` has put a sample in the frame."""
+        return bool(self.packer.chosen or self._early)
 
     def place(self, source: Source) -> None:
         """Call it for a new loop, and when its flat loop has been replaced."""
@@ -249,8 +256,10 @@ class Dispatch:
             and self._goes_early(source := self.sources[index], now_ms)
         ]
         if not self._outbox.is_idle:
-            spent = self._outbox.fill(sections, used_bytes, self.ordinary_from_ms() <= now_ms, now_ms)
+            ordinary = self.ordinary_from_ms() <= now_ms
+            spent = self._outbox.fill(sections, used_bytes, ordinary, now_ms)
             used_bytes += spent
+            self._turn_ms = now_ms if spent and ordinary else self._turn_ms
             self._credit_bytes = max(self._credit_bytes - spent, -room_bytes(path))
         self._early = []
         for source in early:
@@ -261,17 +270,15 @@ class Dispatch:
                 self._early.append(source)
         if not packer.chosen:
             return b""
-        chosen = packer.ready[: packer.chosen]
+        fitting = [index for index in packer.ready[: packer.chosen] if not self.loops[index].by_host]
         packing.write_chosen(path, packer, self.loops, self._writer, used_bytes, now_ms)
-        if not (packer.chosen or early) and any(
-            self.loops[i].by_host and self.loops[i].waiting for i in chosen
-        ):
+        if not (packer.chosen or early) and any(self.loops[index].by_host for index in fitting):
             return self.fill(sections, used_bytes, now_ms)  # one has proved too large for any frame
         return to_bytes(self._writer)
 
     def commit(self, seq: int, ask: bool, size_bytes: int, now_ms: float) -> None:
         packer = self.packer
-        if packer.chosen or self._early:
+        if self.has_records:
             sent = [self.sources[index] for index in packer.ready[: packer.chosen]] + self._early
             for source in sent:
                 tally = source.tally
@@ -282,7 +289,7 @@ class Dispatch:
             for source in self._early:
                 note_sent(source.loop, False, now_ms)
             self._credit_bytes = min(self._credit_bytes + size_bytes, 2 * room_bytes(self.path))
-            self._record_ms, self._early = now_ms, []
+            self._early = []
             self._make_room()
         else:
             sent = []
@@ -292,8 +299,11 @@ class Dispatch:
 
     def ordinary_from_ms(self) -> float:
         """From when on messages other than events may go, so that they cannot starve the records."""
-        shares = self._credit_bytes < 0 and (self.path.price > FREE or self.packer.ready_count > 0)
-        return self._record_ms + _SHARING_MS if shares else -math.inf
+        if self._credit_bytes >= 0 or (self.path.price == FREE and not self.packer.ready_count):
+            return -math.inf
+        return (
+            self._turn_ms if self.packer.ready_count else min(self._turn_ms, self.wanted_ms)
+        ) + _SHARING_MS
 
     def _goes_early(self, source: Source, now_ms: float) -> bool:
         """Deal with a chosen loop that is the host's, unless it can go as an early record."""

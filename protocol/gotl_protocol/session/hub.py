@@ -133,7 +133,7 @@ class Hub:
     def intake_for(self, name: Any, loop: LoopId, now_ms: float) -> Intake:
         """Where to offer a command. Raises `SampleError` if it could not arrive."""
         peer = self.holders.get(name) if type(name) is str else None
-        if peer is None or peer.session.stale:
+        if peer is None or peer.session.is_unheard(now_ms):
             raise SampleError(f"the gateway {name!r:.220} is not connected, so the command was not sent")
         if not peer.accepts(str(loop)):
             raise SampleError(f"the gateway {name!r} does not take the loop {loop!r}; start it with --accept")
@@ -166,7 +166,7 @@ class Hub:
             if peer is not None and peer.due_ms == due_ms:
                 peer.due_ms = math.inf
                 # A gateway that is not heard may be behind a closed NAT or out of budget. It will call again.
-                polled.append((peer, peer.session.poll(now_ms, mute=peer.session.stale)))
+                polled.append((peer, peer.session.poll(now_ms, mute=peer.session.is_unheard(now_ms))))
         for peer, due_ms in polled:
             self._wake(peer, due_ms)
         return due[0][0] if due else math.inf
@@ -321,10 +321,10 @@ class Hub:
     def _contest(self, peer: Peer, holder: Peer, read_ms: float, now_ms: float) -> bool | None:
         """Whether the holder is gone, as after a crash; None while it is too early to tell."""
         held, since_ms = holder.session, peer.contests.setdefault(holder, now_ms)
-        if peer.session.stale or (held.sent_ms > since_ms and not held.stale):
+        if peer.session.is_unheard(now_ms) or (held.sent_ms > since_ms and not held.is_unheard(now_ms)):
             return False
         patience_ms = max(_CHALLENGE_MS, 3 * held.path.flight.srtt_ms)
-        if read_ms - since_ms > patience_ms and (held.stale or held.sent_ms <= since_ms):
+        if read_ms - since_ms > patience_ms:
             if not peer.session.theirs.trial:
                 self._remove(holder, LINK, now_ms)
             return True

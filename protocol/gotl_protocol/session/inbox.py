@@ -44,7 +44,7 @@ class Passage(NamedTuple):
     seq: int
     now_ms: float
     transit_ms: float
-    timely: bool
+    vouches: bool
     size_bytes: int
 
 
@@ -188,7 +188,7 @@ class Inbox:
             self.refused += 1
             return
         # One that is not the newest still shows a live loop, if it has not been held up.
-        fresh = passage.timely and head.c is None and (parts.vouched or age_ms < _FRESH_MS)
+        fresh = passage.vouches and head.c is None and (parts.vouched or age_ms < _FRESH_MS)
         if head.s is not None:
             self._deliver(stream, slot, age_ms, fresh, passage)
         if head.c is not None or (fresh and head.s is None):

@@ -353,6 +353,8 @@ class Intake:
         dispatch, reply, source.reply = self.dispatch, source.reply, None
         assert reply is not None
         reason = admit(dispatch.path, dispatch.packer, dispatch.loops, source.index, decision, now_ms)
+        if source.loop.unsent and not source.loop.by_host:
+            dispatch.wanted_ms = now_ms
         row = self._account(source, reply, source.loop.waiting, reason, now_ms)
         if source.shadow is not None:
             would = source.shadow.decide(source.loop, dispatch.path, now_ms)

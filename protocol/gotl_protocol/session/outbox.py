@@ -107,6 +107,11 @@ class Outbox:
     def is_idle(self) -> bool:
         return not (self._urgent or self._ordinary or self._resting or self._copies)
 
+    @property
+    def has_waiting(self) -> bool:
+        """Whether a stream waits for the path, and not just for the user's cap."""
+        return bool(self._urgent or self._ordinary)
+
     def wake(self, stream: Stream) -> None:
         """Call it after adding to `stream.queued`."""
         if not stream.listed and (stream.again or not stream.is_sent):

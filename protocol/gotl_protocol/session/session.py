@@ -33,6 +33,9 @@ SEQ_BITS = 48
 _CHANNELS = 3  # frames under the last keys may still be on their way
 _HEARTBEAT_CHANGE = 1.5  # a smaller rise is not worth a message
 _FRAMES_PER_POLL = 256
+_FIRST_HEARTBEAT_MS: float = Terms.model_fields["heartbeat_ms"].default
+_STUCK_MS = 500.0
+_STUCK = frames.section(frames.STUCK, b"")
 # Without a round trip the far clock grows uncertain by half a millisecond a second, which adds to every age.
 _CLOCK_CHECK_MS, _IDLE_CLOCK_CHECK_MS = 2000.0, 200_000.0
 
@@ -102,7 +105,7 @@ class Session:
         self.theirs = Terms()
         self.max_delay_ms = DEFAULT_MAX_DELAY_MS
         self.heard_ms = -math.inf
-        """When a frame last came in good time."""
+        """When a frame last came that vouched for the far end's loops."""
         self.late_ms = -math.inf
         self.sent_ms = -math.inf
         """When the newest frame that came was sent."""
@@ -112,12 +115,13 @@ class Session:
         self._slots = slots
         self._seen = Seen()
         self._least_transit_ms = MOST_CREDIT_MS
-        self._heartbeat_ms = math.inf
+        self._heartbeat_ms = self._stuck_ms = math.inf
         self._terms = Stream(0)
         self._wanted: dict[str, Any] = {}
         self._told: dict[str, Any] = {}
         self._telling: dict[str, Any] | None = None
-        self._untold = False
+        self._untold = self._was_unheard = False
+        self._patience_ms = math.inf
 
     def rekey(self, channel: Channel) -> None:
         self.channels = [channel, *self.channels[: _CHANNELS - 1]]
@@ -139,7 +143,7 @@ class Session:
         """A longer one is kept to only once the far end knows of it."""
         heartbeat_ms = max(heartbeat_ms, paths.least_heartbeat_ms(self.path))
         if heartbeat_ms != self._heartbeat_ms:
-            self._heartbeat_ms, told_ms = heartbeat_ms, self._wanted.get("heartbeat_ms", Terms().heartbeat_ms)
+            self._heartbeat_ms, told_ms = heartbeat_ms, self._wanted.get("heartbeat_ms", _FIRST_HEARTBEAT_MS)
             if heartbeat_ms < math.inf and (
                 exactly or not 1 / _HEARTBEAT_CHANGE < heartbeat_ms / told_ms < _HEARTBEAT_CHANGE
             ):
@@ -167,8 +171,10 @@ class Session:
         # A stamp from the future shows that the far end has lost track of our clock.
         timely = -MOST_CREDIT_MS - 50 < transit_ms <= self.max_delay_ms + self._least_transit_ms
         transit_ms = max(transit_ms, 0.0) if transit_ms > 0 or timely else math.inf
-        self._note_timing(timely, transit_ms, now_ms)
-        passage, taken = Passage(seq, now_ms, transit_ms, timely, opened.size_bytes), transit_ms < math.inf
+        self.too_old += not timely
+        vouches = timely and not any(kind == frames.STUCK for kind, _ in opened.sections)
+        self._note_timing(vouches, transit_ms, now_ms)
+        passage, taken = Passage(seq, now_ms, transit_ms, vouches, opened.size_bytes), transit_ms < math.inf
         for kind, body in opened.sections:
             if kind == frames.REPORT:
                 self._take_report(body, now_ms)
@@ -189,13 +195,20 @@ class Session:
 
     def review(self, stale_after: float, read_ms: float) -> None:
         """Every frame that came before `read_ms` has been taken."""
-        patience_ms = stale_after * self.theirs.heartbeat_ms
-        if not self.stale and read_ms - self.heard_ms > patience_ms:
+        self._patience_ms = stale_after * self.theirs.heartbeat_ms
+        if self.is_unheard(read_ms) != self._was_unheard:
+            self._was_unheard = not self._was_unheard
+            if self._was_unheard:
+                self.dispatch.withdraw_commands()
+        if not self.stale and read_ms - self.heard_ms > self._patience_ms:
             self.stale = True
-            self.dispatch.withdraw_commands()
             self.distrust(
                 DELAYED if self.late_ms > self.heard_ms else LINK, silent_ms=round(read_ms - self.heard_ms)
             )
+
+    def is_unheard(self, now_ms: float) -> bool:
+        """Whether not even a late frame has come. A far end that is only stuck still takes commands."""
+        return self.stale and now_ms - self.late_ms > self._patience_ms
 
     def distrust(self, cause: str, **details: object) -> None:
         for slot in self.inbox.slots():
@@ -235,13 +248,16 @@ class Session:
         records = b"" if mute else dispatch.fill(sections, size_bytes, now_ms)
         has_messages = len(sections) > reports
         has_news = has_messages or bool(records)
+        is_stuck = self._is_stuck(has_messages, now_ms) or mute
         bare = not (has_news or mute) and now_ms >= paths.bare_at_ms(path, now_ms)
         if not (has_news or sections or bare or self.must_ask):
             return False
         size_bytes = FRAME_BYTES + len(records) + sum(map(len, sections))
+        if is_stuck and size_bytes + len(_STUCK) <= path.max_frame_bytes:
+            sections.append(_STUCK)
         if has_news:
             ask = has_messages or packing.wants_ack(path, dispatch.packer, dispatch.loops, size_bytes, now_ms)
-        elif sections:
+        elif reports:
             ask = now_ms - path.flight.last_ask_ms >= self._least_ask_gap_ms()
         else:
             ask = paths.needs_probe(path) or paths.wants_report(path, size_bytes, now_ms)
@@ -249,11 +265,24 @@ class Session:
         self._send(sections, records, has_news, ask, now_ms)
         return has_news
 
+    def _is_stuck(self, has_messages: bool, now_ms: float) -> bool:
+        """Whether what is admitted has not moved for a while, as when no report comes to open the window."""
+        if self.dispatch.packer.ready_count > 0:
+            moves = self.dispatch.has_records
+        else:
+            moves = has_messages or not self.outbox.has_waiting
+        self._stuck_ms = math.inf if moves else min(self._stuck_ms, now_ms)
+        return now_ms - self._stuck_ms > _STUCK_MS
+
     def _least_ask_gap_ms(self) -> float:
         """Reports take the place of probes and heartbeats, so now and then one must ask for a report itself."""
         if paths.needs_probe(self.path):
             return 2 * self.path.flight.timeout_ms
-        return _CLOCK_CHECK_MS if self.theirs.accept or self.path.heartbeat_ms < math.inf else _IDLE_CLOCK_CHECK_MS
+        return (
+            _CLOCK_CHECK_MS
+            if self.theirs.accept or self.path.heartbeat_ms < math.inf
+            else _IDLE_CLOCK_CHECK_MS
+        )
 
     def _send(self, sections: list[bytes], records: bytes, has_news: bool, ask: bool, now_ms: float) -> None:
         path = self.path
@@ -275,10 +304,9 @@ class Session:
                 # A report that was lost on its way here is paid for all the same.
                 budgets.spend(path.budget, FRAME_BYTES + REPORT_BYTES + path.overhead_bytes, 0)
 
-    def _note_timing(self, timely: bool, transit_ms: float, now_ms: float) -> None:
-        if not timely:
+    def _note_timing(self, vouches: bool, transit_ms: float, now_ms: float) -> None:
+        if not vouches:
             self.late_ms = now_ms
-            self.too_old += 1
             return
         self.heard_ms, self._least_transit_ms = now_ms, min(self._least_transit_ms, transit_ms)
         if self.stale:
@@ -313,9 +341,10 @@ class Session:
 
     def _begin_telling(self, now_ms: float) -> None:
         self._untold = False
-        defaults = Terms()
         changes = {
-            n: each for n, each in self._wanted.items() if each != self._told.get(n, getattr(defaults, n))
+            n: each
+            for n, each in self._wanted.items()
+            if each != self._told.get(n, Terms.model_fields[n].default)
         }
         if changes:
             self._telling = changes
@@ -324,6 +353,6 @@ class Session:
             self._fit_heartbeat()
 
     def _fit_heartbeat(self) -> None:
-        told_ms = self._told.get("heartbeat_ms", Terms().heartbeat_ms)
+        told_ms = self._told.get("heartbeat_ms", _FIRST_HEARTBEAT_MS)
         announced_ms = min(told_ms, (self._telling or {}).get("heartbeat_ms", math.inf))
         self.path.heartbeat_ms = announced_ms if self._heartbeat_ms < math.inf else math.inf

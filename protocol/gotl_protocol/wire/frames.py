@@ -25,6 +25,8 @@ REPORT: Final = 0
 PIECE: Final = 1
 EARLY: Final = 2
 BYE: Final = 3
+STUCK: Final = 4
+"""The sender has news that it cannot send, so this frame vouches for no loop."""
 
 _KIND: Final = 0x07
 _SECTIONS: Final = 0x08
