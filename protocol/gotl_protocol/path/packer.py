@@ -201,7 +201,7 @@ def choose(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
         return 0
     packer.thin = False
     if packer.ready_count == 1:
-        packer.chosen = int(loops[packer.ready[0]].waiting)
+        packer.chosen = int(loops[packer.ready[0]].waiting and not loops[packer.ready[0]].blocked)
         if packer.chosen == 0:
             _tidy(packer, loops)
         return packer.chosen
