@@ -22,7 +22,7 @@ class Delay:
     span_ms: float = -math.inf
 
 
-def measure(delay: Delay, sent_ms: float, arrival_ms: float, size_bytes: int, bytes_per_ms: float) -> None:
+def measure(delay: Delay, sent_ms: float, arrival_ms: float, size_bytes: int, bytes_per_ms: float, memory_ms: float) -> None:
     """Set `wait_ms` for a frame. The line is known to be no slower than `bytes_per_ms`."""
     way_ms = arrival_ms - sent_ms
     passed_ms = min(max(arrival_ms - delay.arrival_ms, 0.0), 1e6)
@@ -30,7 +30,7 @@ def measure(delay: Delay, sent_ms: float, arrival_ms: float, size_bytes: int, by
     wait_ms = way_ms - delay.least_way_ms
     extra_bytes = size_bytes - _SMALLEST_FRAME_BYTES
     if extra_bytes > 0:
-        if arrival_ms - delay.span_ms > _SLOPE_MEMORY_MS:
+        if arrival_ms - delay.span_ms > memory_ms:
             delay.older_byte_ms, delay.byte_ms, delay.span_ms = delay.byte_ms, math.inf, arrival_ms
         delay.byte_ms = min(delay.byte_ms, wait_ms / extra_bytes)
         wait_ms -= extra_bytes * min(delay.byte_ms, delay.older_byte_ms, 1 / bytes_per_ms)

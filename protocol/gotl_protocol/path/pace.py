@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from gotl_protocol.path.delay import Delay, measure
 from gotl_protocol.path.flight import FRAMES, Flight
 
-K0 = {'TARGET_MS': 2.0, 'JITTERS': 0.5, 'QUEUE_MS': 25.0, 'CUT': 0.9, 'EASE': 0.004, 'GROWTH': 0.025, 'HASTE': 0.04, 'SPARE_MS': 60.0, 'FAIR': 0.4, 'TURN_MS': 40.0, 'BURST': 1.15, 'BURST_BYTES': 110.0, 'GOOD_BYTES': 130.0, 'DEPTH_BYTES': 450.0, 'DEPTH_MS': 100.0, 'ASK_MS': 60.0, 'FILL': 0.6, 'LOW': 0.7, 'CALM_MS': 300.0, 'RECUT': 0.7, 'HEADER': 0.4, 'QUEUE_BYTES': 30.0, 'RETURN': 0.08, 'USUAL_MS': 3000.0, 'AHEAD': 1.4, 'FOLLOW': 1.0, 'RAW': 0.3, 'CALM_QUEUE': 3.0, 'DAMP': 0.002}
-TARGET_MS, JITTERS, QUEUE_MS, CUT, EASE, GROWTH, HASTE, SPARE_MS, FAIR, TURN_MS, BURST, BURST_BYTES, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW, CALM_MS, RECUT, HEADER, QUEUE_BYTES, RETURN, USUAL_MS, AHEAD, FOLLOW, RAW, CALM_QUEUE, DAMP = range(29)
+K0 = {'TARGET_MS': 2.0, 'JITTERS': 0.5, 'QUEUE_MS': 25.0, 'CUT': 0.9, 'EASE': 0.006, 'GROWTH': 0.025, 'HASTE': 0.04, 'SPARE_MS': 60.0, 'FAIR': 0.4, 'TURN_MS': 40.0, 'BURST': 1.15, 'BURST_BYTES': 110.0, 'GOOD_BYTES': 130.0, 'DEPTH_BYTES': 450.0, 'DEPTH_MS': 100.0, 'ASK_MS': 60.0, 'FILL': 0.6, 'LOW': 0.7, 'CALM_MS': 300.0, 'RECUT': 0.7, 'HEADER': 0.4, 'QUEUE_BYTES': 30.0, 'RETURN': 0.08, 'USUAL_MS': 3000.0, 'AHEAD': 1.4, 'FOLLOW': 1.0, 'RAW': 0.3, 'CALM_QUEUE': 3.0, 'DAMP': 0.002,'REGAIN':0.8,'OWN':0.9,'SLOPE_MS':2000.0,'STANDING_MS':1000.0}
+TARGET_MS, JITTERS, QUEUE_MS, CUT, EASE, GROWTH, HASTE, SPARE_MS, FAIR, TURN_MS, BURST, BURST_BYTES, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW, CALM_MS, RECUT, HEADER, QUEUE_BYTES, RETURN, USUAL_MS, AHEAD, FOLLOW, RAW, CALM_QUEUE, DAMP, REGAIN, OWN, SLOPE_MS, STANDING_MS = range(33)
 
 _FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, and plenty for most signals
 _LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
@@ -45,6 +45,7 @@ class Pace:
     limited_ms: float = -math.inf  # when something last had to wait, or was priced out
     queue_ms: float = 0.0
     delay: Delay = field(default_factory=Delay)
+    empty_ms: float = -math.inf  # when a frame last waited no longer than the target
     calm_ms: float = -math.inf  # when the queue was last over its target
     usual_per_ms: float = 0.0  # the rate over the last seconds, to which it returns after a cut
     excess_ms: float = 0.0
@@ -100,16 +101,24 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     _count(pace, flight, arrival_ms)
     known_per_ms = pace.bytes_per_ms if pace.bytes_per_ms < math.inf else pace.delivered_per_ms
     measure(
-        delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS)
+        delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS) / pace.k[OWN], pace.k[SLOPE_MS]
     )
     # One late frame is jitter, or a host that paused. It takes two to make a queue.
     pace.queue_ms = min(delay.wait_ms, before_ms)
     target_ms = pace.k[TARGET_MS] + pace.k[JITTERS] * delay.jitter_ms
     turn_ms = flight.least_rtt_ms + pace.k[TURN_MS] + min(gap_ms, 200.0)
     turns = min(gap_ms / turn_ms, 1.0)
-    if delay.wait_ms <= target_ms + pace.k[QUEUE_MS] + min(pace.k[QUEUE_BYTES] / pace.bytes_per_ms, 100.0):
-        if pace.cuts > 0 and not pace.competing and before_ms - delay.wait_ms > 5 * gap_ms:
-            pace.bytes_per_ms = pace.earlier_per_ms  # no line drains so fast: it had only paused
+    if delay.wait_ms <= target_ms or pace.empty_ms == -math.inf:
+        pace.empty_ms = now_ms
+    # A small queue is left to the steering, unless it never empties.
+    allowed_ms = pace.k[QUEUE_MS] + min(pace.k[QUEUE_BYTES] / pace.bytes_per_ms, 100.0)
+    if now_ms - pace.empty_ms > pace.k[STANDING_MS] + 2 * turn_ms and (pace.bytes_per_ms < math.inf):
+        allowed_ms = 0.0
+    if delay.wait_ms <= target_ms + allowed_ms:
+        if pace.cuts > 0 and not pace.competing:
+            # If the line had only paused, the backlog has now come all at once.
+            carried = (flight.delivered_bytes - pace.mark_bytes) / max(arrival_ms - pace.mark_ms, 0.25)
+            pace.bytes_per_ms = max(pace.bytes_per_ms, min(pace.k[REGAIN] * carried, pace.earlier_per_ms))
         pace.competing = pace.competing and delay.wait_ms > target_ms
         pace.queued_ms, pace.cuts, pace.steady_cuts = math.inf, 0, 0
     elif pace.queued_ms == math.inf:
@@ -188,6 +197,7 @@ def _cut(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float, now_ms: 
         return
     if pace.steady_cuts >= _STEADY_CUTS:
         pace.delay.least_way_ms += wait_ms
+        pace.empty_ms = now_ms
         flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
         pace.bytes_per_ms, pace.cuts, pace.delay.wait_ms, pace.queue_ms = pace.earlier_per_ms, 0, 0.0, 0.0
     else:
