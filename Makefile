@@ -8,7 +8,7 @@ SYNC := $(BIN)/uv sync --quiet --frozen --inexact --no-python-downloads --compil
 demo: .venv/.gateway
 	$(BIN)/gotl demo
 
-test: .venv/.development
+test: .venv/.development .venv/.ros
 	$(BIN)/pytest
 
 lint: .venv/.development
@@ -33,4 +33,8 @@ $(BIN)/uv:
 .venv/.development: pyproject.toml uv.lock | $(BIN)/uv
 	$(SYNC) --all-extras
 	$(BIN)/python -m compileall -q protocol daemon models
+	touch $@
+
+.venv/.ros: pyproject.toml uv.lock | $(BIN)/uv
+	UV_PROJECT_ENVIRONMENT=.venv/ros $(SYNC) --only-group ros --python $(BIN)/python
 	touch $@
