@@ -5,16 +5,11 @@ import time
 
 import gotl
 
-OLDEST_MS = 500.0  # what the plant can bear
-
 loop = int(sys.argv[2])
 with gotl.Receiver(sys.argv[1], loops=[loop]) as receiver:
     while True:
-        try:
-            sample = receiver.latest(loop)
-        except gotl.DaemonError:  # the next call connects again
-            sample = None
-        if sample is None or receiver.is_stale(loop) or sample.age_ms > OLDEST_MS:
+        sample = receiver.current(loop)  # None unless the sensor's app, the link and both daemons are well
+        if sample is None or sample.x[0] is None:
             print("safe", flush=True)
         else:
             print(sample.step, -0.8 * sample.x[0], flush=True)

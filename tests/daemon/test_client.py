@@ -4,13 +4,13 @@ import asyncio
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gotl
 from support.daemons import PATIENCE_S, wait_for
+from support.manual import code_blocks
 
 
 def test_the_blocking_clients(pair):
@@ -22,7 +22,7 @@ def test_the_blocking_clients(pair):
         assert (inbox.latest(1), inbox.receive(0), inbox.is_stale(1)) == (None, None, True)
         assert app.send(np.array([[1, 2]], dtype=np.int32).T, np.int64(7)) == (7, True, "policy")
         with pytest.raises(gotl.Refused, match="finite"):
-            app.send([1, float("nan")])
+            app.send([1, float("inf")])
         app.send((3, 4), reference=[0, 1])
         assert [(sample.step, sample.x) for sample, _ in zip(inbox, range(1), strict=False)] == [(7, [1, 2])]
         wait_for(lambda: inbox.latest(1).step == 8)
@@ -73,10 +73,10 @@ def test_a_client_fails_safe_and_reconnects(rig):
 def test_the_manuals_example_runs(rig, monkeypatch):
     for daemon, name in zip(rig.pair("--policy", "all"), ("receiver.sock", "sensor.sock"), strict=True):
         (rig.folder / name).symlink_to(daemon.socket)
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    [example] = [block for block in code_blocks("python.md", "python") if "Predictor" in block]
     monkeypatch.chdir(rig.folder)
     names = {}
-    exec(page.split("```python")[1].split("```")[0], names)
+    exec(example, names)
     assert names["reply"] == (0, True, "policy")
 
 

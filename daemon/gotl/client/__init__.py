@@ -1,13 +1,14 @@
 """Clients of the app sockets, blocking and asyncio. `docs/python.md` has examples."""
 
 from gotl.client.apps import AsyncReceiver, AsyncSensor, Receiver, Sensor
-from gotl.client.messages import DaemonError, Event, Refused, Reply, Sample
+from gotl.client.messages import DaemonError, Event, Receipt, Refused, Reply, Sample
 
 __all__ = [
     "AsyncReceiver",
     "AsyncSensor",
     "DaemonError",
     "Event",
+    "Receipt",
     "Receiver",
     "Refused",
     "Reply",

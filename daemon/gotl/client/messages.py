@@ -1,18 +1,25 @@
 """What a client hands to its caller."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from gotl_protocol.errors import GotlError
 
 Loop = int | str
+Line = dict[str, Any]
 
 
 class DaemonError(GotlError, ConnectionError):
-    """The daemon is not there, or has gone. The next call connects again."""
+    """The daemon is not there, has gone, or does not answer. The next call tries again."""
 
 
 class Refused(GotlError, ValueError):
-    """The daemon answered a line with an error. The connection is still good."""
+    """A sample or a request was not taken. The connection is still good."""
+
+    loop: Loop | None = None
+    replies: Sequence["Reply | Refused"] = ()
+    """From `send_many`: what became of each sample."""
 
 
 class Reply(NamedTuple):
@@ -21,11 +28,26 @@ class Reply(NamedTuple):
     reason: str
 
 
+class Receipt(NamedTuple):
+    """What became of an event or a command. It is true if the far daemon confirmed it."""
+
+    loop: Loop | None
+    step: int
+    confirmed: bool
+    reason: str | None = None
+    to: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.confirmed
+
+
 class _Sample(NamedTuple):
-    loop: int
+    loop: Any
+    """A number or a name."""
     run: int
     step: int
     x: Any
+    """A list of numbers, with None for a missing one; or None if the sample was sent as a `value`."""
     age_ms: float
     """When it was handed to the caller, however long it lay unread."""
 
@@ -33,11 +55,71 @@ class _Sample(NamedTuple):
 class Sample(_Sample):
     """A tuple of five. Whatever else is known of a sample is an attribute, so that unpacking it keeps working."""
 
+    gateway: str | None = None
+    """Whose named loop it is, at a receiver."""
+    is_event: bool = False
     time_ms: float | None = None
     """When it was taken, on this host's CLOCK_MONOTONIC. Like the age, it errs on the old side."""
 
+    @cached_property
+    def value(self) -> Any:
+        """What was sent, whether as `value` or as `x`."""
+        return self.x
 
-class Event(NamedTuple):
-    loop: int
+    def __repr__(self) -> str:
+        return _with(super().__repr__(), {k: v for k, v in vars(self).items() if v is not self.x})
+
+
+class _Event(NamedTuple):
+    loop: Any
     event: str
-    """Either "stale" or "live"."""
+    """ "stale" or "live"; or at a sensor "expired", for an event that grew too old while it lay unread."""
+
+
+class Event(_Event):
+    """A tuple of two, with attributes."""
+
+    cause: str | None = None
+    """Why the loop is stale."""
+    gateway: str | None = None
+
+    def __repr__(self) -> str:
+        return _with(super().__repr__(), vars(self))
+
+
+def _with(text: str, attributes: dict[str, Any]) -> str:
+    return text[:-1] + "".join(f", {k}={v!r}" for k, v in attributes.items() if v is not None) + ")"
+
+
+def age_of(line: Line, now_ms: float) -> float:
+    age_ms: float = line["age_ms"] + max(0.0, now_ms - line["time_ms"])
+    return age_ms
+
+
+def sample_of(line: Line, now_ms: float) -> Sample:
+    sample = Sample(line["loop"], line["run"], line["step"], line.get("x"), age_of(line, now_ms))
+    sample.time_ms = line["time_ms"] - line["age_ms"]
+    if "value" in line:
+        sample.value = line["value"]
+    if "from" in line:
+        sample.gateway = line["from"]
+    if line.get("goal") == "event":
+        sample.is_event = True
+    return sample
+
+
+def event_of(line: Line) -> Event:
+    event = Event(line["loop"], line["event"])
+    event.cause, event.gateway = line.get("cause"), line.get("from")
+    return event
+
+
+def receipt_of(line: Line) -> Receipt:
+    return Receipt(line["loop"], line["step"], line["confirmed"], line.get("reason"), line.get("to"))
+
+
+def refusal_of(line: Line) -> Refused:
+    loop = line.get("loop")
+    refused = Refused(line["error"] if loop is None else f"loop {loop!r}: {line['error']}")
+    refused.loop = loop
+    return refused

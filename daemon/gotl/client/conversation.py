@@ -1,0 +1,328 @@
+"""Everything that a client does, once for both flavours.
+
+A call that may wait is a generator. It yields the connection to wait on and a deadline, and `apps.py` does
+the waiting, with poll or with asyncio.
+"""
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+import orjson
+
+from gotl.client.connection import Connection
+from gotl.client.inbox import Inbox
+from gotl.client.lines import SETTINGS, encode, fill, numbers
+from gotl.client.messages import (
+    DaemonError,
+    Event,
+    Line,
+    Loop,
+    Receipt,
+    Refused,
+    Reply,
+    Sample,
+    receipt_of,
+    refusal_of,
+)
+from gotl.client.status import explain_socket_error
+
+T = TypeVar("T")
+Waits = Generator[tuple[Connection, float], None, T]
+Address = str | os.PathLike[str]
+Loops = Loop | Iterable[Loop] | None
+
+_CATCH_UP_S = 0.05
+
+
+@dataclass(slots=True)
+class _Call:
+    """Lines that are owed replies. They are counted off even if the caller has stopped waiting."""
+
+    lines: list[Line]
+    replies: list[Reply | Refused] = field(default_factory=list)
+    wants_receipt: bool = False
+    receipt: Receipt | None = None
+
+
+def subscription(loops: Loops = None, gateways: str | Iterable[str] | None = None) -> bytes:
+    line: Line = {"subscribe": None, "pulse": True}
+    if loops is not None:
+        each = [loops] if isinstance(loops, str) or not isinstance(loops, Iterable) else loops
+        line["subscribe"] = [loop if isinstance(loop, str) else int(loop) for loop in each]
+    if gateways is not None:
+        line["from"] = [gateways] if isinstance(gateways, str) else list(gateways)
+    return encode(line)
+
+
+class Conversation:
+    def __init__(self, path: Address, loop: Loop | None, subscribe: bytes, timeout_s: float) -> None:
+        self._path = os.fspath(path)
+        self._defaults: Line = {} if loop is None else {"loop": loop}
+        self._subscribe = subscribe
+        self._timeout_s = timeout_s
+        self._inbox = Inbox()
+        # They go with every sample, since a daemon that has restarted knows none.
+        self._settings: dict[tuple[Any, Any], Line] = {}
+        self._calls: deque[_Call] = deque()
+        self._confirming: dict[tuple[Any, Any, int], _Call] = {}
+        self._receipts: list[Line] = []
+        self._connection: Connection | None = None
+        self._open()
+
+    @property
+    def skipped(self) -> int:
+        """Samples that `receive` will never give: pushed out by newer ones, or commands that grew too old."""
+        return self._inbox.skipped
+
+    def current(
+        self, loop: Loop, gateway: str | None = None, *, max_age_ms: float = math.inf
+    ) -> Sample | None:
+        """The loop's newest sample if it can be trusted, and otherwise None, as while the daemon is away."""
+        try:
+            self._catch_up()
+        except DaemonError:
+            return None
+        sample = self._inbox.current(loop, gateway, _now_ms())
+        return sample if sample and sample.age_ms <= max_age_ms else None
+
+    def latest(self, loop: Loop, gateway: str | None = None) -> Sample | None:
+        """The loop's newest sample, or None before the first. It never waits for one."""
+        self._catch_up()
+        return self._inbox.latest(loop, gateway, _now_ms())
+
+    def is_stale(self, loop: Loop, gateway: str | None = None) -> bool:
+        """True unless the loop has a sample and can be trusted. It never waits for one, nor raises."""
+        try:
+            self._catch_up()
+            return self._inbox.is_stale(loop, gateway, _now_ms())
+        except (DaemonError, Refused):
+            return True
+
+    def report(self, loop: Loop, step: int, u: Any, gateway: str | None = None) -> None:
+        """Put the controller's step and input into the traces."""
+        line = {"loop": loop, "step": step, "u": numbers("u", u)} | ({"from": gateway} if gateway else {})
+        connection = self._open()
+        was_clear = not connection.unsent
+        connection.write(encode(line))
+        if was_clear and connection.unsent:
+            self._drain(connection)
+            raise connection.fail(TimeoutError())
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, sample: Line, wants_receipt: bool = False) -> Waits[tuple[Reply, _Call]]:
+        call = yield from self._exchange([sample], {}, True, wants_receipt)
+        [reply] = call.replies
+        if isinstance(reply, Refused):
+            raise reply
+        return reply, call
+
+    def _send_many(
+        self, samples: Iterable[Mapping[str, Any]], common: Line, wait: bool
+    ) -> Waits[list[Reply]]:
+        call = yield from self._exchange(samples, common, wait)
+        replies = [reply for reply in call.replies if isinstance(reply, Reply)]
+        if len(replies) < len(call.replies):
+            line, first = next(
+                each for each in zip(call.lines, call.replies, strict=True) if _failed(each[1])
+            )
+            count = f"{len(call.replies) - len(replies)} of {len(call.replies)} samples were refused"
+            refused = refusal_of({"loop": line.get("loop"), "error": f"{first} ({count})"})
+            refused.replies = call.replies
+            raise refused
+        if not wait and (earlier := self._inbox.take_refusal()):
+            raise earlier
+        return replies
+
+    def _send_event(self, sample: Line, timeout_s: float) -> Waits[Receipt]:
+        connection = self._open()
+        reply, call = yield from self._send(sample | {"goal": "event", "confirm": True}, wants_receipt=True)
+        to, loop = call.lines[0].get("to"), call.lines[0].get("loop")
+        try:
+            yield from self._until(connection, lambda: call.receipt is not None, timeout_s)
+        finally:
+            call.wants_receipt = False
+        return Receipt(loop, reply.step, False, "timeout", to) if call.receipt is None else call.receipt
+
+    def _exchange(
+        self, samples: Iterable[Mapping[str, Any]], common: Line, wait: bool, wants_receipt: bool = False
+    ) -> Waits[_Call]:
+        shared = fill(self._defaults | {"time_ms": math.floor(100 * _now_ms()) / 100}, common)
+        if not wait:
+            shared["reply"] = False
+        lines = [fill(shared.copy(), sample) for sample in samples]
+        data = b"".join([encode(self._with_settings(line)) for line in lines])
+        connection, call = self._open(), _Call(lines, wants_receipt=wants_receipt)
+        if not wait:
+            for line in lines:
+                self._remember(line)
+            self._read(connection)
+        elif lines:
+            self._calls.append(call)
+
+        def progress() -> tuple[int, int]:
+            return len(connection.unsent), len(call.replies)
+
+        def done() -> bool:
+            return len(call.replies) == len(lines) if wait else not connection.unsent
+
+        try:
+            connection.write(data)
+            while not done():
+                before = progress()
+                if not (yield from self._until(connection, lambda: progress() != before, self._timeout_s)):  # noqa: B023
+                    raise DaemonError(explain_socket_error(self._path, TimeoutError()))
+        except BaseException:
+            call.wants_receipt = False
+            if connection.unsent:  # or samples would pile up here behind a daemon that is stopped
+                connection.close()
+            raise
+        return call
+
+    def _receive(self, timeout_s: float | None) -> Waits[Sample | Event | Receipt | None]:
+        deadline_s = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        connection = None
+        while (item := self._inbox.next(_now_ms())) is None:
+            if connection is not None and connection.drained:
+                if time.monotonic() >= deadline_s:
+                    break
+                yield connection, min(deadline_s, self._inbox.frozen_at_ms() / 1000)
+            connection = connection or self._listen()
+            self._read(connection)
+        return item
+
+    def _until(self, connection: Connection, done: Callable[[], bool], timeout_s: float) -> Waits[bool]:
+        deadline_s = time.monotonic() + timeout_s
+        while not done():
+            if connection.lost:
+                raise DaemonError(connection.lost)
+            if time.monotonic() >= deadline_s:
+                return False
+            yield connection, deadline_s
+            # A stall of this process is no fault of the daemon's, so all that has come counts.
+            while not done() and self._read(connection) and not connection.drained:
+                pass
+        return True
+
+    def _catch_up(self) -> None:
+        connection = self._listen()
+        had_lines, inbox = self._drain(connection), self._inbox
+        # If old lines filled the socket, the news is still with the daemon, which takes a moment to write it.
+        deadline_s = time.monotonic() + _CATCH_UP_S
+        while (had_lines and inbox.is_outdated(_now_ms())) or inbox.is_being_greeted(_now_ms()):
+            if time.monotonic() >= deadline_s:
+                return
+            connection.wait(deadline_s)
+            self._drain(connection)
+
+    def _drain(self, connection: Connection) -> bool:
+        """Read to the end, where a closed connection shows; but a daemon that floods must not hold us for ever."""
+        had_lines, deadline_s = False, time.monotonic() + _CATCH_UP_S
+        while self._read(connection) and time.monotonic() < deadline_s:
+            had_lines = True
+        return had_lines
+
+    def _read(self, connection: Connection) -> bool:
+        texts, now_ms = connection.read(), _now_ms()
+        if not texts:
+            self._inbox.on_silence(now_ms)
+            return False
+        for text in texts:
+            line = orjson.loads(text)
+            if "confirmed" in line:
+                self._receipts.append(line)
+            elif "age_ms" in line or not self._answers_a_call(line):
+                self._inbox.take(line, len(text), now_ms)
+        if self._receipts:
+            self._hand_out_receipts(now_ms)
+        connection.wake()
+        return True
+
+    def _hand_out_receipts(self, now_ms: float) -> None:
+        """One may overtake the reply that tells its step, and then waits for that."""
+        lines, self._receipts = self._receipts, []
+        for line in lines:
+            to, step = line.get("to"), line["step"]
+            call = self._confirming.pop((to, line["loop"], step), None)
+            call = call or self._confirming.pop((to, None, step), None)
+            if call is not None and call.wants_receipt:
+                call.receipt = receipt_of(line)
+            elif call is None and any(each.wants_receipt for each in self._calls):
+                self._receipts.append(line)
+            else:
+                self._inbox.take(line, 0, now_ms)
+
+    def _answers_a_call(self, line: Line) -> bool:
+        if not self._calls or not ("admitted" in line or ("error" in line and "loop" not in line)):
+            return False
+        call = self._calls[0]
+        sent = call.lines[len(call.replies)]
+        if "error" in line:
+            call.replies.append(refused := refusal_of(line))
+            refused.loop = sent.get("loop")
+        else:
+            call.replies.append(Reply(line["step"], line["admitted"], line["reason"]))
+            self._remember(sent)
+            if call.wants_receipt:
+                self._confirming[sent.get("to"), sent.get("loop"), line["step"]] = call
+        if len(call.replies) == len(call.lines):
+            self._calls.popleft()
+        return True
+
+    def _with_settings(self, line: Line) -> Line:
+        if ("x" in line) == ("value" in line):
+            raise Refused("a sample needs either x or value")
+        try:
+            held = self._settings.get((line.get("to"), line.get("loop")))
+        except TypeError:
+            raise Refused("loop must be a number or a name, and to a name") from None
+        return line if held is None else held | line
+
+    def _remember(self, line: Line) -> None:
+        if not SETTINGS.isdisjoint(line):
+            held = self._settings.setdefault((line.get("to"), line.get("loop")), {})
+            held.update((name, line[name]) for name in SETTINGS.intersection(line))
+
+    def _listen(self) -> Connection:
+        """The connection, subscribed to every loop unless the caller has named some."""
+        connection = self._open()
+        if not self._subscribe:
+            self._subscribe = subscription()
+            self._greet(connection)
+        return connection
+
+    def _open(self) -> Connection:
+        if self._connection is None or self._connection.lost:
+            self._inbox.end()
+            self._calls.clear()
+            self._confirming.clear()
+            self._hand_out_receipts(_now_ms())
+            self._connection = Connection(self._path)
+            self._greet(self._connection)
+        return self._connection
+
+    def _greet(self, connection: Connection) -> None:
+        connection.write(self._subscribe)
+        if self._subscribe:
+            self._inbox.begin(_now_ms())
+
+
+def _failed(reply: Reply | Refused) -> bool:
+    return isinstance(reply, Refused)
+
+
+def _now_ms() -> float:
+    return 1000 * time.monotonic()
