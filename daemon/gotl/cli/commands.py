@@ -13,6 +13,8 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "reload": (_CLI + "reload:reload", "Have a daemon read its settings and keys again, and wait for it."),
     "doctor": (_CLI + "doctor:doctor", "Check port, key, peer and broker, and say what to do."),
     "config check": (_CLI + "config:check", "Print the settings that a daemon would use."),
+    "bridge mqtt": (_CLI + "bridge:mqtt", "Mirror MQTT topics over the link."),
+    "bridge ros2": (_CLI + "bridge:ros2", "Mirror ROS 2 topics over the link."),
     "probe": (_MODELS + "probe:probe", "Measure a link with synthetic traffic and write traces."),
     "radio": (_MODELS + "radio:radio", "Emulate a shared radio channel in real time."),
     "traces import": (_MODELS + "traces:import_", "Read recordings into the trace table."),
@@ -33,12 +35,14 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "codebook eval": (_MODELS + "codebook:evaluate", "Score a codebook."),
     "bench control": (_MODELS + "bench_control:control", "Control error of every policy, side by side."),
     "bench latency": (_MODELS + "bench_latency:latency", "The daemons' overhead, beside their peers."),
+    "bench bridge": (_MODELS + "bench_bridge:bridge", "The MQTT bridge's delay and CPU, broker to broker."),
     "bench ingest": (_MODELS + "bench_ingest:ingest", "What it costs a trainer to take in a large fleet."),
     "bench codebook": (_MODELS + "bench_codebook:codebook", "Return of every codebook, side by side."),
 }
 
 GROUPS = {
     "config": "Check daemon settings.",
+    "bridge": "Connect MQTT or ROS 2 to a daemon.",
     "traces": "Work with recorded traces.",
     "network": "Fit and replay models of a network.",
     "model": "Inspect, convert and roll out models.",

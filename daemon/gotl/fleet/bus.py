@@ -69,9 +69,9 @@ class Bus:
             "hostname": host,
             "port": port,
             "username": user,
-            "password": _password(config),
+            "password": read_password(config),
             "identifier": client_id,
-            "tls_context": _tls(config) if tls else None,
+            "tls_context": tls_context(config) if tls else None,
             "keepalive": config.keepalive_s,
             "timeout": _TIMEOUT_S,
             "max_queued_incoming_messages": max_queued,
@@ -195,7 +195,7 @@ async def check_broker(config: FleetConfig) -> str:
     return f"{config.broker} accepts {config.gateway}, and the order of site {config.site} is the trainer's"
 
 
-def _password(config: BrokerConfig) -> str | None:
+def read_password(config: BrokerConfig) -> str | None:
     if config.password_file is None:
         return None
     try:
@@ -204,7 +204,7 @@ def _password(config: BrokerConfig) -> str | None:
         raise GotlError(f"cannot read password_file {config.password_file}: {error}") from error
 
 
-def _tls(config: BrokerConfig) -> ssl.SSLContext:
+def tls_context(config: BrokerConfig) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=config.ca_file)
     except OSError as error:
