@@ -5,6 +5,7 @@ Renode is slow to start and runs well below real time, so the tests share one ne
 
 import asyncio
 import itertools
+import json
 import re
 from types import SimpleNamespace
 
@@ -26,10 +27,19 @@ def net(image):
         renode = Renode(image, rig.folder, {"rx": 0, "s1": 1, "s2": 9, "spare": 2})
         try:
             receiver = rig.receiver("--link", renode.url("rx") + RADIO, wait=False)
-            options = ("--policy", "all", "--heartbeat-ms", 1000)
+            options = (
+                "--policy",
+                "all",
+                "--heartbeat-ms",
+                1000,
+                "--accept",
+                "stop",
+                "--max-delay-ms",
+                10_000,
+            )
             links = {1: renode.url("s1") + RADIO, 2: renode.url("s2") + RADIO + "&retries=3"}
             sensors = {
-                loop: rig.sensor("--link", url, *options, loop=loop, wait=False)
+                loop: rig.sensor("--link", url, "--name", f"s{loop}", *options, loop=loop, wait=False)
                 for loop, url in links.items()
             }
             renode.command("rx", "version")  # returns once the nodes run
@@ -84,6 +94,36 @@ def test_samples_and_acks_cross_the_air(net):
     assert link(net.sensors[1])["radio"]["eui64"] == "00124b0000000002"
     shown = run_gotl("status", "--socket", net.receiver.socket).stdout
     assert re.search(r"gotl bridge \d.*received", shown, re.DOTALL)
+
+
+def test_samples_written_together_share_frames(net):
+    collect(net, offer(net))
+    sensor, app = net.sensors[1], net.apps[1]
+
+    def round_trip(base):
+        lines = [{"loop": f"tag{n}", "x": [base + n / 7], "reply": False} for n in range(30)]
+        app.socket.sendall("".join(json.dumps(line) + "\n" for line in lines).encode())
+        wanted = {line["loop"]: line["x"] for line in lines}
+        while wanted:
+            sample = net.controller.sample()
+            if sample["x"] == wanted.get(sample["loop"]):
+                del wanted[sample["loop"]]
+
+    round_trip(0.1)  # with their names
+    before = link(sensor)["sent"]
+    round_trip(0.2)
+    assert link(sensor)["sent"] - before < 15
+
+
+def test_a_command_reaches_its_own_gateway(net):
+    collect(net, offer(net))
+    robots = {loop: sensor.subscriber("stop") for loop, sensor in net.sensors.items()}
+    operator = net.receiver.subscriber("nothing")
+    for loop, robot in robots.items():
+        robot.socket.settimeout(PATIENCE_S)
+        command = {"loop": "stop", "to": f"s{loop}", "value": f"now, {loop}", "goal": "event"}
+        wait_for(lambda command=command: "error" not in operator.ask(command), PATIENCE_S)
+        assert robot.sample()["value"] == command["value"]
 
 
 @pytest.mark.parametrize("node", ["s1", "rx"])
