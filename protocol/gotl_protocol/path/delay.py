@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 _DRIFT = 5e-4  # the least delay may creep up this fast, which outruns two crystals that are 200 ppm apart
-_SMALLEST_FRAME_BYTES = 40  # the least delay already includes the time of about this much on the line
+_BARE_BYTES = 43  # a frame without content counts as empty in flight, but takes its time on the line
+_TELLING_BYTES = 30  # a smaller difference in size is lost in the jitter
 _SLOPE_MEMORY_MS = 1000.0
 _JITTER_GAIN = 1 / 16
 _LARGEST_JITTER_MS = 40.0  # a greater change between two frames is a stall, or a queue that builds
@@ -13,6 +14,7 @@ _LARGEST_JITTER_MS = 40.0  # a greater change between two frames is a stall, or 
 @dataclass(slots=True)
 class Delay:
     least_way_ms: float = math.inf  # of the far clock at arrival less ours at sending
+    least_bytes: int = 0  # of the frame that took so little
     arrival_ms: float = -math.inf  # of the last frame reported
     wait_ms: float = 0.0  # and what it waited
     jitter_ms: float = 0.0  # the usual change in that from one report to the next
@@ -26,14 +28,17 @@ def measure(delay: Delay, sent_ms: float, arrival_ms: float, size_bytes: int, by
     """Set `wait_ms` for a frame. The line is known to be no slower than `bytes_per_ms`."""
     way_ms = arrival_ms - sent_ms
     passed_ms = min(max(arrival_ms - delay.arrival_ms, 0.0), 1e6)
-    delay.least_way_ms = min(way_ms, delay.least_way_ms + _DRIFT * passed_ms)
-    wait_ms = way_ms - delay.least_way_ms
-    extra_bytes = size_bytes - _SMALLEST_FRAME_BYTES
-    if extra_bytes > 0:
+    size_bytes = max(size_bytes, _BARE_BYTES)
+    delay.least_way_ms += _DRIFT * passed_ms
+    if way_ms < delay.least_way_ms:
+        delay.least_way_ms, delay.least_bytes = way_ms, size_bytes
+    wait_ms, extra_bytes = way_ms - delay.least_way_ms, size_bytes - delay.least_bytes
+    if extra_bytes >= _TELLING_BYTES:
         if arrival_ms - delay.span_ms > memory_ms:
             delay.older_byte_ms, delay.byte_ms, delay.span_ms = delay.byte_ms, math.inf, arrival_ms
         delay.byte_ms = min(delay.byte_ms, wait_ms / extra_bytes)
-        wait_ms -= extra_bytes * min(delay.byte_ms, delay.older_byte_ms, 1 / bytes_per_ms)
+    if extra_bytes > 0:
+        wait_ms -= min(wait_ms, extra_bytes * min(delay.byte_ms, delay.older_byte_ms, 1 / bytes_per_ms))
     change_ms = min(abs(wait_ms - delay.wait_ms), _LARGEST_JITTER_MS)
     delay.jitter_ms += (change_ms - delay.jitter_ms) * _JITTER_GAIN
     delay.wait_ms, delay.arrival_ms = wait_ms, arrival_ms

@@ -27,7 +27,8 @@ _MOST_LOSS = 0.35  # the most that is put down to chance, and not to a full buff
 _DRAINING = 0.85
 _FOREIGN_CUTS = 5
 _STEADY_CUTS = 3
-_FOREIGN_MS = 700.0
+_REROUTED_MS = 600.0
+_FOREIGN_MS = 2000.0
 _RIVAL_MEMORY_MS = 10_000.0
 _RIVAL_GROWTH = 0.3  # of the window in a round trip
 _RIVAL_TURNS = 6.0  # round trips between two halvings, at most
@@ -46,6 +47,7 @@ class Pace:
     queue_ms: float = 0.0
     delay: Delay = field(default_factory=Delay)
     empty_ms: float = -math.inf  # when a frame last waited no longer than the target
+    small_ms: float = -math.inf  # and no longer than the steering copes with
     calm_ms: float = -math.inf  # when the queue was last over its target
     usual_per_ms: float = 0.0  # the rate over the last seconds, to which it returns after a cut
     excess_ms: float = 0.0
@@ -112,9 +114,10 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
         pace.empty_ms = now_ms
     # A small queue is left to the steering, unless it never empties.
     allowed_ms = pace.k[QUEUE_MS] + min(pace.k[QUEUE_BYTES] / pace.bytes_per_ms, 100.0)
-    if now_ms - pace.empty_ms > pace.k[STANDING_MS] + 2 * turn_ms and (pace.bytes_per_ms < math.inf):
-        allowed_ms = 0.0
-    if delay.wait_ms <= target_ms + allowed_ms:
+    small = delay.wait_ms <= target_ms + allowed_ms
+    if small:
+        pace.small_ms = now_ms
+    if small and (now_ms - pace.empty_ms <= pace.k[STANDING_MS] + 2 * turn_ms or pace.bytes_per_ms == math.inf):
         if pace.cuts > 0 and not pace.competing:
             # If the line had only paused, the backlog has now come all at once.
             carried = (flight.delivered_bytes - pace.mark_bytes) / max(arrival_ms - pace.mark_ms, 0.25)
@@ -189,20 +192,19 @@ def _cut(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float, now_ms: 
     _mark(pace, flight, sent_ms, arrival_ms)
     if draining:
         return
-    share = pace.k[CUT] if pace.cuts == 0 else pace.k[RECUT]
+    long_ms = now_ms - pace.small_ms
+    share = pace.k[CUT] if pace.cuts == 0 or long_ms == 0.0 else pace.k[RECUT]
     pace.bytes_per_ms = max(share * min(carried, pace.bytes_per_ms), _LEAST_BYTES_PER_MS)
     pace.tokens, pace.cuts = min(pace.tokens, 0.0), pace.cuts + 1
-    rival_known = now_ms - pace.competed_ms < _RIVAL_MEMORY_MS
-    if pace.cuts < (2 if rival_known else _FOREIGN_CUTS) or now_ms - pace.queued_ms < _FOREIGN_MS:
-        return
-    if pace.steady_cuts >= _STEADY_CUTS:
+    if pace.steady_cuts >= _STEADY_CUTS and (long_ms == 0.0 or long_ms > _REROUTED_MS):
         pace.delay.least_way_ms += wait_ms
         pace.empty_ms = now_ms
         flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
         pace.bytes_per_ms, pace.cuts, pace.delay.wait_ms, pace.queue_ms = pace.earlier_per_ms, 0, 0.0, 0.0
-    else:
+    elif pace.cuts >= _FOREIGN_CUTS and long_ms > _FOREIGN_MS:
+        rival_known = now_ms - pace.competed_ms < _RIVAL_MEMORY_MS
         pace.competing, pace.peak_rtt_ms, pace.known_lost = True, 0.0, flight.lost
-        pace.window_bytes = max(pace.rival_window_bytes if rival_known else 0.0, _FIRST_WINDOW_BYTES / 2)
+        pace.window_bytes = max(pace.rival_window_bytes if rival_known else 0.0, _FIRST_WINDOW_BYTES / 4)
 
 
 def _compete(pace: Pace, flight: Flight, sent_ms: float, gap_ms: float, now_ms: float) -> None:
