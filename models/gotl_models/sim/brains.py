@@ -92,6 +92,8 @@ _vou = Vou.decide
 def decide(brain: Brain, loop: Loop, now_ms: float, work: Workspace) -> Decision:
     rules = brain.rules
     if brain.kind == NETWORK:
+        for i in range(brain.shape.widths[0]):
+            brain.inputs[i] = 0.0
         size = observe(brain.observation, brain.unit, loop, now_ms, brain.inputs)
         _infer(brain, work)
         work.decisions[0] += 1

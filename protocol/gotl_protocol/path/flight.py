@@ -17,6 +17,7 @@ _LOSS_GAIN = 1 / 64
 # A longer run of losses is an outage, which says nothing about how crowded the channel is afterwards.
 _LONGEST_COUNTED_RUN = 5
 _OUTAGE_MS = 600.0
+_STALE_TIMEOUT_MS = 1000.0  # a timeout this far beyond the round trip is left over from a stall
 
 
 @dataclass(slots=True)
@@ -132,8 +133,9 @@ def take_report(flight: Flight, seq: int, bitmap: int, rtt_ms: float, now_ms: fl
 def measure_rtt(flight: Flight, rtt_ms: float) -> None:
     """Feed a round trip, from an ACK or a handshake, to the adaptive timeout (RFC 6298)."""
     if flight.srtt_ms == 0.0:
-        flight.srtt_ms = flight.least_rtt_ms = rtt_ms
-        flight.rtt_deviation_ms = rtt_ms / 2
+        flight.least_rtt_ms = rtt_ms
+    if flight.srtt_ms == 0.0 or flight.timeout_ms > _STALE_TIMEOUT_MS + 8 * rtt_ms:
+        flight.srtt_ms, flight.rtt_deviation_ms = rtt_ms, rtt_ms / 2
     flight.rtt_deviation_ms += (abs(rtt_ms - flight.srtt_ms) - flight.rtt_deviation_ms) / 4
     flight.srtt_ms += (rtt_ms - flight.srtt_ms) / 8
     flight.least_rtt_ms = min(rtt_ms, flight.least_rtt_ms * _LEAST_RTT_CREEP)

@@ -25,7 +25,8 @@ _USUAL_BYTES_PER_MS = 8.0
 _SHORTEST_SPAN_MS = 10.0  # of arrivals from which a rate is worked out
 _MOST_LOSS = 0.35  # the most that is put down to chance, and not to a full buffer
 _DRAINING = 0.85
-_FOREIGN_CUTS = 5
+_YIELDED = 0.25
+_RIVAL_GONE_MS = 300.0
 _STEADY_CUTS = 3
 _REROUTED_MS = 600.0
 _FOREIGN_MS = 2000.0
@@ -47,6 +48,8 @@ class Pace:
     queue_ms: float = 0.0
     delay: Delay = field(default_factory=Delay)
     empty_ms: float = -math.inf  # when a frame last waited no longer than the target
+    full_per_ms: float = 0.0  # the rate then
+    busy_ms: float = -math.inf  # and when one last waited longer
     small_ms: float = -math.inf  # and no longer than the steering copes with
     calm_ms: float = -math.inf  # when the queue was last over its target
     usual_per_ms: float = 0.0  # the rate over the last seconds, to which it returns after a cut
@@ -111,7 +114,11 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     turn_ms = flight.least_rtt_ms + pace.k[TURN_MS] + min(gap_ms, 200.0)
     turns = min(gap_ms / turn_ms, 1.0)
     if delay.wait_ms <= target_ms or pace.empty_ms == -math.inf:
-        pace.empty_ms = now_ms
+        pace.empty_ms, pace.full_per_ms = now_ms, min(pace.bytes_per_ms, max(pace.usual_per_ms, pace.delivered_per_ms))
+    else:
+        pace.busy_ms = now_ms
+    if pace.competing and now_ms - pace.busy_ms > _RIVAL_GONE_MS + 4 * flight.least_rtt_ms:
+        pace.competing = False
     # A small queue is left to the steering, unless it never empties.
     allowed_ms = pace.k[QUEUE_MS] + min(pace.k[QUEUE_BYTES] / pace.bytes_per_ms, 100.0)
     small = delay.wait_ms <= target_ms + allowed_ms
@@ -122,7 +129,6 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
             # If the line had only paused, the backlog has now come all at once.
             carried = (flight.delivered_bytes - pace.mark_bytes) / max(arrival_ms - pace.mark_ms, 0.25)
             pace.bytes_per_ms = max(pace.bytes_per_ms, min(pace.k[REGAIN] * carried, pace.earlier_per_ms))
-        pace.competing = pace.competing and delay.wait_ms > target_ms
         pace.queued_ms, pace.cuts, pace.steady_cuts = math.inf, 0, 0
     elif pace.queued_ms == math.inf:
         pace.queued_ms, pace.earlier_per_ms = now_ms, pace.bytes_per_ms
@@ -195,16 +201,25 @@ def _cut(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float, now_ms: 
     long_ms = now_ms - pace.small_ms
     share = pace.k[CUT] if pace.cuts == 0 or long_ms == 0.0 else pace.k[RECUT]
     pace.bytes_per_ms = max(share * min(carried, pace.bytes_per_ms), _LEAST_BYTES_PER_MS)
+    if pace.full_per_ms == 0.0:
+        pace.full_per_ms = pace.bytes_per_ms
     pace.tokens, pace.cuts = min(pace.tokens, 0.0), pace.cuts + 1
     if pace.steady_cuts >= _STEADY_CUTS and (long_ms == 0.0 or long_ms > _REROUTED_MS):
         pace.delay.least_way_ms += wait_ms
         pace.empty_ms = now_ms
         flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
-        pace.bytes_per_ms, pace.cuts, pace.delay.wait_ms, pace.queue_ms = pace.earlier_per_ms, 0, 0.0, 0.0
-    elif pace.cuts >= _FOREIGN_CUTS and long_ms > _FOREIGN_MS:
+        pace.bytes_per_ms = max(pace.earlier_per_ms, pace.full_per_ms)
+        pace.cuts, pace.delay.wait_ms, pace.queue_ms = 0, 0.0, 0.0
+    elif _is_foreign(pace, now_ms):
         rival_known = now_ms - pace.competed_ms < _RIVAL_MEMORY_MS
         pace.competing, pace.peak_rtt_ms, pace.known_lost = True, 0.0, flight.lost
         pace.window_bytes = max(pace.rival_window_bytes if rival_known else 0.0, _FIRST_WINDOW_BYTES / 4)
+
+
+def _is_foreign(pace: Pace, now_ms: float) -> bool:
+    """Any gotl on the line has yielded as we have by now, and still the queue has not once been empty."""
+    yielded = pace.bytes_per_ms < _YIELDED * pace.full_per_ms
+    return yielded and pace.queue_ms > pace.k[QUEUE_MS] and now_ms - pace.empty_ms > _FOREIGN_MS
 
 
 def _compete(pace: Pace, flight: Flight, sent_ms: float, gap_ms: float, now_ms: float) -> None:
@@ -220,7 +235,7 @@ def _compete(pace: Pace, flight: Flight, sent_ms: float, gap_ms: float, now_ms: 
     if since_ms > 0.0 and (fallen or lost or since_ms > _RIVAL_TURNS * turn_ms):
         pace.window_bytes = max(pace.window_bytes / 2, _LEAST_WINDOW_BYTES)
         pace.peak_rtt_ms, pace.cut_ms = rtt_ms, now_ms
-    elif since_ms > 0.0 and now_ms - pace.limited_ms < turn_ms:
+    elif since_ms > 0.0 and now_ms - pace.limited_ms < turn_ms and pace.busy_ms == now_ms:
         pace.window_bytes *= 1 + _RIVAL_GROWTH * min(gap_ms / turn_ms, 1.0)
     pace.known_lost, pace.rival_window_bytes = flight.lost, pace.window_bytes
     pace.competed_ms = pace.calm_ms = now_ms

@@ -306,11 +306,11 @@ def _is_too_thin(path: Path, packer: Packer, loops: list[Loop]) -> bool:
     """Whether what waits is not worth a header, when one tick later more loops could share it."""
     if path.price <= 0.0 or path.contended or path.period_ms >= TICK_MS or packer.held_until_ms > -math.inf:
         return False
-    lacking = path.pace.k[HEADER] * 8 * (FRAME_BYTES + path.overhead_bytes) / _USUAL_BITS
+    lacking = path.pace.k[HEADER] * 8 * (FRAME_BYTES + path.overhead_bytes)
     for at in range(packer.ready_count):
         loop = loops[packer.ready[at]]
         if loop.waiting:
-            lacking -= math.exp(min(loop.worth - path.price, 20.0)) - 1
+            lacking -= loop.bits * (math.exp(min(loop.worth - path.price, 5.0)) - 1) if loop.worth < URGENT else math.inf
             if lacking <= 0.0:
                 return False
     return packer.ready_count + packer.parked_count >= _FEW_LOOPS

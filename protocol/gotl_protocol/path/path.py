@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import pace as paces
 from gotl_protocol.path.budget import Budget
+from gotl_protocol.path.crowd import Crowd, is_radio, note_waits
 from gotl_protocol.path.flight import FRAMES, Flight, mark_lost, record_frame, take_report
 from gotl_protocol.path.pace import ASK_MS, DEPTH_BYTES, DEPTH_MS, FILL, FOLLOW, GOOD_BYTES, LOW, Pace
 from gotl_protocol.path.radio import Radio, free_at_ms, hand_over, note_done
@@ -53,6 +54,7 @@ class Path:
     flight: Flight = field(default_factory=Flight)
     pace: Pace = field(default_factory=Pace)
     radio: Radio = field(default_factory=Radio)
+    crowd: Crowd = field(default_factory=Crowd)
     budget: Budget = field(default_factory=Budget)
 
 
@@ -173,7 +175,8 @@ def on_sent(path: Path, size_bytes: int, has_news: bool, ask: bool, now_ms: floa
     # Nobody reports on a mere report until something else asks, so it must not fill the window.
     seq = record_frame(path.flight, size_bytes if has_news else 0, ask, now_ms)
     budgets.spend(path.budget, size_bytes, int(has_news or ask))
-    path.pace.tokens -= size_bytes
+    if has_news or path.pace.tokens > 0.0:  # frames that never wait for tokens must not run up a debt
+        path.pace.tokens -= size_bytes
     paces.note_bytes_out(path.pace, path.flight.bytes_out, now_ms)
     charge(path, size_bytes)
     if has_news:
@@ -201,6 +204,8 @@ def on_report(path: Path, seq: int, bitmap: int, arrival_ms: float, held_ms: flo
     known = flight.rtt_ms[seq % FRAMES]
     rtt_ms = max(now_ms - flight.sent_ms[seq % FRAMES] - held_ms, 1e-3)
     take_report(flight, seq, bitmap, known if known > 0.0 else rtt_ms, now_ms)
+    if known == 0.0 and (not path.contended or path.crowd.until_ms > -math.inf):
+        _look_for_radio(path, seq, arrival_ms, held_ms, now_ms)
     if known == 0.0 and not path.contended:
         paces.refill(path.pace, path.period_ms, now_ms)
         before = path.pace.bytes_per_ms
@@ -227,6 +232,18 @@ def show(path: Path, window: Window) -> None:
     window.loss, window.recent_loss, window.last_ask_ms = flight.loss, flight.recent_loss, flight.last_ask_ms
     window.hold, window.least_service_ms = radio.hold, radio.least_service_ms
     window.excess, window.contention, window.lag = radio.excess, radio.contention, radio.lag
+
+
+def _look_for_radio(path: Path, seq: int, arrival_ms: float, held_ms: float, now_ms: float) -> None:
+    flight, crowd = path.flight, path.crowd
+    if path.half_duplex or not path.paced:
+        return
+    back_ms = now_ms - held_ms - arrival_ms
+    back_wait_ms = max(back_ms - crowd.least_back_ms, 0.0)
+    note_waits(crowd, flight.rtt_ms[seq % FRAMES] - flight.least_rtt_ms - back_wait_ms, back_ms, now_ms)
+    path.contended = is_radio(crowd, flight.least_rtt_ms, flight.loss, flight.size_bytes[seq % FRAMES], now_ms)
+    if path.contended:
+        path.price = FREE
 
 
 def _probe_wait_ms(path: Path) -> float:

@@ -21,7 +21,7 @@ PACED_INPUTS = (*range(extended.SIGNAL_INPUTS), *range(extended.EXTENDED_INPUTS,
 
 
 def observe_ranked(loop: Loop, now_ms: float, inputs: list[float]) -> float:
-    """Fill `inputs`, which start as zeros. Return how many scales the signal has moved since the last sample sent."""
+    """Fill `inputs`, which start as zeros. Return the move since the last sample sent, in scales."""
     signal, window, response = loop.signal, loop.window, loop.response
     part = signal.components[response.part]
     per_scale = unit_of(part)
