@@ -1,68 +1,68 @@
-import math
-from contextlib import suppress
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gotl.runtime.codecs import load_codec
-from gotl_protocol.codecs.floats import MAX_PAYLOAD_BYTES, CodecError
+from gotl_protocol.codecs.floats import CodecError
 from gotl_protocol.codecs.log import round_trip
 from gotl_protocol.codecs.symbols import Encoders, SymbolCodec
 from gotl_protocol.errors import GotlError
+from support.endpoints import World
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+HEAD_BITS = 9  # of a record: its loop, step and age
 
 
 def symbol_codec(*tables):
     return SymbolCodec(Encoders(format=1, symbols=[max(t) + 1 for t in tables], encoders=list(tables)))
 
 
+def cross(codec, values):
+    """What arrives of `values`, and the bits of their record, once the far end knows the loop."""
+    world = World()
+    world.restart_hub(codec=codec.name)
+    gateway = world.connected(loops=[1], codec=codec.name, settings={"codec": codec})
+    for x in ([1] * len(values), values):
+        gateway.offer(x=x)
+        world.run(50)
+    return world.hub.values()[-1], gateway.endpoint.intake.sources[1].loop.bits
+
+
 @seeded
 @given(st.integers(1, 300), st.lists(st.integers(0, 299), min_size=1, max_size=60))
-def test_symbols_arrive_packed_to_within_a_bit(symbols, observations):
+def test_symbols_arrive_as_small_integers(symbols, observations):
     codec = symbol_codec([observation % symbols for observation in range(300)])
-    payload = codec.encode(list(map(float, observations)))
-    assert codec.decode(payload) == [observation % symbols for observation in observations]
-    assert len(payload) <= math.ceil((len(observations) * math.log2(max(symbols, 2)) + 1) / 8)
+    arrived, bits = cross(codec, list(map(float, observations)))
+    assert arrived == [observation % symbols for observation in observations]
+    assert bits <= HEAD_BITS + len(observations) * (9 + symbols.bit_length())
 
 
 def test_a_table_for_each_agent_takes_pairs():
     codec = symbol_codec([1, 0], [0, 2, 1])
-    assert codec.decode(codec.encode([2, 1, 1, 0])) == [2, 2, 1, 1]
+    assert codec.apply([2, 1, 1, 0]) == [2, 2, 1, 1]
     for values, message in (
         ([1], "agent, observation"),
         ([3, 0], "agents 1 to 2"),
         ([1, 2], "observation 2"),
     ):
         with pytest.raises(CodecError, match=message):
-            codec.encode(values)
+            codec.apply(values)
 
 
 @pytest.mark.parametrize("observation", [0, -1, 1.5, 3, 1e300])
 def test_what_is_no_observation_is_refused(observation):
     with pytest.raises(CodecError, match="no observation"):
-        symbol_codec([-1, 0, 1]).encode([observation])
+        symbol_codec([-1, 0, 1]).apply([observation])
 
 
-def test_one_changed_entry_changes_the_id():
-    assert symbol_codec([0, 1, 1]).id == symbol_codec([0, 1, 1]).id != symbol_codec([0, 1, 0]).id
+def test_one_changed_entry_changes_the_name():
+    assert symbol_codec([0, 1, 1]).name == symbol_codec([0, 1, 1]).name != symbol_codec([0, 1, 0]).name
 
 
-@pytest.mark.parametrize("codec", [symbol_codec([0, 0, 1]), symbol_codec([0, 1, 2]), load_codec("log11")])
-def test_the_longest_sample_fits_a_frame_and_a_longer_is_refused(codec):
-    assert len(codec.encode([2] * codec.max_length)) <= MAX_PAYLOAD_BYTES
-    with pytest.raises(CodecError, match="components"):
-        codec.encode([2] * (codec.max_length + 1))
-
-
-@seeded
-@given(st.binary(max_size=MAX_PAYLOAD_BYTES))
-def test_any_payload_gives_finite_values_or_a_codec_error(payload):
-    for codec in (symbol_codec([0]), symbol_codec([1], [2]), load_codec("log8"), load_codec("log13")):
-        with suppress(CodecError):
-            values = codec.decode(payload)
-            assert values and all(map(math.isfinite, values))
+@pytest.mark.parametrize("codec", [symbol_codec([0, 0, 1]), load_codec("log11")])
+def test_a_sample_longer_than_a_frame_arrives_whole(codec):
+    values = [2] * 3000
+    assert cross(codec, values)[0] == list(codec.apply(values))
 
 
 @seeded
@@ -70,8 +70,7 @@ def test_any_payload_gives_finite_values_or_a_codec_error(payload):
 def test_the_wire_carries_what_the_simulator_rounds_to(bits, values):
     codec, rounded = load_codec(f"log{bits}"), list(values)
     round_trip(values, len(values), bits, rounded)
-    payload = codec.encode(values)
-    assert codec.decode(payload) == rounded and len(payload) == math.ceil(len(values) * bits / 8)
+    assert cross(codec, values) == (rounded, HEAD_BITS + len(values) * bits)
 
 
 @pytest.mark.parametrize(
@@ -82,13 +81,13 @@ def test_the_error_is_relative_whatever_the_neighbours(name, decades, error):
     codec = load_codec(name)
     for i in range(-2000, 2001):
         value = -(10 ** (decades * i / 2000))
-        huge, got, zero = codec.decode(codec.encode([1e18, value, 0.0]))
+        huge, got, zero = codec.apply([1e18, value, 0.0])
         assert abs(got / value - 1) < error and zero == 0 and huge > 5e17
 
 
 def test_a_value_past_the_range_is_refused_not_clipped():
     with pytest.raises(CodecError, match="too large for log12"):
-        load_codec("log12").encode([1e19])
+        load_codec("log12").apply([1e19])
 
 
 def test_a_wrong_name_or_file_says_what_to_give(tmp_path):

@@ -12,11 +12,8 @@ from typing import Any, Self
 
 import orjson
 
-from gotl.runtime.service import STALL_MS
-
 _REMEMBERED_STEPS = 2**18
-# A sensor daemon cannot know how long a line lay in its socket during a pause too short to count as a stall.
-_AGE_MARGIN_MS = STALL_MS + 250.0
+_AGE_MARGIN_MS = 25.0  # the daemons promise 20 ms and half a round trip
 _RECONNECT_MS = 5.0
 
 
@@ -106,7 +103,7 @@ class Witness:
                 self._controller.write({"subscribe": [self._loop]})
             if (now_s := time.monotonic()) >= due_s:
                 due_s = max(due_s + self._period_s, now_s - 0.1)
-                self._sample(now_s)
+                self._sample()
             ends = {end.socket.fileno(): end for end in (self._app, self._controller) if end.socket}
             poller = select.poll()
             for descriptor in ends:
@@ -117,10 +114,12 @@ class Witness:
                 for line in ends[descriptor].read():
                     take(line)
 
-    def _sample(self, now_s: float) -> None:
+    def _sample(self) -> None:
         self._step += 1
-        self._sent_s[self._step % _REMEMBERED_STEPS] = now_s
-        if self._app.write({"loop": self._loop, "step": self._step, "x": [value_at(self._step)]}):
+        written = self._app.write({"loop": self._loop, "step": self._step, "x": [value_at(self._step)]})
+        # Read afterwards, since this thread may have been held up before it could write.
+        self._sent_s[self._step % _REMEMBERED_STEPS] = time.monotonic()
+        if written:
             self._unanswered.append(self._step)
             self.counts["sent"] += 1
 
