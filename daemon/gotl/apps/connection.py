@@ -48,8 +48,10 @@ class Handler(Protocol):
 
 
 def loop_of(request: Request) -> Hashable:
-    """Equal for the samples of one loop."""
-    return repr((request.get("to"), request.get("loop"))) if type(request) is dict else None
+    """Equal for the samples of one loop, and None for any other line."""
+    if type(request) is dict and ("x" in request or "value" in request):
+        return repr((request.get("to"), request.get("loop")))
+    return None
 
 
 class Connection:

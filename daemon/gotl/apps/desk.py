@@ -28,7 +28,10 @@ class Host(Protocol):
         """Where a sample goes. Raises `SampleError`."""
 
     def on_request(self, connection: Connection, request: dict[str, Any]) -> None:
-        """A line that is no sample. Raises `SampleError`."""
+        """A line that is no sample, subscription or status request. Raises `SampleError`."""
+
+    def status_line(self) -> bytes | None:
+        """None until it is complete. Each call describes some more of the loops."""
 
     def on_app_gone(self, app: Hashable, now_ms: float) -> None: ...
 
@@ -67,6 +70,9 @@ class Desk:
                     replies.append(self._refusal(request))
                 elif "x" not in request and "value" not in request:
                     self._answer(connection, replies, late)
+                    if request.get("status"):
+                        self._on_status(connection, request)
+                        break
                     self._on_request(connection, request)
                 elif self._on_sample(connection, lines[0], request, replies, late, now_ms):
                     sends += 1
@@ -109,7 +115,7 @@ class Desk:
     ) -> bool:
         """Return whether the samples before it had to be sent first."""
         shed = late and connection.newest.get(loop_of(request), request) is not request
-        silent, sent = request.get("reply") is False, False
+        silent, sent, intake = request.get("reply") is False, False, None
         try:
             intake, loop = self._host.route(request, now_ms)
             if not late and intake.is_judging(loop):
@@ -119,8 +125,11 @@ class Desk:
             reply = intake.offer(loop, request, connection, line.size_bytes, line.written_ms, now_ms, shed)
         except SampleError as error:
             replies.append(self._refusal(error) | (_about(request) if silent else {}))
+            if late and intake is not None and loop in intake.sources:
+                # The sample before it may have been shed in its favour, and must now go after all.
+                intake.dispatch.route(intake.sources[loop])
             return sent
-        if shed:
+        if shed and not reply["admitted"]:
             self.socket.counts["lines_shed"] += 1
             self.shed_ms = now_ms
         if "confirm" in request:
@@ -129,11 +138,21 @@ class Desk:
             replies.append(reply)
         return sent
 
+    def _on_status(self, connection: Connection, request: dict[str, Any]) -> None:
+        """The line keeps its place until the status is complete, and other apps are served meanwhile."""
+        if "subscribe" in request:
+            self._on_request(connection, request)
+            del request["subscribe"]
+        if (line := self._host.status_line()) is not None:
+            connection.write(line)
+            connection.lines.popleft()
+
     def _on_request(self, connection: Connection, request: dict[str, Any]) -> None:
         try:
             if "subscribe" in request:
                 self.subscribers.subscribe(connection, request)
-            self._host.on_request(connection, request)
+            if "subscribe" not in request or "u" in request or "reload" in request:
+                self._host.on_request(connection, request)
         except SampleError as error:
             # Such lines get no reply when they are good, so their errors come out of turn.
             out_of_turn = "subscribe" in request or "u" in request

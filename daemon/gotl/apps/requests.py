@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import orjson
@@ -43,6 +44,11 @@ def has_long_digits(data: bytes) -> bool:
 
 def json_line(value: object) -> bytes:
     return orjson.dumps(value, None, orjson.OPT_APPEND_NEWLINE)
+
+
+def weight_bytes(x: Sequence[object] | None, value: object) -> int:
+    """Roughly the line that a sample makes, for queues that are bounded in bytes."""
+    return 100 + 16 * len(x or ()) + (len(orjson.dumps(value)) if isinstance(value, str | list | dict) else 0)
 
 
 def _integer(text: str) -> int:

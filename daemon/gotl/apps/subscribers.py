@@ -2,12 +2,13 @@
 
 import asyncio
 import math
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from gotl.apps.connection import Connection
-from gotl.apps.requests import json_line
+from gotl.apps.requests import json_line, weight_bytes
 from gotl.runtime.pulse import clock_ms
 from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session.events import Change, LoopKey, named
@@ -18,10 +19,12 @@ from gotl_protocol.wire.values import LoopId, is_name, matcher
 
 MAX_BACKLOG = 20_000
 MAX_KEPT_EVENTS = 2**14
+MAX_KEPT_BYTES = 16 * 2**20
 PULSE_MS = 200.0
 
 _BACKLOG_MS = 1000.0
 _GREETING_S = 0.02  # time to say which loops, before the last values of all are sent
+_GREETING_WITH_EVENTS_S = 0.25  # so that a slow `gotl status` does not take what is kept for another
 _UNHEARD_S = 1.0
 _LINES_PER_WRITE = 1024
 
@@ -67,12 +70,42 @@ class Wish:
         return wanted and (gateway is None or bool(self._is_from(gateway)))
 
 
+class Untaken:
+    """The events that have been written to no app yet, the oldest first."""
+
+    def __init__(self, counts: Counter[str]) -> None:
+        self.events: OrderedDict[int, tuple[Arrival, int]] = OrderedDict()
+        self._counts = counts
+        self._bytes = 0
+
+    def add(self, event: Arrival) -> None:
+        self.events[id(event)] = event, (size_bytes := weight_bytes(event.x, event.value))
+        self._bytes += size_bytes
+        while len(self.events) > MAX_KEPT_EVENTS or self._bytes > MAX_KEPT_BYTES:
+            self._drop_oldest()
+
+    def remove(self, event: Arrival) -> None:
+        self._bytes -= self.events.pop(id(event), (event, 0))[1]
+
+    def expire(self, taken_before_ms: float) -> None:
+        while self.events and (oldest := self._oldest()).time_ms - oldest.age_ms < taken_before_ms:
+            self._drop_oldest()
+
+    def _oldest(self) -> Arrival:
+        return next(iter(self.events.values()))[0]
+
+    def _drop_oldest(self) -> None:
+        self.remove(self._oldest())
+        self._counts["events_dropped"] += 1
+
+
 class Subscriber:
     """While its socket is full it has a backlog."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, untaken: Untaken) -> None:
         self.connection = connection
-        self.wants: Callable[[LoopKey], bool] = lambda key: False
+        self.wants: Callable[[LoopKey], bool] = _nothing
+        self._untaken = untaken
         self.greeted = self.parked = self.pulsed = self.owed_pulse = False
         self.timer: asyncio.TimerHandle | None = None
         self.backlog: deque[Item] = deque()
@@ -89,7 +122,10 @@ class Subscriber:
         if self.written.get(key) is item or not self.wants(key):
             return b""
         self.written[key] = item
-        return sample_line(item, max_age_ms, now_ms)
+        line = sample_line(item, max_age_ms, now_ms)
+        if line and item.is_event:
+            self._untaken.remove(item)
+        return line
 
     def _tell(self, change: Change) -> bytes:
         if self.stale.get(change.key) == change.cause:
@@ -112,15 +148,19 @@ class Subscribers:
         self._of: dict[Connection, Subscriber] = {}
         self._routes: dict[LoopKey, list[Subscriber]] = {}
         self._touched: dict[Subscriber, None] = {}
-        self._untaken: deque[Arrival] = deque()
+        self._untaken = Untaken(counts)
         self._pulsed_ms = -math.inf
 
     def add(self, connection: Connection) -> None:
         """It gets every loop, unless it says otherwise at once."""
-        subscriber = self._of[connection] = Subscriber(connection)
-        connection.listens = True
-        self._enrol(subscriber, Wish())
-        subscriber.timer = asyncio.get_running_loop().call_later(_GREETING_S, self._greet, subscriber)
+        subscriber = self._of[connection] = Subscriber(connection, self._untaken)
+        connection.listens, subscriber.wants = True, Wish()
+        self._routes.clear()
+        wait_s = _GREETING_WITH_EVENTS_S if self._untaken.events else _GREETING_S
+        # One that has only written a command or a request may never read an event.
+        subscriber.timer = asyncio.get_running_loop().call_later(
+            wait_s, lambda: self._greet(subscriber, _nothing, with_events=not connection.has_spoken)
+        )
 
     def remove(self, connection: Connection) -> None:
         if (subscriber := self._of.pop(connection, None)) is not None:
@@ -128,22 +168,24 @@ class Subscribers:
             self._touched.pop(subscriber, None)
             if subscriber.timer is not None:
                 subscriber.timer.cancel()
-            self._give_back(subscriber, lambda key: False)
 
     def subscribe(self, connection: Connection, request: dict[str, Any]) -> None:
         wish = Wish(request["subscribe"], request.get("from"))
-        subscriber = self._of.get(connection) or self._of.setdefault(connection, Subscriber(connection))
+        if connection not in self._of:
+            self._of[connection] = Subscriber(connection, self._untaken)
+        subscriber = self._of[connection]
         connection.listens = connection.listens or request["subscribe"] != []
         subscriber.pulsed = subscriber.owed_pulse = bool(request.get("pulse"))
         if subscriber.timer is not None:
             subscriber.timer.cancel()
-        self._give_back(subscriber, wish)
-        self._enrol(subscriber, wish)
+        had = subscriber.wants if subscriber.greeted else _nothing
+        subscriber.wants = _nothing if request["subscribe"] == [] else wish
+        self._routes.clear()
         if wish.exact:
             subscriber.timer = asyncio.get_running_loop().call_later(
                 _UNHEARD_S, self._tell_unheard, subscriber, wish
             )
-        self._greet(subscriber)
+        self._greet(subscriber, had, with_events=True)
 
     def take(self, item: Item) -> None:
         """Call `flush` after the last of those that came together."""
@@ -158,9 +200,8 @@ class Subscribers:
                 self._touched[subscriber] = None
             else:
                 self._counts["samples_skipped"] += isinstance(item, Arrival)
-        if is_event and not listeners:
-            assert isinstance(item, Arrival)
-            self._keep(item)
+        if isinstance(item, Arrival) and is_event:
+            self._untaken.add(item)
 
     def flush(self) -> None:
         if self._touched:
@@ -176,6 +217,7 @@ class Subscribers:
         if now_ms - self._pulsed_ms < PULSE_MS:
             return
         self._pulsed_ms = now_ms
+        self._untaken.expire(now_ms - self.max_age_ms)
         slots = self._slots
         if len(self._routes) > 2 * len(slots):
             self._routes.clear()
@@ -203,7 +245,7 @@ class Subscribers:
                 connection.write(b"".join(lines))
             elif subscriber.parked:
                 subscriber.parked, subscriber.owed_pulse = False, subscriber.pulsed
-                self._queue_states(subscriber, lambda key: False)
+                self._queue_states(subscriber, _nothing)
             else:
                 if subscriber.owed_pulse:
                     connection.write(json_line({"pulse": int(now_ms * 100) / 100}))
@@ -218,19 +260,15 @@ class Subscribers:
     def _park(self, subscriber: Subscriber) -> None:
         samples = [item for item in subscriber.backlog if isinstance(item, Arrival)]
         events = [sample for sample in samples if sample.is_event]
-        dropped = max(0, len(events) - MAX_KEPT_EVENTS)
+        sizes = accumulate(
+            weight_bytes(event.x, event.value) for event in reversed(events[-MAX_KEPT_EVENTS:])
+        )
+        dropped = len(events) - sum(size <= MAX_KEPT_BYTES for size in sizes)
         self._counts["samples_skipped"] += len(samples) - len(events)
-        self._counts["events_dropped"] += dropped
         subscriber.events_dropped += dropped
         subscriber.backlog.clear()
         subscriber.backlog += events[dropped:]
         subscriber.parked, subscriber.backlog_left = True, 0
-
-    def _enrol(self, subscriber: Subscriber, wish: Wish) -> None:
-        had, subscriber.wants = subscriber.wants, wish
-        self._routes.clear()
-        if not subscriber.parked:
-            self._queue_states(subscriber, had)
 
     def _queue_states(self, subscriber: Subscriber, had: Callable[[LoopKey], bool]) -> None:
         wants, written = subscriber.wants, subscriber.written
@@ -245,27 +283,23 @@ class Subscribers:
                 subscriber.backlog.append(slot.last)
             subscriber.backlog.append(Change(slot.key, slot.cause))
 
-    def _greet(self, subscriber: Subscriber) -> None:
+    def _greet(self, subscriber: Subscriber, had: Callable[[LoopKey], bool], with_events: bool) -> None:
+        wants, backlog = subscriber.wants, subscriber.backlog
+        if not subscriber.greeted:
+            # Each loop's state follows its last sample below.
+            backlog = subscriber.backlog = deque(item for item in backlog if isinstance(item, Arrival))
         subscriber.greeted = True
-        untaken, self._untaken = self._untaken, deque()
-        taken = [event for event in untaken if subscriber.wants((event.gateway, event.loop))]
-        self._untaken += (event for event in untaken if not subscriber.wants((event.gateway, event.loop)))
-        subscriber.backlog.extendleft(reversed(taken))
+        if wants is not _nothing:
+            if with_events:
+                queued, kept = set(map(id, backlog)), reversed(self._untaken.events.values())
+                backlog.extendleft(
+                    event
+                    for event, _ in kept
+                    if id(event) not in queued and wants((event.gateway, event.loop))
+                )
+            if not subscriber.parked:
+                self._queue_states(subscriber, had)
         self._write(subscriber, clock_ms())
-
-    def _give_back(self, subscriber: Subscriber, wants: Callable[[LoopKey], bool]) -> None:
-        """Keep the events that were meant for it alone, and that it will not read after all."""
-        for item in subscriber.backlog:
-            if isinstance(item, Arrival) and item.is_event and not wants(key := (item.gateway, item.loop)):
-                others = (each for each in self._of.values() if each is not subscriber)
-                if not any(each.wants(key) for each in others):
-                    self._keep(item)
-
-    def _keep(self, event: Arrival) -> None:
-        self._untaken.append(event)
-        if len(self._untaken) > MAX_KEPT_EVENTS:
-            self._untaken.popleft()
-            self._counts["events_dropped"] += 1
 
     def _tell_unheard(self, subscriber: Subscriber, wish: Wish) -> None:
         """A controller must also fail safe for a sensor that was dead before this daemon started."""
@@ -274,6 +308,10 @@ class Subscribers:
             Change((None, loop), NEVER_HEARD) for loop in sorted(wish.exact - heard, key=str)
         )
         self._write(subscriber, clock_ms())
+
+
+def _nothing(key: LoopKey) -> bool:
+    return False
 
 
 def _as_list(given: Any, most: int) -> list[Any]:

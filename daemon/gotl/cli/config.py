@@ -39,10 +39,12 @@ def check(
     check_files(settings)
     values = settings.model_dump(exclude_none=True)
     if isinstance(settings, SensorConfig):
-        own = set(LoopConfig.model_fields)
+        # A pattern keeps to its own keys. In full, it would undo the earlier patterns that fit the same loop.
         values["loops"] = {
-            str(each): settings.for_loop(each).model_dump(include=own, exclude_none=True)
-            for each in settings.loops
+            str(each): table.model_dump(exclude_unset=True)
+            if "*" in str(each)
+            else settings.for_loop(each).model_dump(include=set(LoopConfig.model_fields), exclude_none=True)
+            for each, table in settings.loops.items()
         }
     if as_json:
         import orjson
@@ -91,4 +93,6 @@ def _toml(value: Any) -> str:
         return "{" + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_toml, value)) + "]"
-    return repr(value) if isinstance(value, float) else json.dumps(value, default=str, ensure_ascii=False)
+    if isinstance(value, float):
+        return repr(value)
+    return json.dumps(value, default=str, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -37,6 +37,9 @@ Metrics = Annotated[
 IncidentDir = Annotated[Path | None, Option(help="Save the samples around outages and guard trips here.")]
 RecordDir = Annotated[Path | None, Option(help="Record traces for `gotl train` to this folder.")]
 LogLevel = Annotated[str | None, Option(help="info (default), warning or error.")]
+Detailed = Annotated[
+    int | None, Option(help="Named loops that get summaries and metrics of their own. Default: 32.")
+]
 Summary = Annotated[float | None, Option(help="Seconds between summaries in the log. Default: 60.")]
 
 
@@ -53,6 +56,9 @@ def sensor(
     ] = None,
     budget: Annotated[
         str | None, Option(help="A bound on the link's bytes, both ways: 64kbit/s or 500MB/month.")
+    ] = None,
+    budget_file: Annotated[
+        Path | None, Option(help="Where a monthly budget's spending is kept. Default: the state folder.")
     ] = None,
     tolerance: Annotated[
         str | None,
@@ -102,6 +108,7 @@ def sensor(
     record_dir: RecordDir = None,
     log_level: LogLevel = None,
     summary_s: Summary = None,
+    detailed_loops: Detailed = None,
 ) -> None:
     """Take samples from apps on a UNIX socket, and send those that are worth the channel.
 
@@ -129,6 +136,7 @@ def receiver(
     record_dir: RecordDir = None,
     log_level: LogLevel = None,
     summary_s: Summary = None,
+    detailed_loops: Detailed = None,
 ) -> None:
     """Take frames from sensors, and hand their samples to controllers on a UNIX socket.
 

@@ -15,7 +15,7 @@ def extensions_for(service: "SensorService | ReceiverService") -> list[Extension
     if service.config.metrics:
         from gotl.monitoring.metrics import Metrics
 
-        extensions.append(Metrics(service.config.metrics, service.status, service.config.detailed_loops))
+        extensions.append(Metrics(service.config.metrics, service.survey, service.config.detailed_loops))
     if service.config.record_dir:
         from gotl.fleet.recorder import Recorder
 

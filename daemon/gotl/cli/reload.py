@@ -29,7 +29,7 @@ def _ask(path: Path) -> dict[str, Any]:
     try:
         with Socket(AF_UNIX) as connection, connection.makefile("rb") as lines:
             connect(connection, path, _PATIENCE_S)
-            connection.sendall(b'{"reload":true}\n')
+            connection.sendall(b'{"subscribe":[],"reload":true}\n')
             for line in lines:
                 answer: dict[str, Any] = orjson.loads(line)
                 if "error" in answer or "reloaded" in answer:

@@ -17,6 +17,7 @@ EVENTS = {
     "link_down": "warning",
     "summary": "info",
     "totals": "info",
+    "more_loops": "info",
     "refused": "error",
     "incident_saved": "info",
     "incident_failed": "warning",

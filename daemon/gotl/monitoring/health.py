@@ -1,18 +1,22 @@
 """What status and summaries say of a path, of a loop that is sent, and of one that is received."""
 
 import math
+import sys
 from collections import Counter
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 from gotl_protocol.path.path import FREE
 from gotl_protocol.records.tally import by_reason
+from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session import intake, slots
 from gotl_protocol.session.events import named
 from gotl_protocol.session.intake import RECENT_MS
 from gotl_protocol.session.session import Session
 from gotl_protocol.session.slots import Slot
 from gotl_protocol.session.source import Source
+from gotl_protocol.wire.values import fields as fields_of
 
 REFUSALS = {
     "loop_in_use": "two sensors use this loop id, and the later one is refused; give each its own --loop",
@@ -25,11 +29,30 @@ _APP_FINDINGS = {
     intake.APP_SILENT: "the app that writes it has fallen silent",
 }
 _CAUSES = _APP_FINDINGS | {
+    intake.APP_GONE: "the app that wrote it has gone; start it, or reload this daemon to forget the loop",
     slots.LINK: "its sender is not heard; check that daemon and the link",
     slots.DELAYED: "its frames come too late to be used; the link has a long queue",
     slots.STOPPED: "its sender was stopped; start it, or reload this daemon to forget the loop",
     slots.NEVER_HEARD: "no app has written a sample yet",
 }
+_GLIMPSED_LEAVES, _GLIMPSED_CHARACTERS = 4, 40
+
+
+class Reception(NamedTuple):
+    """What has come in the sessions that carried a loop, and the last of them."""
+
+    session: Session | None = None
+    frames: int = 0
+    lost: int = 0
+    too_old: int = 0
+    key: str | None = None
+
+    def after(self, session: Session | None) -> "Reception":
+        if session is None:
+            return self
+        counts = self.frames + session.frames, self.lost + session.lost, self.too_old + session.too_old
+        # One that has ended has no keys.
+        return Reception(session, *counts, session.channels[0].key_id.hex() if session.channels else None)
 
 
 def describe_path(session: Session | None) -> dict[str, Any] | None:
@@ -80,10 +103,26 @@ def describe_source(source: Source, started_ms: float, now_ms: float) -> dict[st
         "last_sample_ms": finite(now_ms - (source.life.heard_ms if tally.samples else started_ms)),
         "admitted_share": round(sum(tally.admitted) / tally.samples, 4) if tally.samples else None,
         "within_tolerance": not beyond if source.has_tolerance else None,
+        "cause": source.life.cause,
+        "newest": _glimpse(source.leaves),
+        "error": _error(source),
         "queued": len(source.stream),
         **source_counts(source),
         "shadow": shadow and {"model": shadow.name, **{n: getattr(shadow, n) for n in _SHADOW_COUNTS}},
     }
+
+
+def _glimpse(leaves: Sequence[Any]) -> list[Any]:
+    return [leaf[:_GLIMPSED_CHARACTERS] if type(leaf) is str else leaf for leaf in leaves[:_GLIMPSED_LEAVES]]
+
+
+def _error(source: Source) -> float | None:
+    """The largest difference between the newest sample and what the last one sent arrives as."""
+    if source.loop.sent_tick < 0:
+        return None
+    parts = source.loop.signal.components
+    errors = (abs(part.number - part.mirror) for part in parts if not (part.absent or part.ignored))
+    return min(max(errors, default=0.0), sys.float_info.max)
 
 
 _SHADOW_COUNTS = ("samples", "admitted", "disagreed", "failed")
@@ -104,44 +143,48 @@ def source_counts(source: Source) -> dict[str, Any]:
     }
 
 
-def describe_slot(slot: Slot, session: Session | None, now_ms: float) -> dict[str, Any]:
-    last, cause = slot.last, slot.cause
+def describe_slot(slot: Slot, heard: Reception, now_ms: float) -> dict[str, Any]:
+    last, cause, session = slot.last, slot.cause, heard.session
     problems = [_CAUSES[cause]] if cause and slot.known else []
-    state = (
-        "live"
-        if cause is None
-        else "stopped"
-        if cause == slots.STOPPED
-        else "stale"
-        if slot.known
-        else "connecting"
-    )
     return {
         **named(slot.key),
-        "state": state,
+        "state": _state_of(slot),
         "cause": cause,
         "healthy": not problems,
         "problems": problems,
         "notes": [],
         "codec": session and session.theirs.codec,
-        "key": session and session.channels[0].key_id.hex(),
+        "key": heard.key,
         "run": last and last.run,
         "step": last and last.step,
         "last_heard_ms": session and finite(now_ms - session.heard_ms),
         "age_ms": last and finite(last.age_ms + now_ms - last.time_ms),
+        "newest": _glimpse(_first_leaves(last)) if last else [],
         "rtt_ms": session and finite(session.path.flight.least_rtt_ms),
-        "loss": round(session.lost / max(1, session.lost + session.frames), 4) if session else None,
-        **slot_counts(slot, session),
+        "loss": round(heard.lost / max(1, heard.lost + heard.frames), 4) if session else None,
+        **slot_counts(slot, heard),
     }
 
 
-def slot_counts(slot: Slot, session: Session | None) -> dict[str, Any]:
-    too_old = Counter(too_old=session.too_old if session else 0)
+def _state_of(slot: Slot) -> str:
+    if slot.cause is None:
+        return "live"
+    return "stopped" if slot.cause == slots.STOPPED else "stale" if slot.known else "connecting"
+
+
+def _first_leaves(arrival: Arrival) -> Sequence[Any]:
+    return arrival.x or [leaf for _, leaf in islice(fields_of(arrival.value), _GLIMPSED_LEAVES)]
+
+
+def slot_counts(slot: Slot, heard: Reception) -> dict[str, Any]:
+    dropped = dict(slot.dropped)
+    if heard.too_old:
+        dropped["too_old"] = dropped.get("too_old", 0) + heard.too_old
     return {
-        "frames": session.frames if session else 0,
+        "frames": heard.frames,
         "delivered": slot.delivered,
-        "lost": session.lost if session else 0,
-        "dropped": dict(slot.dropped + too_old),
+        "lost": heard.lost,
+        "dropped": dropped,
         "outages": slot.outages,
     }
 
@@ -168,15 +211,15 @@ class Summaries:
         tally.longest_gap_ms = tally.peak_deviation = tally.squared_deviation = 0.0
         return {name: each for name, each in fields.items() if name != "shadow" or each} | counts
 
-    def of_slot(self, slot: Slot, session: Session | None, now_ms: float) -> dict[str, Any]:
+    def of_slot(self, slot: Slot, heard: Reception, now_ms: float) -> dict[str, Any]:
         # A gap that is still open counts, or a dead loop's summary would show none.
         gap_ms = max(slot.longest_gap_ms, now_ms - slot.last.time_ms if slot.last else 0.0)
         fields = {
             **named(slot.key),
-            "state": describe_slot(slot, session, now_ms)["state"],
+            "state": _state_of(slot),
             "longest_gap_ms": finite(gap_ms),
             "peak_age_ms": finite(slot.peak_age_ms),
-            **self._since_last(slot.key, slot_counts(slot, session)),
+            **self._since_last(slot.key, slot_counts(slot, heard)),
         }
         slot.longest_gap_ms = slot.peak_age_ms = 0.0
         return fields

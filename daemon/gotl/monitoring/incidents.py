@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gotl.apps.requests import json_line
+from gotl.apps.requests import json_line, weight_bytes
 from gotl.monitoring.events import Report
 from gotl.runtime.files import write_atomic
 from gotl_protocol.errors import GotlError
@@ -21,7 +21,8 @@ FORMAT = 1
 MAX_FILES = 100
 MAX_BYTES = 32 * 2**20
 ROWS_EACH_SIDE = 500
-_ROWS_IN_MEMORY = 100_000  # over all loops
+_BYTES_IN_MEMORY = 12 * 2**20  # over all loops, counted as lines: about 100,000 plain rows
+_BYTES_EACH_SIDE = 2**20
 _CAPTURE_MS = 5000.0  # longer than a sensor holds a row back
 _MAX_CAPTURES = 16
 _MAX_LOOPS = 20_000
@@ -31,12 +32,26 @@ Row = SensorRow | Arrival | Control
 
 
 @dataclass(slots=True)
+class _Rows:
+    """The newest rows, within a count and a size."""
+
+    held: deque[tuple[Row, int]] = field(default_factory=deque)
+    size_bytes: int = 0
+
+    def add(self, row: Row, size_bytes: int, most_bytes: float = _BYTES_EACH_SIDE) -> None:
+        self.held.append((row, size_bytes))
+        self.size_bytes += size_bytes
+        while len(self.held) > ROWS_EACH_SIDE or (self.size_bytes > most_bytes and len(self.held) > 1):
+            self.size_bytes -= self.held.popleft()[1]
+
+
+@dataclass(slots=True)
 class _Capture:
     event: str
     fields: dict[str, object]
     time_ms: float
-    before: deque[Row]
-    after: list[Row] = field(default_factory=list)
+    before: _Rows
+    after: _Rows = field(default_factory=_Rows)
     when: datetime = field(default_factory=lambda: datetime.now(UTC))
 
 
@@ -45,7 +60,7 @@ class Incidents:
         self._folder = folder
         self._role = role
         self._report = report
-        self._recent: defaultdict[LoopKey, deque[Row]] = defaultdict(deque)
+        self._recent: defaultdict[LoopKey, _Rows] = defaultdict(_Rows)
         self._captures: dict[LoopKey, _Capture] = {}
         self._saving: asyncio.Task[None] | None = None
 
@@ -60,28 +75,27 @@ class Incidents:
         key = getattr(row, "gateway", None), row.loop
         if key not in self._recent and len(self._recent) >= _MAX_LOOPS:
             del self._recent[next(iter(self._recent))]
-        recent = self._recent[key]
-        recent.append(row)
-        while len(recent) > ROWS_EACH_SIDE or len(recent) * len(self._recent) > _ROWS_IN_MEMORY:
-            recent.popleft()
+        size_bytes = weight_bytes(row.u, None) if isinstance(row, Control) else weight_bytes(row.x, row.value)
+        self._recent[key].add(row, size_bytes, min(_BYTES_EACH_SIDE, _BYTES_IN_MEMORY / len(self._recent)))
         capture = self._captures.get(key)
         if capture is None:
             return
         if row.time_ms < capture.time_ms:
-            capture.before.append(row)
-        elif len(capture.after) < ROWS_EACH_SIDE:
-            capture.after.append(row)
+            capture.before.add(row, size_bytes)
+        elif (
+            len(capture.after.held) < ROWS_EACH_SIDE
+            and capture.after.size_bytes + size_bytes < _BYTES_EACH_SIDE
+        ):
+            capture.after.add(row, size_bytes)
 
     def begin(self, event: str, fields: dict[str, Any], now_ms: float) -> None:
         """An event of the link as a whole is captured for its first few loops."""
-        keys = (
-            [(fields.get("from"), fields["loop"])]
-            if "loop" in fields
-            else islice(self._recent, _MAX_CAPTURES)
-        )
+        loop = fields.get("loop")
+        keys = islice(self._recent, _MAX_CAPTURES) if loop is None else [(fields.get("from"), loop)]
         for key in keys:
             if key not in self._captures and len(self._captures) < _MAX_CAPTURES:
-                before = deque(self._recent.get(key, ()), ROWS_EACH_SIDE)
+                recent = self._recent.get(key, _Rows())
+                before = _Rows(recent.held.copy(), recent.size_bytes)
                 self._captures[key] = _Capture(event, fields | named(key), now_ms, before)
 
     def review(self, now_ms: float) -> None:
@@ -111,7 +125,7 @@ class Incidents:
                 **capture.fields,
                 "timestamp": capture.when,
                 "time_ms": capture.time_ms,
-                "rows": [*capture.before, *capture.after],
+                "rows": [row for row, _ in (*capture.before.held, *capture.after.held)],
             }
         )
         self._folder.mkdir(0o750, parents=True, exist_ok=True)

@@ -24,7 +24,7 @@ log = structlog.get_logger()
 MAX_QUEUED = 4096
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _WINDOW_S = 10.0
-_LINES_PER_WINDOW = 10  # for each event and numbered loop, and for all named loops together
+_LINES_PER_WINDOW = 10  # for each event and numbered loop; the reporter limits those of named loops
 _FLUSH_S = 0.5
 
 
@@ -60,12 +60,12 @@ class LogWriter:
     def _limit(self, _: WrappedLogger, __: str, event: EventDict) -> EventDict:
         if _LEVELS.index(event["level"]) < _LEVELS.index(self.level):
             raise structlog.DropEvent
-        if event["event"] == "summary":
+        if event["event"] in ("summary", "more_loops") or isinstance(event.get("loop"), str):
             return event
         if (now_s := time.monotonic()) > self._window_end_s:
             self._window_end_s = now_s + _WINDOW_S
             self._recent.clear()
-        subject = event["event"], loop if isinstance(loop := event.get("loop"), int) else None
+        subject = event["event"], event.get("loop")
         self._recent[subject] += 1
         if self._recent[subject] > _LINES_PER_WINDOW:
             self.suppressed += 1

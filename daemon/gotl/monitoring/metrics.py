@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client import ProcessCollector, generate_latest
@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from gotl.links.dispatch import split_address
 from gotl.monitoring.events import detailed
+from gotl.monitoring.survey import Survey
 from gotl_protocol.errors import GotlError
 
 _SCRAPE_TIMEOUT_S = 5.0
@@ -29,6 +30,7 @@ DAEMON_METRICS = {
     "link.radio.counters": ("radio_events_total", "The radio's own counters."),
     "bad_frames": ("bad_frames_total", "Frames that were ignored."),
     "loop_states": ("loops", "Loops, by their state, or by why they are stale."),
+    "gateway_states": ("gateways", "Gateways that have a session, by their state."),
     "beyond_tolerance": ("loops_beyond_tolerance", "Loops that the link cannot hold within their tolerance."),
     "path.rate_bit_s": (
         "path_rate_bits_per_second",
@@ -94,13 +96,13 @@ class Metrics:
 
     name = "metrics"
 
-    def __init__(self, address: str, status: Callable[[], dict[str, Any]], detailed_loops: int) -> None:
+    def __init__(self, address: str, survey: Survey, detailed_loops: int) -> None:
         self._address = address
-        self._status = status
+        self._survey = survey
         self._detailed_loops = detailed_loops
         self._process = ProcessCollector(registry=None)
         self._scrapers = 0
-        self._highest: dict[tuple[str, ...], float] = {}
+        self._most_lost: dict[tuple[str, ...], float] = {}
 
     async def start(self) -> None:
         try:
@@ -123,7 +125,7 @@ class Metrics:
                 async with asyncio.timeout(_SCRAPE_TIMEOUT_S):
                     await reader.readuntil(b"\r\n\r\n")
                     parts = []
-                    for family in self._families():
+                    for family in self._families(await self._status()):
                         parts.append(generate_latest(_Families([family])))
                         await asyncio.sleep(0.001)
                     writer.writelines([_HEAD % sum(map(len, parts)), *parts])
@@ -135,18 +137,32 @@ class Metrics:
             self._scrapers -= 1
             writer.transport.abort()
 
-    def _families(self) -> Iterator[Metric]:
-        status = self._status()
+    async def _status(self) -> dict[str, Any]:
+        """With only the loops that have series of their own."""
+        named = 0
+
+        def keep(loops: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            nonlocal named
+            kept = detailed(((loop["loop"], loop) for loop in loops), self._detailed_loops - named)
+            named += sum(isinstance(loop["loop"], str) for loop in kept)
+            return kept
+
+        steps = self._survey(keep)
+        while (status := next(steps)) is None:
+            await asyncio.sleep(0)
+        return status
+
+    def _families(self, status: dict[str, Any]) -> Iterator[Metric]:
         role = {"role": status["role"]}
-        shown = detailed(((loop["loop"], loop) for loop in status["loops"]), self._detailed_loops)
+        # The number 1 and the name "1" have the same label, and Prometheus takes a series only once.
+        by_label = {(str(loop["loop"]), loop.get("from")): loop for loop in reversed(status["loops"])}
         loops = [
-            (role | {name: str(loop[name]) for name in ("loop", "from") if name in loop}, loop)
-            for loop in shown
+            (role | {"loop": name} | ({"from": gateway} if gateway else {}), loop)
+            for (name, gateway), loop in reversed(by_label.items())
         ]
-        status["loop_states"] = Counter(loop.get("cause") or loop["state"] for loop in status["loops"])
-        status["beyond_tolerance"] = sum(
-            loop.get("within_tolerance") is False for loop in status["loops"]
-        ) + sum(gateway["beyond_tolerance"] for gateway in status.get("gateways", ()))
+        status["gateway_states"] = Counter(gateway["state"] for gateway in status.get("gateways", ()))
+        series = {tuple(labels.values()) for labels, _ in loops}
+        self._most_lost = {labels: count for labels, count in self._most_lost.items() if labels in series}
         for metrics, sources in ((DAEMON_METRICS, [(role, status)]), (LOOP_METRICS, loops)):
             for key, (name, summary) in metrics.items():
                 family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -168,8 +184,8 @@ class Metrics:
         elif value is not None:
             if name == "gotl_lost_total":
                 # A frame that was only overtaken is taken off the count, which Prometheus would read as a reset.
-                series = (name, *labels.values())
-                value = self._highest[series] = max(value, self._highest.get(series, 0))
+                series = tuple(labels.values())
+                value = self._most_lost[series] = max(value, self._most_lost.get(series, 0))
             metric.add_sample(name, labels, value / 1000 if name.endswith("_seconds") else value)
 
 

@@ -1,19 +1,20 @@
 """Turns what happens in a daemon into log lines, incident captures, and the findings of its status."""
 
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gotl.client.status import STATUS_VERSION
 from gotl.monitoring.events import EVENTS, INCIDENTS
+from gotl.monitoring.findings import Census
 from gotl.monitoring.incidents import Incidents
 from gotl.monitoring.logs import log
 from gotl.runtime.pulse import clock_ms
 
 _SUMMARIES_PER_REVIEW = 40  # a thousand at once would hold up the link
-_LOOPS_NAMED = 3
+_NAMED_LINES = 10  # of each event, in a window of _RECENT_MS
 _RECENT_MS = 10_000.0
 # Anyone in range can cause these, so each is logged seldom, and is a problem only where there is nothing else.
 _STRANGERS = {
@@ -31,9 +32,10 @@ class Reporter:
         self._role = role
         self._unlogged: deque[Callable[[], dict[str, Any]]] = deque()
         self._period_s = 0.0
-        self._callers: dict[
-            str, tuple[float, float, dict[str, object]]
-        ] = {}  # last heard, last logged, fields
+        # For each of those events: when it was last heard, when last logged, and its fields.
+        self._callers: dict[str, tuple[float, float, dict[str, object]]] = {}
+        self._of_named: Counter[str] = Counter()
+        self._window_ms = self.started_ms
 
     def report(self, event: str, **fields: object) -> None:
         if event in _STRANGERS or event == "no_way_back":
@@ -42,14 +44,27 @@ class Reporter:
             self._callers[event] = now_ms, self._callers[event][1] if quiet else now_ms, fields
             if quiet:
                 return
-        getattr(log, EVENTS[event])(event, **fields)
+        is_named = event != "summary" and isinstance(fields.get("loop"), str)
+        if is_named:
+            self._of_named[event] += 1
+        if not is_named or self._of_named[event] <= _NAMED_LINES:
+            getattr(log, EVENTS[event])(event, **fields)
         if self.incidents is not None and event in INCIDENTS:
             self.incidents.begin(event, fields, clock_ms())
 
     def review(self, now_ms: float) -> None:
         self.log_summaries(_SUMMARIES_PER_REVIEW)
+        if now_ms - self._window_ms >= _RECENT_MS:
+            self.log_more_loops(now_ms)
         if self.incidents is not None:
             self.incidents.review(now_ms)
+
+    def log_more_loops(self, now_ms: float) -> None:
+        """One line for each event that more named loops had than got a line of their own."""
+        counts, self._of_named, self._window_ms = self._of_named, Counter(), now_ms
+        for event, count in counts.items():
+            if count > _NAMED_LINES:
+                getattr(log, EVENTS[event])("more_loops", of=event, count=count - _NAMED_LINES)
 
     def begin_summary(self, summaries: Iterable[Callable[[], dict[str, Any]]], now_ms: float) -> None:
         self.log_summaries(None)
@@ -64,16 +79,16 @@ class Reporter:
         self,
         link: Mapping[str, object],
         own: dict[str, Any],
+        census: Census,
         totals: dict[str, Any],
         extra: dict[str, dict[str, Any]],
         shed_ms: float,
         now_ms: float,
     ) -> dict[str, Any]:
-        loops = own["loops"]
         problems, notes = (
             [
                 *own.pop(kind),
-                *_grouped(loops, kind),
+                *census.findings[kind].lines(),
                 *(text for each in extra.values() for text in each.get(kind, ())),
             ]
             for kind in ("problems", "notes")
@@ -84,7 +99,7 @@ class Reporter:
             problems.append("the daemon has not kept up with its apps, and shed their old lines; write fewer")
         for event, (heard_ms, _, fields) in self._callers.items():
             if now_ms - heard_ms < _RECENT_MS:
-                kept = notes if loops and event in _STRANGERS else problems
+                kept = notes if census.states and event in _STRANGERS else problems
                 kept.append(_STRANGERS.get(event, _NO_WAY_BACK).format_map(fields))
         return {
             "version": STATUS_VERSION,
@@ -96,24 +111,9 @@ class Reporter:
             "uptime_s": round((now_ms - self.started_ms) / 1000, 1),
             "link": link,
             **totals,
+            "loop_states": census.states,
+            "beyond_tolerance": census.beyond_tolerance
+            + sum(gateway["beyond_tolerance"] for gateway in own.get("gateways", ())),
             **own,
             **extra,
         }
-
-
-def _grouped(loops: list[dict[str, Any]], kind: str) -> list[str]:
-    """One line for all the loops that have the same finding."""
-    names: dict[str, list[str]] = {}
-    for loop in loops:
-        for text in loop[kind]:
-            names.setdefault(text, []).append(
-                f"{loop['loop']} of {loop['from']}" if "from" in loop else str(loop["loop"])
-            )
-    return [f"{_listed(each)}: {text}" for text, each in names.items()]
-
-
-def _listed(names: list[str]) -> str:
-    if len(names) == 1:
-        return f"loop {names[0]}"
-    more = f" and {len(names) - _LOOPS_NAMED} more" if len(names) > _LOOPS_NAMED else ""
-    return f"loops {', '.join(names[:_LOOPS_NAMED])}{more}"

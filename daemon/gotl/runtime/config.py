@@ -110,9 +110,8 @@ class ByteLimit(NamedTuple):
     monthly: bool
 
     def __str__(self) -> str:
-        return (
-            f"{self.size_bytes / 1e6:.9g}MB/month" if self.monthly else f"{self.size_bytes / 125:.9g}kbit/s"
-        )
+        scale, unit = (1e6, "MB/month") if self.monthly else (125, "kbit/s")
+        return f"{self.size_bytes / scale:.6f}".rstrip("0").rstrip(".") + unit
 
 
 def _as_limit(value: Any) -> ByteLimit:
@@ -184,10 +183,24 @@ class LoopConfig(Table):
     heartbeat_ms: Annotated[float, _Number, Field(ge=10, le=60_000)] | None = None
 
 
+class _Tables(dict[Any, LoopConfig]):
+    """Its patterns are compiled once, since there may be a table for each of thousands of loops."""
+
+    def __init__(self, tables: dict[Any, LoopConfig]) -> None:
+        super().__init__(tables)
+        patterns = [key for key in tables if "*" in str(key)]
+        if len(patterns) > MAX_PATTERNS:
+            raise ValueError(f"at most {MAX_PATTERNS} tables may have a pattern")
+        self.patterns = {pattern: matcher([pattern]) for pattern in patterns}
+
+
 class SensorConfig(LoopConfig, DaemonConfig):
     key_file: Path
     loop: LoopIds = Field(default_factory=list)
-    loops: dict[Annotated[Any, PlainValidator(_table_key)], LoopConfig] = Field(default_factory=dict)
+    loops: Annotated[
+        dict[Annotated[Any, PlainValidator(_table_key)], LoopConfig],
+        AfterValidator(lambda each: _Tables(each)),
+    ] = Field(default_factory=dict, validate_default=True)
     name: _Name | None = None
     accept: _Names = Field(default_factory=list)
     budget: Annotated[ByteLimit, PlainValidator(_as_limit), PlainSerializer(str)] | None = None
@@ -213,7 +226,8 @@ class SensorConfig(LoopConfig, DaemonConfig):
 
     def for_loop(self, loop: int | str) -> LoopConfig:
         """The top-level settings; then those of each pattern that fits, in the file's order; then its own."""
-        fitting = [key for key in self.loops if "*" in str(key) and key != loop and matcher([key])(str(loop))]
+        assert isinstance(self.loops, _Tables)
+        fitting = [key for key, fits in self.loops.patterns.items() if key != loop and fits(str(loop))]
         tables = [self.loops[key] for key in (*fitting, loop) if key in self.loops]
         changes = {name: getattr(table, name) for table in tables for name in table.model_fields_set}
         return self.model_copy(update=changes) if changes else self

@@ -9,8 +9,9 @@ import signal
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AsyncExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -21,8 +22,10 @@ from gotl.apps.desk import Desk
 from gotl.apps.listener import claim
 from gotl.apps.requests import json_line
 from gotl.links.base import Link
+from gotl.monitoring.findings import Census
 from gotl.monitoring.logs import LogWriter, log
 from gotl.monitoring.reporter import Reporter
+from gotl.monitoring.survey import Keep, StatusLine
 from gotl.runtime import systemd
 from gotl.runtime.config import Config
 from gotl.runtime.pulse import Pulse, clock_ms
@@ -40,7 +43,8 @@ STALL_MS = 500.0
 _REVIEW_MS = 40.0
 _SWEEP_MS = 1000.0
 _DRAIN_S = 0.05
-_STATUS_SHARE = 20  # building status takes at most one part in this many of the daemon's time
+_LOOPS_PER_TURN = 64  # of a status, so that one of thousands holds up no sample
+_MOST_SKIPPED_TICKS = 3
 
 Loaded = TypeVar("Loaded")
 
@@ -124,8 +128,9 @@ class Service(ABC, Generic[Config, Loaded]):
         self._reload_wanted = asyncio.Event()
         self._reload_askers: Counter[Connection] = Counter()
         self._reload_notes: list[str] = []
-        self._status_line = b""
-        self._status_until_ms = self._watchdog_ms = self._swept_ms = self._reviewed_ms = -math.inf
+        self.status_line: Callable[[], bytes | None] = StatusLine(self.survey).advance
+        self._skipped_ticks = 0
+        self._watchdog_ms = self._swept_ms = self._reviewed_ms = -math.inf
         self._watchdog_every_ms = systemd.watchdog_every_ms()
         self._waker: asyncio.TimerHandle | None = None
         self._wake_ms = math.inf
@@ -146,7 +151,7 @@ class Service(ABC, Generic[Config, Loaded]):
 
     @abstractmethod
     def describe(self, now_ms: float) -> dict[str, Any]:
-        """The status's "loops", "problems" and "notes", and whatever else is this daemon's own."""
+        """The status's "problems" and "notes", an iterator of its "loops", and whatever else is its own."""
 
     @abstractmethod
     def summaries(self, now_ms: float) -> list[Callable[[], dict[str, Any]]]:
@@ -155,14 +160,18 @@ class Service(ABC, Generic[Config, Loaded]):
     def review(self, now_ms: float) -> None:
         return
 
+    async def await_peer(self) -> None:
+        return
+
+    def on_notice(self, event: str, fields: dict[str, Any]) -> None:
+        self.report(event, **fields)
+
     def on_request(self, connection: Connection, request: dict[str, Any]) -> None:
         if request.get("reload"):
             # The answer follows a reload that begins after this, so it covers the files as they are now.
             self._reload_askers[connection] += 1
             self._reload_wanted.set()
             connection.listens = True
-        elif request.get("status"):
-            self._write_status(connection)
         elif "subscribe" not in request:
             raise SampleError(self.usage)
 
@@ -211,14 +220,20 @@ class Service(ABC, Generic[Config, Loaded]):
         finally:
             self._logs.close()
 
-    def status(self) -> dict[str, Any]:
-        now_ms = clock_ms()
-        extra = {extension.name: extension.status() for extension in self.extensions}
-        own = self.describe(now_ms)
+    def survey(self, keep: Keep) -> Iterator[dict[str, Any] | None]:
+        """None after each few loops, and at last the status. Its "loops" are what `keep` makes of them."""
+        own, census, kept = self.describe(clock_ms()), Census(), []
+        while loops := list(islice(own["loops"], _LOOPS_PER_TURN)):
+            for loop in loops:
+                census.add(loop)
+            kept += keep(loops)
+            if len(loops) == _LOOPS_PER_TURN:
+                yield None
+        own["loops"] = kept
         own["notes"] += self._reload_notes
-        return self.reporter.status(
-            self.link.describe(), own, self._totals(), extra, self.desk.shed_ms, now_ms
-        )
+        extra = {extension.name: extension.status() for extension in self.extensions}
+        link, totals = self.link.describe(), self._totals()
+        yield self.reporter.status(link, own, census, totals, extra, self.desk.shed_ms, clock_ms())
 
     def _hand_out(self) -> None:
         out, subscribers = self._endpoint.out, self.desk.subscribers
@@ -233,7 +248,7 @@ class Service(ABC, Generic[Config, Loaded]):
                 if isinstance(event, Arrival | Change):
                     subscribers.take(event)
                 elif isinstance(event, Notice):
-                    self.report(event.event, **event.fields)
+                    self.on_notice(*event)
                 else:
                     # Its line may still be waiting for the reply.
                     asyncio.get_running_loop().call_soon(self.desk.tell, event)
@@ -246,14 +261,6 @@ class Service(ABC, Generic[Config, Loaded]):
     def _wake(self) -> None:
         self._wake_ms = math.inf
         self.pump()
-
-    def _write_status(self, connection: Connection) -> None:
-        if (now_ms := clock_ms()) >= self._status_until_ms:
-            began_s = time.thread_time()
-            self._status_line = json_line(self.status())
-            spent_ms = (time.thread_time() - began_s) * 1000
-            self._status_until_ms = now_ms + _STATUS_SHARE * spent_ms if spent_ms > 1 else now_ms
-        connection.write(self._status_line)
 
     def _totals(self) -> dict[str, Any]:
         apps = self.desk.socket
@@ -286,6 +293,7 @@ class Service(ABC, Generic[Config, Loaded]):
             await self.link.start(self)
             stack.push_async_callback(self.link.close)
             self._pulse.start()
+            await self.await_peer()
             self.desk.socket.open(self.config.socket_group)
             stack.callback(self.desk.socket.close)
             self.report("started", role=self.role, socket=str(self.config.socket), link=self.config.link)
@@ -305,6 +313,7 @@ class Service(ABC, Generic[Config, Loaded]):
         self._endpoint.close(clock_ms())
         self._endpoint.out.events += [Change(key, "daemon_stopped") for key in self._endpoint.slots]
         self._hand_out()
+        self.reporter.log_more_loops(clock_ms())
         # Closing a port discards what it has not yet written.
         await asyncio.sleep(_DRAIN_S if self.link.reports_done or self.link.half_duplex else 0)
 
@@ -312,10 +321,13 @@ class Service(ABC, Generic[Config, Loaded]):
         if gap_ms > STALL_MS:
             self.reporter.stalls += 1
             self.report("stalled", stalled_ms=round(gap_ms))
-        # After a pause, what has piled up is read first.
-        if now_ms - self._reviewed_ms < _REVIEW_MS or gap_ms > _REVIEW_MS:
+        # After a pause, what has piled up is read first. But under overload every tick is late.
+        if gap_ms > _REVIEW_MS and self._skipped_ticks < _MOST_SKIPPED_TICKS:
+            self._skipped_ticks += 1
             return
-        self._reviewed_ms = now_ms
+        if now_ms - self._reviewed_ms < _REVIEW_MS:
+            return
+        self._reviewed_ms, self._skipped_ticks = now_ms, 0
         self._endpoint.review(self.desk.read_ms, now_ms)
         self.review(now_ms)
         self.pump()

@@ -1,9 +1,11 @@
 """The sensor daemon: samples from apps, through the gateway's endpoint, to the link; and commands the other way."""
 
+import asyncio
+import heapq
 import math
 import os
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,6 +35,8 @@ _MISSING_MS = 3000.0
 _ELSEWHERE_MS = 1000.0
 _RADIO_ADDRESSES = 65533
 _DEAREST = 5
+_FIRST_HANDSHAKE_MS = 100.0
+_OF_THE_SESSION = frozenset(("peer_up", "peer_silent", "peer_missing", "session_renewed"))
 
 
 class SensorService(Service[SensorConfig, SensorFiles]):
@@ -62,6 +66,7 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         self._summaries = health.Summaries()
         self._unanswered_ms = self._tried_elsewhere_ms = math.inf
         self._is_missing = False
+        self._flight, self._earlier_timeouts = self.gateway.intake.dispatch.path.flight, 0
         self._take_up(self.files)
 
     def apply(self, loaded: SensorFiles) -> None:
@@ -115,7 +120,22 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         self._unanswered_ms = self._tried_elsewhere_ms = clock_ms() if up else math.inf
         self.pump()
 
+    async def await_peer(self) -> None:
+        """A moment only. Until the session is up, an app's samples would take each other's place."""
+        began_ms = clock_ms()
+        while self.gateway.state != gateway.UP and clock_ms() - began_ms < _FIRST_HANDSHAKE_MS:
+            await asyncio.sleep(0.002)
+
+    def on_notice(self, event: str, fields: dict[str, Any]) -> None:
+        if event in _OF_THE_SESSION:
+            loops: Sequence[int | None] = self.files.numbers or [None]
+            for loop in loops:
+                self.report(event, loop=loop, **fields)
+        else:
+            self.report(event, **({"loop": None} if event == "refused" else {}) | fields)
+
     def review(self, now_ms: float) -> None:
+        self._follow_flight()
         if self.gateway.state == gateway.UP:
             self._tried_elsewhere_ms = now_ms
         elif now_ms - self._tried_elsewhere_ms > _ELSEWHERE_MS:
@@ -127,35 +147,45 @@ class SensorService(Service[SensorConfig, SensorFiles]):
             and not self._is_missing
         ):
             self._is_missing = True
-            self.report("peer_missing", key=self.gateway.dialer.key.id.hex())
+            self.on_notice("peer_missing", {"key": self.gateway.dialer.key.id.hex()})
 
     def describe(self, now_ms: float) -> dict[str, Any]:
         endpoint, session = self.gateway, self.gateway.session
+        heard = health.Reception().after(session)
         shared, problems, notes = self._shared(now_ms), self._path_problems(), []
         if session is not None and session.channels[0].key_id != endpoint.dialer.key.id:
             key = endpoint.dialer.key.id.hex()
             notes.append(f"the receiver has not accepted the new key {key}, so the old one is still in use")
-        loops = [self._describe(source, shared, problems, now_ms) for source in self.loops.values()]
-        if not loops:
+        if not self.loops:
             notes.append("no app has sent a sample yet")
         if THE_NAME in endpoint.refusals and not any(isinstance(loop, str) for loop in self.loops):
             own = [health.REFUSALS[endpoint.refusals[THE_NAME]]]
         else:
             own = []
         return {
-            "problems": own + ([] if loops else problems),
+            "problems": own + ([] if self.loops else problems),
             "notes": notes,
             "name": endpoint.profile.name,
             "state": endpoint.state,
             "path": health.describe_path(session),
-            "loops": loops,
-            "commands": [health.describe_slot(slot, session, now_ms) for slot in endpoint.slots.values()],
+            "loops": self._describe_all(list(self.loops.values()), shared, problems),
+            "commands": [health.describe_slot(slot, heard, now_ms) for slot in endpoint.slots.values()],
         }
 
     def summaries(self, now_ms: float) -> list[Callable[[], dict[str, Any]]]:
         shared, sources = self._shared(now_ms), detailed(self.loops.items(), self.config.detailed_loops)
         self._summaries.keep({source.id for source in sources})
         return [partial(self._summary, source, shared) for source in sources]
+
+    def _describe_all(
+        self, sources: list[Source], shared: dict[str, Any], problems: list[str]
+    ) -> Iterator[dict[str, Any]]:
+        return (self._describe(source, shared, problems, clock_ms()) for source in sources)
+
+    def _follow_flight(self) -> None:
+        """Each session has its own, but the status counts from the daemon's start."""
+        if (flight := self.gateway.intake.dispatch.path.flight) is not self._flight:
+            self._flight, self._earlier_timeouts = flight, self._earlier_timeouts + self._flight.timeouts
 
     def _summary(self, source: Source, shared: dict[str, Any]) -> dict[str, Any]:
         return self._summaries.of_source(source, self._describe(source, shared, [], clock_ms()))
@@ -170,19 +200,20 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         return self.files.settings_for(loop, self.model)
 
     def _dearest(self) -> list[dict[str, Any]]:
-        sources = sorted(self.loops.values(), key=lambda source: -source.tally.bits)[:_DEAREST]
+        sources = heapq.nlargest(_DEAREST, self.loops.values(), key=lambda source: source.tally.bits)
         return [{"loop": source.id, "bytes": source.tally.bits // 8} for source in sources]
 
     def _shared(self, now_ms: float) -> dict[str, Any]:
         """The figures of the path, which each loop repeats."""
         endpoint, session = self.gateway, self.gateway.session
-        flight = endpoint.intake.dispatch.path.flight
+        self._follow_flight()
+        flight = self._flight
         return {
             "key": (session.channels[0].key_id if session else endpoint.dialer.key.id).hex(),
             "last_ack_ms": health.finite(now_ms - flight.last_ack_ms),
             "rtt_ms": health.finite(flight.srtt_ms) if flight.srtt_ms else None,
             "loss": round(flight.loss, 4),
-            "ack_timeouts": flight.timeouts,
+            "ack_timeouts": self._earlier_timeouts + flight.timeouts,
             "handshakes": endpoint.handshakes,
         }
 
@@ -208,13 +239,8 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         refusal, path = self.gateway.refusal_of(source.id), self.gateway.intake.dispatch.path
         described["problems"] += [health.REFUSALS[refusal]] if refusal else problems
         crowd_hz = crowd_cap_hz(path.flight.loss) if path.contended and path.guarded else math.inf
-        return described | {
-            "state": refusal
-            or (
-                self.gateway.state
-                if source.granted or self.gateway.state != gateway.UP
-                else gateway.CONNECTING
-            ),
-            "healthy": not described["problems"],
-            "rate_cap_hz": health.finite(min(source.settings.max_rate_hz, crowd_hz)),
-        }
+        awaits_verdict = self.gateway.state == gateway.UP and not source.granted
+        described["state"] = refusal or (gateway.CONNECTING if awaits_verdict else self.gateway.state)
+        described["healthy"] = not described["problems"]
+        described["rate_cap_hz"] = health.finite(min(source.settings.max_rate_hz, crowd_hz))
+        return described

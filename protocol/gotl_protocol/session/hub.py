@@ -262,8 +262,14 @@ class Hub:
         session.channels, channels = channels, session.channels
         self._set_channels(peer, channels)
         if peer.name:
-            self.out.notice("session_started", name=peer.name, key=pending.channel.key_id.hex())
+            self._announce(peer)
             self._judge(peer, now_ms, now_ms)
+
+    def _announce(self, peer: Peer) -> None:
+        loops = [claim for claim in peer.session.theirs.claims if claim != THE_NAME]
+        self.out.notice(
+            "session_started", name=peer.name, key=peer.session.channels[0].key_id.hex(), loops=loops
+        )
 
     def _make_room(self, now_ms: float) -> None:
         longest_silent = min(self.peers.values(), key=lambda each: each.session.heard_ms)
@@ -284,7 +290,7 @@ class Hub:
         if terms.name and not peer.name:
             peer.name = terms.name
             if not terms.trial:
-                self.out.notice("session_started", name=peer.name, key=session.channels[0].key_id.hex())
+                self._announce(peer)
         peer.accepts = matcher(terms.accept)
         session.path.budget.bytes_per_ms = terms.bytes_per_ms or math.inf
         session.dispatch.lifetime_ms = terms.max_delay_ms
