@@ -13,5 +13,6 @@ def rig():
 def pair():
     """A receiver and a sensor of loops 1 to 20 that sends everything. Each test takes a loop of its own."""
     with Rig() as rig:
-        receiver, sensor = rig.pair("--policy", "all", "--loop", ",".join(map(str, range(2, 21))))
+        loops = ",".join(map(str, range(2, 21)))
+        receiver, sensor = rig.pair("--policy", "all", "--loop", loops, "--name", "fuzzed", "--accept", "*")
         yield receiver, sensor.wait_state("up", 20)

@@ -33,7 +33,17 @@ def test_flags_win_over_the_file_and_a_loops_table_over_the_top(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "--loop"),
+        ("name = ''", "1 to 200 bytes"),
+        ("tolerance = '1%'", "own units"),
+        ("tolerance = {a = -1}", "zero or more"),
+        ("priority = 0", "greater than"),
+        ("goal = 'events'", "'event'"),
+        ("budget = 500", "64kbit/s"),
+        ("budget = '500Mb/month'", "500MB/month"),
+        ("budget = '1kB/month'", "heartbeats"),
+        ("[loops.'a/*']\nbudget = '1MB/s'", "unknown key 'budget'"),
+        ("[loops.70000]", "65535"),
+        pytest.param("".join(f"[loops.'{k}*']\n" for k in range(257)), "at most 256", id="patterns"),
         ("loop = 70000", "65535"),
         ("loop = true", "number"),
         ("loop = 1\npolcy = 'all'", "did you mean 'policy'"),
@@ -70,18 +80,75 @@ def test_a_bad_flag_is_a_usage_error(tmp_path, flags):
 def test_a_receiver_holds_a_key_per_sensor(rig):
     own = load_key(rig.new_key("own"))
     keys = load_keyring(load(rig.folder, BASE + '[[keys]]\nfile = "own"\nloops = [2, 3]', ReceiverConfig))
-    assert [keys.for_loop(loop)[0].id for loop in (1, 3)] == [load_key(rig.key_file).id, own.id]
+    allowed = [[keys.allows(key.id, loop) for key in (load_key(rig.key_file), own)] for loop in (1, 3)]
+    assert allowed == [[True, False], [False, True]]
     with pytest.raises(GotlError, match="at most 4"):
         load_keyring(load(rig.folder, BASE + '[[keys]]\nfile = "own"\n' * 4, ReceiverConfig))
 
 
+EVERYTHING = """
+policy = "all"
+name = "röbot \\"7\\"\\u007f"
+accept = ["cmd/*", "stop"]
+budget = "0.5 GB/month"
+budget_file = "spent.json"
+tolerance = 0.5
+[loops.4]
+limits = [0, inf]
+[loops."arm/*"]
+tolerance = {"pose.x" = 0.01, twist = {z = 0.1}}
+ignore = "header.stamp"
+[loops."*/fast"]
+priority = 3
+[loops."arm/stop"]
+goal = "event"
+"""
+
+
+def test_patterns_apply_in_the_files_order_and_a_loops_own_table_last(tmp_path):
+    config = load(tmp_path, BASE + EVERYTHING)
+    aims = {
+        loop: (own.tolerance != 0.5, own.priority, own.goal)
+        for loop in ("odom", "arm/slow", "arm/fast", "leg/fast", "arm/stop")
+        for own in [config.for_loop(loop)]
+    }
+    assert aims == {
+        "odom": (False, 1, None),
+        "arm/slow": (True, 1, None),
+        "arm/fast": (True, 3, None),
+        "leg/fast": (False, 3, None),
+        "arm/stop": (True, 1, "event"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "size_bytes", "monthly"),
+    [
+        ("64kbit/s", 8000, False),
+        ("64 kbps", 8000, False),
+        ("8KiB/s", 8192, False),
+        ("500MB/month", 5e8, True),
+        ("1.5 GB / Month", 1.5e9, True),
+        ("9000000GB/month", 9e15, True),
+    ],
+)
+def test_a_budget_reads_as_people_write_it_and_as_it_is_printed(tmp_path, text, size_bytes, monthly):
+    budget = load(tmp_path, BASE, budget=text).budget
+    assert budget == (size_bytes, monthly) == load(tmp_path, BASE, budget=str(budget)).budget
+
+
 def test_config_check_prints_settings_that_load_again(rig):
-    text = BASE + 'policy = "all"\n[loops.4]\nlimits = [0, inf]'
-    config = load(rig.folder, text)
+    config = load(rig.folder, BASE + EVERYTHING)
     result = run_gotl("config", "check", rig.folder / "gotl.toml")
-    assert tomllib.loads(result.stdout)["max_silence"] == 20
+    assert tomllib.loads(result.stdout)["max_apps"] == 256
     assert "heartbeat_ms" in result.stdout.partition("# Not set:")[2]
-    assert load(rig.folder, result.stdout).for_loop(4).limits == config.for_loop(4).limits
+    again = load(rig.folder, result.stdout)
+    for loop in (4, "odom", "arm/fast", "arm/stop"):
+        before, after = (each.for_loop(loop).model_dump(exclude={"loops"}) for each in (config, again))
+        assert before == after
+    tied = load(rig.folder, BASE + '[[keys]]\nfile = "key"\nname = "robot"', ReceiverConfig)
+    printed = run_gotl("config", "check", rig.folder / "gotl.toml").stdout
+    assert load(rig.folder, printed, ReceiverConfig).model_dump() == tied.model_dump()
 
 
 def test_keygen_writes_a_private_key_and_never_overwrites(tmp_path):
@@ -93,13 +160,13 @@ def test_keygen_writes_a_private_key_and_never_overwrites(tmp_path):
     assert load_key(path).id == key.id
 
 
-@pytest.mark.parametrize("flag", ["--key-file", "--policy", "--socket"])
-def test_a_bad_file_stops_start_up_with_one_line(rig, flag):
+@pytest.mark.parametrize(("flag", "code"), [("--key-file", 78), ("--policy", 78), ("--socket", 1)])
+def test_a_bad_file_stops_start_up_with_one_line(rig, flag, code):
     bad = rig.folder / "bad.onnx"
     bad.write_bytes(b"\xff\x00 precious")
     good = ["--loop", 1, "--socket", rig.folder / "s", "--link", rig.link, "--key-file", rig.key_file]
     result = run_gotl("sensor", *good, "--policy", "all", flag, bad)
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert (result.returncode, result.stderr.count("\n")) == (code, 1)
     assert str(bad) in result.stderr
     assert bad.read_bytes() == b"\xff\x00 precious"
 

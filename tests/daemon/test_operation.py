@@ -8,16 +8,13 @@ import socket
 import stat
 import subprocess
 import time
-import urllib.request
 from pathlib import Path
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from gotl.monitoring import incidents
 from gotl.monitoring.events import EVENTS
 from gotl.monitoring.metrics import DAEMON_METRICS, LOOP_METRICS
 from gotl_protocol.records.trace import Arrival
-from support.daemons import PATIENCE_S, free_port, run_gotl, wait_for
+from support.daemons import PATIENCE_S, free_port, run_gotl, scrape, wait_for
 from support.fake_bridge import FakeBridge
 
 ROOT = Path(__file__).parents[2]
@@ -85,6 +82,34 @@ def test_reload_changes_policy_and_keys_and_keeps_the_old_if_the_new_are_bad(rig
     flows()
 
 
+def test_a_reload_adds_a_loop_and_changes_a_pattern_but_removes_none(rig):
+    config = rig.folder / "sensor.toml"
+    config.write_text("loop = 1")
+    receiver = rig.receiver(wait=False)
+    sensor = rig.start("sensor", "--config", config, "--link", rig.link, "--key-file", rig.key_file)
+    listener, app = receiver.ready().app(), sensor.wait_up().app()
+    assert "error" in app.ask({"loop": 2, "x": 1})
+    assert [app.ask({"loop": "a/b", "value": value})["admitted"] for value in (1.0, 1.2)] == [True, True]
+    config.write_text('loop = [1, 2]\n[loops."a/*"]\ntolerance = 5')
+    assert sensor.reload()["restart_needed"] == []
+    app.ask({"loop": 2, "x": 7})
+    assert listener.until(loop=2, step=0)[-1]["x"] == [7]
+    assert app.ask({"loop": "a/b", "value": 1.4})["reason"] == "unchanged"
+    config.write_text("loop = 2")
+    assert "loop 1 is no longer" in sensor.reload()["error"]
+
+
+def test_a_huge_excursion_spoils_only_its_own_summary(rig):
+    sensor = rig.sensor("--policy", "all", "--summary-s", 0.2)
+    app = sensor.app()
+    app.ask({"x": 1e12, "reference": 0})
+    wait_for(lambda: [each for each in sensor.events("summary") if each["samples"]])
+    app.ask({"x": 0.5})
+    sensor.stop()
+    summaries = [each for each in sensor.events("summary") if each["samples"]]
+    assert [each["mean_squared_deviation"] for each in summaries] == [1e24, 0.25]
+
+
 def test_a_wrong_key_is_explained_at_both_ends(rig):
     receiver = rig.receiver(wait=False)
     sensor = rig.sensor("--policy", "all", "--key-file", rig.new_key("wrong"))
@@ -111,12 +136,7 @@ def test_a_guard_trip_shows_in_status_metrics_log_and_an_incident(rig):
     reasons = [app.ask({"x": x, "reference": 1})["reason"] for x in (0, 1, 2, 9, 2)]
     assert reasons == ["max_silence", "policy", "policy", "limits", "policy"]
     assert sensor.status()["problems"] == ["loop 1: the signal is outside its limits"]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=PATIENCE_S) as answer:
-        families = text_string_to_metric_families(answer.read().decode())
-    values = {
-        (each.name, each.labels.get("reason")): each.value for family in families for each in family.samples
-    }
+    values = {(each.name, each.labels.get("reason")): each.value for each in scrape(port)}
     assert values["gotl_dropped_total", "policy"] == values["gotl_shadow_disagreed_total", None] == 3
     assert values["gotl_admitted_total", "limits"] == values["gotl_guard_trips_total", None] == 1
     assert sensor.stop() == 0
@@ -127,7 +147,8 @@ def test_a_guard_trip_shows_in_status_metrics_log_and_an_incident(rig):
         ([x], True) for x in (0, 1, 2, 9, 2)
     ]
     kept = json.loads((ROOT / "tests/formats/incident-1.json").read_text())
-    assert (incident.keys(), incident["rows"][0].keys()) == (kept.keys(), kept["rows"][0].keys())
+    assert incident.keys() == kept.keys()
+    assert incident["rows"][0].keys() == kept["rows"][0].keys() | {"goal", "value"}
 
 
 def test_a_policy_that_fails_is_replaced_by_the_plain_rule(rig):

@@ -1,10 +1,12 @@
 """Faults of the path, the peer and the apps, against both daemons as processes."""
 
+import itertools
 import json
 import random
 import resource
 import signal
 import socket
+import statistics
 import time
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -59,14 +61,16 @@ def test_forged_replayed_reordered_and_duplicated_frames_deliver_nothing_wrong(s
 
 
 def test_random_datagrams_are_counted_and_ignored(site, witness):
-    draw, before = random.Random(2), sum(site.receiver.status()["bad_frames"].values())
+    draw, wanted = random.Random(2), sum(site.receiver.status()["bad_frames"].values())
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as stranger:
-        for batch in range(1, 21):
+        for _ in range(20):
             for _ in range(100):
-                head = frames.header(draw.randrange(32), draw.choice((1, 2, draw.randrange(2**16))), 0)[:3]
+                head = frames.first_byte(draw.randrange(32)) + draw.choice((b"", b"\0\0\x01"))
                 size = draw.choice((0, 10, 14, 22, 24, 72, 113, draw.randrange(2000)))
-                stranger.sendto(draw.choice((head, b"")) + draw.randbytes(size), ("127.0.0.1", site.port))
-            wanted = before + 100 * batch
+                frame = draw.choice((head, b"")) + draw.randbytes(size)
+                stranger.sendto(frame, ("127.0.0.1", site.port))
+                # What looks like a part of a HELLO is held, and judged only with the other parts.
+                wanted += not (len(frame) > 3 and frame[0] & 0xE7 == 0x41 and frame[3] % 16 > 1)
             wait_for(lambda n=wanted: sum(site.receiver.status()["bad_frames"].values()) >= n)
     assert [loop["loop"] for loop in site.receiver.status()["loops"]] == [1, 2, 3]
 
@@ -109,8 +113,11 @@ def test_a_frozen_app_does_not_lock_out_its_replacement(site):
     frozen.ask({"loop": 3, "step": 500, "x": [1, 2]})
     frozen.socket.sendall(b'{"loop": 3, "x": [')
     controller = site.receiver.app()
-    assert site.sensor.app().ask({"loop": 3, "step": 0, "x": 7})["step"] == 0
+    replacement, line = site.sensor.app(), {"loop": 3, "step": 0, "x": 7}
+    assert "another app is writing" in replacement.ask(line)["error"]
+    wait_for(lambda: replacement.ask(line).get("step") == 0, timeout_s=5)
     assert controller.until(loop=3, step=0)[-1]["x"] == [7]
+    replacement.close()
 
 
 def test_a_flooding_app_and_a_deaf_controller_cost_a_third_nothing(site, witness):
@@ -124,9 +131,12 @@ def test_a_flooding_app_and_a_deaf_controller_cost_a_third_nothing(site, witness
         wait_for(lambda: site.sensor.loop(3)["samples"] == done)
         return [resident_mb(daemon.process.pid) for daemon in site.daemons.values()]
 
-    filled, later = flood(4000), flood(8000)
-    assert site.sensor.status()["apps"]["replies_dropped"] > 30_000
-    assert max(after - before for before, after in zip(filled, later, strict=True)) < 2
+    # A leak shows in every round. An allocator that takes a new arena does so in one or two.
+    rounds = [flood(4000) for _ in range(6)]
+    assert site.sensor.status()["apps"]["replies_dropped"] > 80_000
+    for sizes_mb in zip(*rounds, strict=True):
+        # The replies of one round are over 1 MB, and its deliveries about that as objects.
+        assert statistics.median(after - before for before, after in itertools.pairwise(sizes_mb)) < 0.5
     flooder.close()
 
 

@@ -16,7 +16,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from gotl.status import connect, fetch_status
 from gotl_protocol.wire.keys import SECRET_BYTES, format_key
@@ -34,10 +38,22 @@ def wait_for(condition, timeout_s=PATIENCE_S):
     return result
 
 
+def now_ms():
+    return time.monotonic() * 1000
+
+
 def free_port(kind=socket.SOCK_DGRAM):
     with socket.socket(socket.AF_INET, kind) as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def scrape(port):
+    """Every series that a daemon's metrics have."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=PATIENCE_S) as answer:
+        families = text_string_to_metric_families(answer.read().decode())
+        return [series for family in families for series in family.samples]
 
 
 def run_gotl(*words, **options):
@@ -75,6 +91,13 @@ class App:
             pass
         return line
 
+    def answer(self, line):
+        """The reply to a sample, on a connection that gets other lines too."""
+        self.write(line)
+        while not ("admitted" in (reply := self.read()) or "error" in reply):
+            pass
+        return reply
+
     def close(self):
         self._lines.close()
         self.socket.close()
@@ -109,10 +132,10 @@ class Daemon:
         return self._apps[-1]
 
     def subscriber(self, *loops, **fields):
-        """An app whose subscription is in place, and which has read its greeting."""
+        """An app whose subscription is in place. Its `greeting` is what came at once."""
         app = self.app()
         app.write({"subscribe": loops, "status": True, **fields})
-        app.until(version=1)
+        app.greeting = app.until(version=1)[:-1]
         return app
 
     def status(self):
@@ -148,6 +171,14 @@ class Daemon:
         before = len(outcomes())
         self.process.send_signal(signal.SIGHUP)
         return wait_for(lambda: outcomes()[before:])[0]
+
+    @contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def stop(self):
         self.process.terminate()

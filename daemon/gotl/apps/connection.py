@@ -138,7 +138,7 @@ class Connection:
         now_ms = clock_ms()
         self._emptied_ms = began_ms if self._kept_up else since_ms
         lines = self._split(data)
-        was_full = now_ms - since_ms > LATE_MS and (len(lines) >= _FULL_LINES or len(data) >= _FULL_BYTES)
+        was_full = now_ms - since_ms > UNSEEN_MS and (len(lines) >= _FULL_LINES or len(data) >= _FULL_BYTES)
         # A write that blocked on the full socket comes next, and is as old as the rest.
         blocked_ms, until_ms = self._blocked
         self._blocked = (since_ms, math.inf) if was_full else (-math.inf, -math.inf)

@@ -82,6 +82,7 @@ class Desk:
                     break
         except BaseException:
             lines.popleft()
+            replies.append({"error": "a bug in the daemon kept it from taking this line; see its log"})
             raise
         finally:
             self._answer(connection, replies, late)
@@ -159,10 +160,12 @@ class Desk:
             connection.write(json_line(self._refusal(error) | (_about(request) if out_of_turn else {})))
 
     def _answer(self, connection: Connection, replies: list[dict[str, Any]], late: bool) -> None:
-        self._host.pump(late)
-        if replies:
-            connection.write(b"".join(map(json_line, replies)), len(replies))
-            replies.clear()
+        try:
+            self._host.pump(late)
+        finally:
+            if replies:
+                connection.write(b"".join(map(json_line, replies)), len(replies))
+                replies.clear()
 
     def _refusal(self, error: SampleError) -> dict[str, Any]:
         self.socket.counts["bad_lines"] += 1

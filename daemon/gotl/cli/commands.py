@@ -10,6 +10,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "sensor": (_CLI + "daemons:sensor", "Run the daemon beside a sensor."),
     "receiver": (_CLI + "daemons:receiver", "Run the daemon beside the controllers."),
     "status": (_CLI + "status:status", "Say whether a daemon's loops are healthy, and if not why."),
+    "top": (_CLI + "top:top", "Watch a daemon's link and loops, live."),
     "reload": (_CLI + "reload:reload", "Have a daemon read its settings and keys again, and wait for it."),
     "doctor": (_CLI + "doctor:doctor", "Check port, key, peer and broker, and say what to do."),
     "config check": (_CLI + "config:check", "Print the settings that a daemon would use."),

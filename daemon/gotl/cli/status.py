@@ -1,19 +1,29 @@
 """`gotl status`."""
 
+import math
+import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import orjson
 import typer
 
-from gotl.status import fetch_status
+from gotl.cli import overview
+from gotl.cli.layout import aligned, clipped, counts, duration, printable, scaled, width
+from gotl.cli.overview import Loop, Status
+from gotl.client.status import fetch_status
 from gotl_protocol.errors import GotlError
 
+__all__ = ["aligned", "printable", "status"]
+
 _WATCH_S = 1.0
-_MOST_FINDINGS = 20
+_MOST_FINDINGS = {"problem": 4, "note": 2}
+_LEAST_LOOPS = 3
+_NAME_COLUMNS = 28
 _CLEAR = "\x1b[H\x1b[2J"
 
 
@@ -21,12 +31,14 @@ def status(
     socket: Annotated[Path, typer.Option(help="The daemon's app socket.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print versioned JSON, on one line.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Ask again every second, until Ctrl-C.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Every loop and finding, not one screen.")] = False,
 ) -> None:
     """Say whether a daemon's loops are healthy, and if not why. Exits with 1 if they are not."""
 
     def show(answer: dict[str, Any]) -> str:
-        return orjson.dumps(answer).decode() if as_json else "\n".join(map(printable, _lines(answer)))
+        return orjson.dumps(answer).decode() if as_json else "\n".join(_lines(answer, everything))
 
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if not watch:
         answer = fetch_status(socket)
         print(show(answer))
@@ -40,67 +52,79 @@ def status(
         time.sleep(_WATCH_S)
 
 
-def _duration(ms: float) -> str:
-    return f"{ms:.1f} ms" if ms < 1000 else f"{ms / 1000:.1f} s"
-
-
-def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} {count}" for name, count in counts.items() if count) or "none"
-
-
-_percent = "{:.1%}".format
 # Key, heading and format. A column shows if the daemon's loops have that key.
 _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
-    ("loop", "LOOP", str),
-    ("state", "STATE", str),
-    ("last_ack_ms", "LAST ACK", _duration),
-    ("last_heard_ms", "LAST HEARD", _duration),
-    ("age_ms", "AGE", _duration),
-    ("rtt_ms", "ROUND TRIP", _duration),
-    ("loss", "LOSS", _percent),
+    ("age_ms", "AGE", duration),
+    ("outages", "OUTAGES", str),
     ("samples", "SAMPLES", str),
-    ("admitted_share", "ADMITTED", _percent),
+    ("admitted_share", "ADMITTED", "{:.1%}".format),
     ("delivered", "DELIVERED", str),
     ("lost", "LOST", str),
-    ("dropped", "DROPPED BY CHOICE", _counts),
-    ("model", "MODEL", str),
+    ("bytes", "SENT", lambda size_bytes: scaled(size_bytes, "B")),
+    ("model", "MODEL", printable),
+    ("dropped", "DROPPED BY CHOICE", counts),
 ]
 
 
-def _lines(answer: dict[str, Any]) -> Iterator[str]:
-    link, loops = answer["link"], answer["loops"]
-    verdict = "healthy" if answer["healthy"] else "UNHEALTHY"
-    yield f"gotl {answer['role']}: {verdict} (pid {answer['pid']}, running for {answer['uptime_s']:.0f} s)"
-    for label in ("problem", "note"):
-        findings = answer[f"{label}s"]
-        yield from (f"  {label}: {text}" for text in findings[:_MOST_FINDINGS])
-        if len(findings) > _MOST_FINDINGS:
-            yield f"  and {len(findings) - _MOST_FINDINGS} more {label}s; see --json"
-    yield ""
-    yield f"link        {link['state']}: {link['detail']}; dropped: {_counts(link['drops'])}"
+def _lines(answer: Status, everything: bool) -> list[str]:
+    columns, screen_rows = shutil.get_terminal_size()
+    head = [printable(line) for line in _head(answer, everything)]
+    loops = answer["loops"]
+    if not loops:
+        return head
+    if everything:
+        return [*head, "", *_table(loops, sys.maxsize)]
+    # Besides the loops: a gap, the headings, the last line and the prompt.
+    room = max(screen_rows - sum(max(1, math.ceil(width(line) / columns)) for line in head) - 4, _LEAST_LOOPS)
+    worst = sorted(loops, key=overview.trouble)[:room]
+    table = _table(worst, _NAME_COLUMNS)
+    rest = [f"and {len(loops) - room:,} more, none worse off; see --all"] if len(loops) > room else []
+    return [*head, "", *(clipped(line, columns) for line in table), *rest]
+
+
+def _head(answer: Status, everything: bool) -> Iterator[str]:
+    yield overview.headline(answer)
+    link = answer["link"]
+    rows = [*overview.totals(answer)]
+    dropped = f"; dropped: {counts(link['drops'])}" if any(link["drops"].values()) else ""
+    rows.append(("link", f"{link['state']}: {link['detail']}{dropped}"))
     if radio := link.get("radio"):
-        yield f"radio       {radio['firmware']}; {_counts(radio['counters'])}"
-    yield f"apps        {_counts(answer['apps'])}"
-    yield f"bad frames  {_counts(answer['bad_frames'])}"
-    for loop in loops:
-        if shadow := loop.get("shadow"):
-            counts = {name: count for name, count in shadow.items() if name != "model"}
-            yield f"shadow      loop {loop['loop']}, {shadow['model']}: {_counts(counts)}"
-    if loops:
-        columns = [
-            [heading, *("-" if loop[key] is None else show(loop[key]) for loop in loops)]
-            for key, heading, show in _COLUMNS
-            if key in loops[0]
+        rows.append(("radio", f"{radio['firmware']}; {counts(radio['counters'])}"))
+    rows.append(("apps", counts(answer["apps"])))
+    if answer["bad_frames"]:
+        rows.append(("bad frames", counts(answer["bad_frames"])))
+    rows += _shadows(answer["loops"])
+    if everything:
+        rows += (("gateway", _gateway(gateway)) for gateway in answer.get("gateways", ()))
+    yield from (f"{label:<11} {text}" for label, text in rows)
+    for label, most in _MOST_FINDINGS.items():
+        findings = answer[f"{label}s"]
+        shown = findings if everything else findings[:most]
+        yield from (f"{label:<11} {text}" for text in shown)
+        if len(shown) < len(findings):
+            yield f"{label:<11} and {len(findings) - most:,} more; see --all"
+
+
+def _shadows(loops: list[Loop]) -> list[tuple[str, str]]:
+    sums: dict[str, Counter[str]] = {}
+    for shadow in filter(None, (loop.get("shadow") for loop in loops)):
+        sums.setdefault(shadow["model"], Counter()).update({n: c for n, c in shadow.items() if n != "model"})
+    return [("shadow", f"{model}: {counts(table)}") for model, table in sums.items()]
+
+
+def _gateway(gateway: dict[str, Any]) -> str:
+    heard = f"heard {duration(gateway['last_heard_ms'] or 0.0)} ago, loss {gateway['loss']:.1%}"
+    return f"{gateway['name']}: {gateway['state']} at {gateway['address']}, {heard}"
+
+
+def _table(loops: list[Loop], name_columns: int) -> Iterator[str]:
+    shown = [column for column in _COLUMNS if column[0] in loops[0]]
+    rows = [
+        [
+            clipped(overview.name_of(loop), name_columns, keep_end=True),
+            overview.state_of(loop),
+            *("-" if loop[key] is None else show(loop[key]) for key, _, show in shown),
         ]
-        yield ""
-        yield from aligned(list(zip(*columns, strict=True)))
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    # Padded by hand: rich takes a second over a thousand rows, and cuts cells to the terminal's width.
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def printable(line: str) -> str:
-    return line if line.isprintable() else line.encode("unicode_escape").decode()
+        for loop in loops
+    ]
+    return aligned([["LOOP", "STATE", *(heading for _, heading, _ in shown)], *rows])

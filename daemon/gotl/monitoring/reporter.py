@@ -44,6 +44,8 @@ class Reporter:
             self._callers[event] = now_ms, self._callers[event][1] if quiet else now_ms, fields
             if quiet:
                 return
+        elif event == "session_started":
+            self._callers.pop("no_way_back", None)  # if it was another sensor's, it is back within a second
         is_named = event != "summary" and isinstance(fields.get("loop"), str)
         if is_named:
             self._of_named[event] += 1
@@ -108,7 +110,7 @@ class Reporter:
             "problems": problems,
             "notes": notes,
             "pid": os.getpid(),
-            "uptime_s": round((now_ms - self.started_ms) / 1000, 1),
+            "uptime_s": round((now_ms - self.started_ms) / 1000, 3),
             "link": link,
             **totals,
             "loop_states": census.states,

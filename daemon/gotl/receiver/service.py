@@ -163,6 +163,7 @@ class ReceiverService(Service[ReceiverConfig, tuple[ReceiverConfig, Keyring]]):
             "address": str(session.peer),
             "key": session.channels[0].key_id.hex(),
             "last_heard_ms": health.finite(now_ms - session.heard_ms),
+            "loss": round(session.lost / max(1, session.lost + session.frames), 4),
             "accepts": session.theirs.accept,
             "beyond_tolerance": session.theirs.beyond_tolerance,
             "path": health.describe_path(session),

@@ -5,6 +5,7 @@ The file always claims a little more than has been sent, so a crash can waste by
 
 import asyncio
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable
@@ -27,7 +28,9 @@ _SAVED_MS = 10_000.0
 _MARGIN = 0.01
 # The pace leaves this share for the events and heartbeats of the month's last hours.
 _RESERVE = 0.02
-_CLAIM_S, _LEAST_CLAIM_BYTES = 60.0, 64_000
+# The file claims ten minutes ahead, or a thousandth of the month within these bounds if that is more.
+_CLAIM_S, _CLAIM_SHARE, _CLAIM_BYTES = 600.0, 1e-3, (6_000, 64_000)
+_FRAME_DEBT_BYTES = 3000.0  # the largest frame, with a heartbeat and their reports, is always paid for by waiting
 
 
 def month_of(wall_s: float) -> tuple[str, float]:
@@ -66,12 +69,13 @@ class Month:
         budget.bytes_per_ms = max(spare_bytes / max(left_s, 60.0), 0.1) / 1000
         # What events have borrowed is paid back by that lower pace, and not by a long silence.
         budget.tokens = (
-            max(budget.tokens, -_SAVED_MS * budget.bytes_per_ms)
+            max(budget.tokens, -max(_SAVED_MS * budget.bytes_per_ms, _FRAME_DEBT_BYTES))
             if spare_bytes > 0
             else min(budget.tokens, -1e3)
         )
         self.on_saved(self.claimed_bytes)
-        step_bytes = max(_CLAIM_S * 1000 * budget.bytes_per_ms, _LEAST_CLAIM_BYTES)
+        least_bytes = min(max(_CLAIM_SHARE * self._total_bytes, _CLAIM_BYTES[0]), _CLAIM_BYTES[1])
+        step_bytes = max(_CLAIM_S * 1000 * budget.bytes_per_ms, least_bytes)
         wanted = int(min(self.used_bytes + step_bytes, (1 - _MARGIN) * self._total_bytes))
         return (
             wanted
@@ -95,6 +99,7 @@ class Allowance:
         self._started_s = time.monotonic()
         self._month: Month | None = None
         self._problem = ""
+        self._closing = False
         self._fleet_is_off = config.fleet is not None and not config.fleet_off_budget
         if not self._limit.monthly:
             budget.bytes_per_ms = self._limit.size_bytes / 1000
@@ -120,6 +125,11 @@ class Allowance:
         problems = [f"{self._problem}, so a restart would forget what is spent"] if self._problem else []
         if month and month.is_spent:
             problems.append("this month's budget is spent, so nothing is sent; raise --budget")
+        if month and month.name > (today := month_of(time.time())[0]):
+            problems.append(
+                f"the clock says {today}, but the budget counts for {month.name}; set the clock, "
+                f"or if it is right, stop the daemon and delete {self._path}"
+            )
         forecast = used_bytes + per_s * month_of(time.time())[1] if month else per_s * 30 * 86_400
         note = "the broker is not used, since its bytes would come out of the budget; see fleet_off_budget"
         return {
@@ -138,8 +148,6 @@ class Allowance:
             self._closing = True
             await self._task
             await self._save(self._month, self._month.used_bytes)
-
-    _closing = False
 
     async def _keep_pace(self, month: Month) -> None:
         while not self._closing:
@@ -169,10 +177,12 @@ class Allowance:
 def read_spending(path: Path) -> tuple[str, int]:
     """The month, and the bytes spent in it."""
     try:
-        stored = orjson.loads(path.read_bytes())
+        stored = orjson.loads(path.read_text("utf-8-sig"))
         if stored["format"] > FORMAT:
             raise GotlError(f"{path} has format {stored['format']}, newer than this gotl reads; upgrade gotl")
-        return str(stored["month"]), int(stored["bytes"])
+        if not (re.fullmatch(r"[0-9]{4}-[0-9]{2}", stored["month"]) and stored["bytes"] >= 0):
+            raise ValueError
+        return stored["month"], int(stored["bytes"])
     except FileNotFoundError:
         return "", 0
     except OSError as error:

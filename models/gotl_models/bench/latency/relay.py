@@ -1,4 +1,4 @@
-"""A UDP path on loopback that can lose, repeat, reorder, damage and replay frames."""
+"""A UDP path on loopback that can lose, delay, repeat, reorder, damage and replay frames."""
 
 import heapq
 import random
@@ -15,6 +15,7 @@ from gotl_models.bench.latency.process import udp_url
 
 _LONGEST_DELAY_S = 0.05
 _REMEMBERED = 4096
+_IP_AND_UDP_BYTES = 28
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Faults:
     """A copy with one bit changed goes ahead of the frame."""
     replay: float = 0.0
     """An earlier frame, from either end, goes with it."""
+    delay_s: float = 0.0
+    """No chance: a queue that stands before the receiver."""
+    one_way: bool = False
+    """Nothing reaches the sensor."""
 
 
 CLEAN = Faults()
@@ -69,13 +74,14 @@ class Relay:
                 frame, source = self._socket.recvfrom(2048)
                 if source != self._receiver:
                     self._sensor = source
+                self.counts["bytes"] += len(frame) + _IP_AND_UDP_BYTES
                 self._pass(frame, self._sensor if source == self._receiver else self._receiver)
             while self._late and self._late[0][0] <= time.monotonic():
                 self._socket.sendto(*heapq.heappop(self._late)[2:])
 
     def _pass(self, frame: bytes, to: Any) -> None:
         self._past.append(frame)
-        if self._befalls("lose"):
+        if self._befalls("lose") or (self.faults.one_way and to != self._receiver):
             return
         if self._befalls("damage"):
             damaged = int.from_bytes(frame) ^ 1 << self._random.randrange(8 * len(frame))
@@ -83,8 +89,11 @@ class Relay:
         if self._befalls("replay"):
             self._socket.sendto(self._random.choice(self._past), to)
         for _ in range(1 + self._befalls("duplicate")):
+            delay_s = self.faults.delay_s if to == self._receiver else 0.0
             if self._befalls("reorder"):
-                due_s = time.monotonic() + self._random.uniform(0, _LONGEST_DELAY_S)
+                delay_s += self._random.uniform(0, _LONGEST_DELAY_S)
+            if delay_s:
+                due_s = time.monotonic() + delay_s
                 heapq.heappush(self._late, (due_s, next(self._order), frame, to))
             else:
                 self._socket.sendto(frame, to)
