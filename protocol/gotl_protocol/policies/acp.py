@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from gotl_protocol.admission.loop import Loop
 from gotl_protocol.decision import POLICY, Decision
 from gotl_protocol.flat import ints
-from gotl_protocol.window import ACKED, NO_SAMPLE, RING, outstanding
+from gotl_protocol.window import ACKED, RING, outstanding
 
 _AGE_BINS = 64
 _FIRST_EPOCH_MS = 1000.0
@@ -62,7 +62,7 @@ class Acp:
         if state.plus and state.acks < _PROBES:
             state.gap_ms = max(state.rtt_ms, loop.signal.period_ms)
             _open_epoch(state.epoch, now_ms + _PROBES * state.gap_ms)
-            return Decision(outstanding(loop.window) == 0, True, 0.0, POLICY)
+            return Decision(outstanding(loop.window) == 0, True, 0.0, POLICY, 0.0)
         _record(state, loop, now_ms)
         if now_ms >= state.epoch.end_ms and state.epoch.counted > 0:
             _close_epoch(state, loop, now_ms)
@@ -71,7 +71,7 @@ class Acp:
             # ACP rounds its gap to whole steps. ACP+ keeps its own clock, and takes the nearest sample.
             start_ms = max(state.due_ms, now_ms - loop.signal.period_ms) if state.plus else now_ms
             state.due_ms = start_ms + state.gap_ms
-        return Decision(admit, True, 0.0, POLICY)
+        return Decision(admit, True, 0.0, POLICY, 0.0)
 
 
 def acp_plus() -> Acp:
@@ -101,7 +101,7 @@ def _read_acks(state: AcpState, loop: Loop) -> None:
     window = loop.window
     for seq in range(max(state.acked_seq + 1, window.next_seq - RING), window.confirmed_seq + 1):
         slot = seq % RING
-        if window.fate[slot] != ACKED or window.tick[slot] == NO_SAMPLE:
+        if window.fate[slot] != ACKED:
             continue
         ack_ms = window.sent_ms[slot] + window.rtt_ms[slot]
         # ACP leaves out a gap that spans a lost frame.

@@ -15,12 +15,15 @@ from gotl_protocol.policies.observation.paper import (
     encode_published,
     paper_state,
 )
+from gotl_protocol.policies.observation.ranked import RANKED_INPUTS, observe_ranked
 
-Infer = Callable[[list[float]], list[float]]
+Infer = Callable[[list[list[float]]], list[list[float]]]
+"""The outputs for a batch of observations, a row each."""
 
-EXTENDED, PAPER, PUBLISHED = range(3)
+EXTENDED, PAPER, PUBLISHED, RANKED = range(4)
 # A card's observation: its code, and how many inputs and outputs the network has.
 OBSERVATIONS = {
+    "ranked": (RANKED, RANKED_INPUTS, 4),
     "extended": (EXTENDED, EXTENDED_INPUTS, 3),
     "paper": (PAPER, PAPER_INPUTS, 2),
     "published": (PUBLISHED, PUBLISHED_INPUTS, 2),
@@ -33,15 +36,27 @@ class QPolicy:
         self._trained_range = card.trained_range
         self._unit = card.unit
         self._infer = infer
-        self.inputs = [0.0] * inputs
+        self._inputs = inputs
+        self.ranks = self._observation == RANKED
+        """Whether its decisions have a worth. Otherwise it says yes or no."""
 
     def decide(self, loop: Loop, now_ms: float) -> Decision:
-        size = observe(self._observation, self._unit, loop, now_ms, self.inputs)
-        return choose(self._observation, self._infer(self.inputs), size > self._trained_range, loop)
+        return self.decide_all([loop], now_ms)[0]
+
+    def decide_all(self, loops: list[Loop], now_ms: float) -> list[Decision]:
+        """One call of the network. It keeps no state, so one instance can serve every loop."""
+        kind, rows = self._observation, [[0.0] * self._inputs for _ in loops]
+        sizes = [observe(kind, self._unit, loop, now_ms, row) for loop, row in zip(loops, rows, strict=True)]
+        return [
+            choose(kind, q, size > self._trained_range, loop)
+            for q, size, loop in zip(self._infer(rows), sizes, loops, strict=True)
+        ]
 
 
 def observe(observation: int, unit: float, loop: Loop, now_ms: float, inputs: list[float]) -> float:
     """Fill `inputs`, and return the size to compare with the card's `trained_range`."""
+    if observation == RANKED:
+        return observe_ranked(loop, now_ms, inputs)
     if observation == EXTENDED:
         return observe_extended(loop, now_ms, inputs)
     tags, throughput, x = paper_state(loop, unit, observation == PAPER)
@@ -53,8 +68,12 @@ def observe(observation: int, unit: float, loop: Loop, now_ms: float, inputs: li
 
 
 def choose(observation: int, q: list[float], out_of_range: bool, loop: Loop) -> Decision:
+    reason = OUT_OF_RANGE if out_of_range else POLICY
+    if observation == RANKED and not loop.window.contended:
+        return Decision(True, False, 0.0, reason, q[3]) if math.isfinite(q[3]) else fallback(loop.signal)
     # The paper's networks have no say in ACKs: every frame asks.
-    asking = q[2] if observation == EXTENDED else q[1]
+    asking = q[1] if observation in (PAPER, PUBLISHED) else q[2]
     if not math.isfinite(q[0] + q[1] + asking):
         return fallback(loop.signal)
-    return Decision(max(q[1], asking) > q[0], asking >= q[1], 0.0, OUT_OF_RANGE if out_of_range else POLICY)
+    worth = max(q[1], asking) - q[0]
+    return Decision(worth > 0.0, asking >= q[1], 0.0, reason, worth)
