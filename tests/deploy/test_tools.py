@@ -5,8 +5,10 @@ import math
 import os
 import shutil
 import socket
+import socketserver
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,11 +16,14 @@ import pytest
 
 from gotl.doctor import host, remote
 from gotl.runtime.config import SensorConfig, load_config
+from gotl_models.network.capacity import capacity_of, mean_kbit_s
+from gotl_models.network.fit import fit_network
 from gotl_models.network.sends import sends_of
 from gotl_models.traces.sources import read_sources
 from support.daemons import GOTL, PATIENCE_S, Rig, free_port, run_gotl, wait_for
 from support.programs import need
 
+FORMATS = Path(__file__).parents[1] / "formats"
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 
@@ -54,8 +59,9 @@ def test_the_doctor_greets_a_receiver_without_disturbing_it(site):
     found = doctor("--loop", 2, "--link", site.link, "--key-file", site.key_file)
     assert {level for level, _ in found} == {"ok"}
     assert "accepts the key" in found["ok", "peer"]
-    assert "another sensor has this loop id" in greet(site, loop=1).text
-    assert "another codec" in greet(site, codec="log8").text
+    assert "two sensors use this loop id" in greet(site, loop=1).text
+    assert "different codebooks" in greet(site, codec=str(FORMATS / "codebook-1.json")).text
+    assert greet(site, loop=None, name="robot").level == "ok"
     status = site.receiver_daemon.status()
     assert status["healthy"]
     assert [loop["loop"] for loop in status["loops"]] == [1]
@@ -65,6 +71,23 @@ def test_the_doctor_tells_a_wrong_key_from_no_receiver(site, monkeypatch):
     monkeypatch.setattr(remote, "_PEER_S", 0.2)
     assert "does not take the key" in greet(site, key_file=site.new_key("wrong")).text
     assert "no receiver answers" in greet(site, link=f"udp://127.0.0.1:{free_port()}").text
+
+
+def test_the_doctor_names_a_receiver_of_the_first_wire_version(site, monkeypatch):
+    monkeypatch.setattr(remote, "_PEER_S", 0.2)
+
+    class Old(socketserver.BaseRequestHandler):
+        def handle(self):
+            frame, opened = self.request
+            if frame[:3] == b"\x22\x02\x00" and len(frame) >= 13:  # a SYNC of loop 2 draws a NUDGE
+                opened.sendto(b"\x27" + frame[1:13], self.client_address)
+
+    with socketserver.UDPServer(("127.0.0.1", 0), Old) as old:
+        threading.Thread(target=old.serve_forever, args=(0.01,)).start()
+        try:
+            assert "wire version 1" in greet(site, link=f"udp://127.0.0.1:{old.server_address[1]}").text
+        finally:
+            old.shutdown()
 
 
 def test_the_doctor_asks_a_running_daemon(site):
@@ -123,6 +146,20 @@ def test_a_probe_without_the_train_extra_gives_traces_of_several_loads(rig):
     sends = sends_of(table, 0.1, 0)
     assert len(sends) == len(table)
     assert 5 < sends.step_ms < 20
+
+
+def test_a_probe_finds_the_capacity_of_an_ip_link_and_the_fit_keeps_it(rig):
+    (rig.folder / "line.toml").write_text('base = "narrow"\nrate_kbit_s = 200')
+    with running(*GOTL, "radio", "--network", rig.folder / "line.toml", "--loops", 1, "--json") as radio:
+        links = json.loads(radio.stdout.readline())
+        receiver = rig.receiver("--link", links["receiver"])
+        words = ("--key-file", rig.key_file, "--seconds", 10, "--out", rig.folder / "out")
+        result = run_gotl("probe", "--link", links["sensors"]["1"], *words)
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.partition("Capacity: ")[2].split()[0]) == pytest.approx(200, rel=0.1)
+    assert receiver.status()["loops"] == []
+    network = fit_network(read_sources([rig.folder / "out"])).network
+    assert mean_kbit_s(capacity_of(network)) == pytest.approx(200, rel=0.1)
 
 
 def test_the_latency_bench_times_every_peer():

@@ -64,6 +64,18 @@ def test_a_reload_that_fails_makes_systemctl_fail_and_stops_nothing(host):
     assert (shown(host, "MainPID"), shown(host, "SubState")) == (pid, "running")
 
 
+def test_the_doctor_foresees_a_failed_start_and_the_unit_does_not_loop_on_it(host):
+    host("""
+        install -m600 daemon/gotl/shipped/default.onnx /etc/gotl/tank/own.onnx
+        sed -i '1i policy = "own.onnx"' /etc/gotl/tank/sensor.toml
+    """)
+    remedy = "chmod 644 /etc/gotl/tank/own.onnx"
+    assert remedy in host("gotl doctor /etc/gotl/tank/sensor.toml", 1)
+    host(f"systemctl restart {SENSOR}", 1)
+    assert (shown(host, "ExecMainStatus"), shown(host, "SubState")) == ("78", "failed")
+    host(f"{remedy} && systemctl start {SENSOR}")
+
+
 def test_a_start_that_may_yet_succeed_is_tried_again_at_leisure(host):
     host("cp -a /etc/gotl/tank /etc/gotl/twin && systemctl start --no-block gotl-receiver@twin")
     wait_for(lambda: "sleep 5" in host("systemctl status gotl-receiver@twin", None))

@@ -1,5 +1,8 @@
 """Batches, spools, the archive and the join, with no process and no clock."""
 
+import itertools
+import json
+import math
 import os
 import shutil
 import sqlite3
@@ -13,13 +16,15 @@ from gotl.fleet.keys import read_public_key
 from gotl.fleet.segments import SegmentLog, read_segment
 from gotl.fleet.spool import Spool
 from gotl.fleet.store import ModelStore
+from gotl_models.network.sends import sends_of
 from gotl_models.traces import recordings
 from gotl_models.traces.recordings import join_batches, read_recordings
+from gotl_models.traces.table import read_table, signals_of, write_table
 from gotl_models.trainer.archive import Archive, read_archive
 from gotl_models.trainer.config import TrainerConfig
 from gotl_models.trainer.registry import Registry
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.batch import BatchBuilder, BatchId, id_of, open_batch, renamed
+from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin, id_of, open_batch, renamed
 from gotl_protocol.fleet.messages import Order, Refused, open_signed
 from gotl_protocol.fleet.topics import Address, order_topic
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
@@ -32,10 +37,10 @@ def sample(step, loop=1, run=7, start_ms=0.0, x=(1.5,), **fate):
     return SensorRow(loop, run, step, start_ms + 10.0 * step, x, None, True, "policy", "m", 25, False, **fate)
 
 
-def batch(rows, boot=b"sensor-1", seq=0, epoch_ms=0.0):
+def batch(rows, boot=b"sensor-1", seq=0, epoch_ms=0.0, gateway=None):
     builder = BatchBuilder()
     assert all(map(builder.add, rows))
-    return builder.encode(BatchId(boot, seq), "default", epoch_ms)
+    return builder.encode(BatchId(boot, seq), Origin("default", gateway, "ip"), epoch_ms)
 
 
 def joined(*batches):
@@ -73,6 +78,61 @@ def test_a_restart_of_one_loop_begins_a_new_run_and_copies_count_once():
     table = joined(batch([*map(sample, range(5)), *again]), steady, steady)
     assert [len(run) for run in table.partition_by("run")] == [10, 10]
     assert table.filter(loop=1)["step"].to_list() == [*range(5)] * 2
+
+
+def named_recording():
+    """Two robots with the same loops, whose samples leave two to a frame; and their receiver."""
+
+    def robot(name):
+        rows = []
+        for step in range(3):
+            shared = {"frame": step, "wait_ms": 2.0, "delivered": True}
+            rows.append(sample(step, "odom", x=(step, math.nan), **shared))
+            rows.append(sample(step, "mode", x=(), goal="monitor", value=[] if step else {}, **shared))
+        rows.append(
+            sample(0, "stop", x=(math.nan, 2**62), goal="event", value={"why": 'é"', "at": 2**62 + 1})
+        )
+        return batch(rows, name.encode().ljust(8), gateway=name)
+
+    heard = [
+        Arrival("odom", 7, 1, 22.0, [1.0, None], 12.0, 25, gateway="b"),
+        Control("odom", 7, 1, 9.0, [0.5], "b"),
+    ]
+    return robot("a"), robot("b"), batch(heard, b"receiver")
+
+
+def check_named(table):
+    assert table["loop"].n_unique() == 6
+    odom = table.filter(name="odom", step=1).select("gateway", "x", "u", "delay_steps", "goal", "link")
+    assert odom.rows() == [
+        ("a", [1.0, None], None, None, "control", "ip"),
+        ("b", [1.0, None], [0.5], 2, "control", "ip"),
+    ]
+    assert table.filter(name="mode", gateway="a")["value"].to_list() == ["{}", "[]", "[]"]
+    assert json.loads(table.filter(goal="event")["value"][0]) == {"why": 'é"', "at": 2**62 + 1}
+
+
+def test_named_loops_keep_their_gateways_goals_and_values_and_a_shared_frame_counts_once(tmp_path):
+    table = joined(*named_recording())
+    check_named(table)
+    write_table(table, tmp_path / "named.parquet")
+    assert read_table(tmp_path / "named.parquet").equals(table)
+    sends = sends_of(table, 0.0, 0)
+    assert (len(sends), set(sends["loop"])) == (8, {0, 1})
+    assert signals_of(table).is_empty()
+
+
+def test_format_2_opens():
+    check_named(read_recordings(SAMPLES.with_name("recording-2")))
+    check_named(read_table(SAMPLES.with_name("traces-2.parquet")))
+
+
+def test_the_largest_value_fits_a_batch_that_is_nearly_full():
+    builder = BatchBuilder()
+    for step in itertools.takewhile(lambda _: not builder.full, itertools.count()):
+        builder.add(sample(step, f"loop/{step}", x=(), value=step))
+    assert builder.add(sample(0, "large", x=[0.0] * 30_000, value='"' * 32_000))
+    assert open_batch(builder.encode(BatchId(bytes(8), 0), Origin("default"), 0.0))[1].series[-1].values
 
 
 def test_an_input_without_a_run_or_with_too_large_a_step_is_left_out():
@@ -152,7 +212,7 @@ def test_what_the_first_release_stored_still_opens(tmp_path):
 def test_newer_formats_are_refused(tmp_path):
     folder = shutil.copytree(SAMPLES, tmp_path / "copy")
     whole = batch([sample(0)])
-    SegmentLog(folder / "spool", "spool", 10**6, 10**5).append(whole[:5] + b"\x02" + whole[6:])
+    SegmentLog(folder / "spool", "spool", 10**6, 10**5).append(whole[:5] + b"\x03" + whole[6:])
     sqlite3.connect(folder / "trainer/traces.db").execute("PRAGMA user_version = 2").connection.close()
     (folder / "trainer/sites/default.json").write_text('{"format": 2}')
     (folder / "new.pub").write_text("gotl-trainer-public-2 00")

@@ -3,6 +3,10 @@
 import hashlib
 import time
 
+import numpy as np
+import onnx
+
+from gotl.policies import SHIPPED
 from gotl_models.demo.fleet import constant_model
 from gotl_models.trainer.registry import trainer_key
 from gotl_protocol.fleet.messages import Order, Release, sign
@@ -165,6 +169,33 @@ def test_the_last_good_model_survives_a_kill_and_damage_to_the_disk():
             (folder / name).write_bytes(b"\xff" * 100)
         assert runs(sensor.start()) == "all"
         assert "record of stored models is damaged" in " ".join(sensor.status()["notes"])
+
+
+def test_on_an_idle_link_a_model_that_gives_nan_still_goes_back_and_named_loops_take_a_good_one():
+    good = (SHIPPED / "default.onnx").read_bytes()
+    broken = onnx.load_from_string(good)
+    # The root of minus each input's size: finite at the zeros that loading tries, and only there.
+    graph, name = broken.graph, broken.graph.input[0].name
+    graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1e-30), "tiny"))
+    for node in graph.node:
+        node.input[:] = ["spoilt" if each == name else each for each in node.input]
+    spoil = [("Abs", [name], ["size"]), ("Sub", ["tiny", "size"], ["rest"]), ("Sqrt", ["rest"], ["spoilt"])]
+    for index, node in enumerate(spoil):
+        graph.node.insert(index, onnx.helper.make_node(*node))
+    with Fleet() as fleet:
+        fleet.receiver(wait=False)
+        sensor = fleet.gateway("robot", *fleet.config()).wait_up()
+        slow = sensor.app()
+        slow.ask({"loop": "battery", "value": 0.9})
+        with plants(sensor, loop="arm"):
+            offer(fleet, broken.SerializeToString(), 1)
+            assert "loop arm: inference failed" in sensor.wait_event("model_rolled_back")["reason"]
+            offer(fleet, constant_model("good", admit=True), 2)
+            wait_for(lambda: standing(sensor) == (2, "steady"))
+            slow.ask({"loop": "late", "x": 1.0})
+            assert {loop["model"].partition("@")[0] for loop in sensor.status()["loops"]} == {"good"}
+            offer(fleet, good, 3)
+            wait_for(lambda: standing(sensor) == (3, "steady"))
 
 
 def test_a_model_that_cannot_be_stored_runs_and_is_stored_later():

@@ -14,7 +14,7 @@ from gotl.fleet.segments import read_segment
 from gotl_models.traces.recordings import read_recordings
 from gotl_models.traces.table import read_table
 from gotl_models.trainer.archive import read_archive
-from gotl_protocol.fleet.batch import BatchBuilder, BatchId, id_of
+from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin, id_of
 from gotl_protocol.records.trace import SensorRow
 from support.broker import Fleet
 from support.daemons import Rig, run_gotl, wait_for
@@ -54,6 +54,29 @@ def test_both_daemons_record_to_a_folder_that_becomes_one_table(tmp_path):
     assert table["reference"][5].to_list() == [1, 2] and table["model"][0] == "rate,every=2"
     sent = table.filter("admitted")
     assert sent["delivered"].all(ignore_nulls=False) and not sent["delay_steps"].has_nulls()
+
+
+def test_named_loops_reach_the_trainer():
+    with Fleet() as fleet:
+        trainer = fleet.trainer(wait=False)
+        controller = fleet.receiver(*fleet.config("hub")).subscriber()
+        app = fleet.gateway("robot 7", *fleet.config()).wait_up().app()
+        trainer.ready()
+        for step in range(5):
+            app.ask({"loop": "arm/state", "value": {"mode": "AUTO", "angle": step / 4}})
+            controller.until(step=step)
+        wait_for(lambda: fleet.view()["counters"]["rows"] == 10)
+        table = read_recordings(fleet.state)
+        assert table.select("gateway", "name", "goal", "x").row(4) == (
+            "robot 7",
+            "arm/state",
+            "monitor",
+            [None, 1.0],
+        )
+        assert json.loads(table["value"][4]) == {"mode": "AUTO", "angle": 1.0}
+        assert table["delivered"].all(ignore_nulls=False) and table["frame"][4] > 0
+        wait_for(lambda: any(each["loop_count"] == 1 for each in fleet.view()["sites"][0]["daemons"]))
+        assert fleet.model("list").returncode == 0
 
 
 def test_a_daemon_without_a_broker_does_not_load_the_mqtt_library():
@@ -133,7 +156,7 @@ def test_the_trainer_counts_bad_messages_and_stores_none():
     def batch(x):
         builder = BatchBuilder()
         builder.add(SensorRow(1, 1, 0, 0.0, [x], None, True, "policy", "all"))
-        return builder.encode(BatchId(os.urandom(8), 0), "default", 0.0)
+        return builder.encode(BatchId(os.urandom(8), 0), Origin("default"), 0.0)
 
     good, topic = batch(1.0), "gotl/default/up/gw/sensor-1/"
     with Fleet() as fleet:
@@ -143,12 +166,12 @@ def test_the_trainer_counts_bad_messages_and_stores_none():
         bad = [
             b"junk",
             good[:-3],
-            batch(float("nan")),
+            batch(float("inf")),
             bytes(300_000),
             good[:18] + zlib.compress(bytes(10**7)),
         ]
         fleet.publish(
-            *((topic + "traces", each) for each in [*bad, good[:5] + b"\x02" + good[6:], good, good]),
+            *((topic + "traces", each) for each in [*bad, good[:5] + b"\x03" + good[6:], good, good]),
             (topic + "presence", '{"role": "toaster"}'),
             ("gotl/../up/gw/sensor-1/presence", '{"role": "sensor"}'),
         )

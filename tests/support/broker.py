@@ -84,7 +84,7 @@ class Fleet(Rig):
 
 
 @contextmanager
-def plants(*sensors):
+def plants(*sensors, **fields):
     """Feed each sensor from an unstable plant that an admitted sample sets right. It outlasts restarts."""
     done = threading.Event()
 
@@ -93,7 +93,7 @@ def plants(*sensors):
         while not done.wait(0.001):
             try:
                 app = app or sensor.app()
-                x = (0.0 if app.ask({"x": x})["admitted"] else 1.2 * x) + rng.gauss()
+                x = (0.0 if app.ask({"x": x, **fields})["admitted"] else 1.2 * x) + rng.gauss()
             except (OSError, ValueError):
                 app = None
                 time.sleep(0.05)

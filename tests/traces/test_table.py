@@ -56,7 +56,7 @@ def test_types_of_other_tools_are_accepted(tmp_path):
         ({"x": [[1.0], [1.0, 2.0]]}, "another length"),
         ({"x": [[1.0], [float("inf")]]}, "step 0 has an x that is empty or not finite"),
         ({"rtt_ms": [-1.0, None]}, "rtt_ms"),
-        ({"metadata": {"gotl.traces.version": "2"}}, "upgrade gotl"),
+        ({"metadata": {"gotl.traces.version": "3"}}, "upgrade gotl"),
     ],
 )
 def test_faults_are_named(tmp_path, columns, message):
@@ -74,7 +74,23 @@ def test_a_cut_file_is_refused(tmp_path, keep):
 
 def test_format_1_opens_and_survives_writing(tmp_path):
     table = read_table(Path(__file__).parents[1] / "formats" / "traces-1.parquet")
-    assert table.row(0) == ("a", 1, 0, 0.0, [0.25], True, None, [0.5], None, None, None, None, True, 1, 15.5)
+    assert table.row(0)[:15] == (
+        "a",
+        1,
+        0,
+        0.0,
+        [0.25],
+        True,
+        None,
+        [0.5],
+        None,
+        None,
+        None,
+        None,
+        True,
+        1,
+        15.5,
+    )
     write_table(table, tmp_path / "copy.parquet")
     assert read_table(tmp_path / "copy.parquet").equals(table)
     assert pl.read_parquet_metadata(tmp_path / "copy.parquet")["gotl.traces.version"] == "1"

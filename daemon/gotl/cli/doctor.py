@@ -26,6 +26,7 @@ def doctor(
     socket: Socket = None,
     link: Link = None,
     key_file: KeyFile = None,
+    name: Annotated[str | None, typer.Option(help="The sensor's --name.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print versioned JSON, on one line.")] = False,
 ) -> None:
     """Check a daemon's settings, key, socket, port, peer and broker, and say what to do. Exits with 1 on a fault.
@@ -40,8 +41,8 @@ def doctor(
             "name what to check: gotl doctor FILE, or --socket PATH, or --link URL --key-file FILE"
         )
     findings = []
-    flags = {"loop": loop, "socket": socket, "link": link, "key_file": key_file}
-    for finding in _examine(file or config, role, flags):
+    flags = {"loop": loop, "socket": socket, "link": link, "key_file": key_file, "name": name}
+    for finding in _examine(file or config, role or ("sensor" if name else None), flags):
         findings.append(finding._asdict())
         if not as_json:
             print(printable(f"{finding.level:<8}{finding.subject:<10}{finding.text}"), flush=True)

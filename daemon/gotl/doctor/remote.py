@@ -1,6 +1,7 @@
 """Checks that talk: to a running daemon, to the radio and the receiver, and to the broker."""
 
 import asyncio
+import dataclasses
 import os
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -8,29 +9,30 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-from gotl_protocol.wire.dialer import Dialer
-
 from gotl.doctor.finding import FAIL, OK, WARNING, Finding
 from gotl.doctor.host import check_port
 from gotl.fleet.config import FleetConfig
 from gotl.links.base import Link
 from gotl.links.dispatch import open_link
-from gotl.runtime.codecs import load_codec
+from gotl.monitoring.health import REFUSALS
 from gotl.runtime.config import ReceiverConfig, SensorConfig
-from gotl.runtime.keyfile import load_key
-from gotl_protocol.admission.loop import DEFAULT_HEARTBEAT_MS
+from gotl.runtime.pulse import clock_ms
+from gotl.runtime.service import traits_of
+from gotl.sensor.settings import SensorFiles, load_files, radio_address
 from gotl_protocol.errors import GotlError
+from gotl_protocol.session.events import NO_FRAME_TOKEN
+from gotl_protocol.session.gateway import UP, Gateway
 from gotl_protocol.wire import frames
-from gotl_protocol.wire.handshake import BOOT_ID_BYTES, Hello, Verdict
+from gotl_protocol.wire.messages import THE_NAME
 
 _LINK_S = 2.5
-_PEER_S = 2.5
-_KNOCKS, _KNOCK_S = 4, 0.2
-_MOST_LOOPS = 8
-_REFUSALS = {
-    Verdict.LOOP_IN_USE: "another sensor has this loop id; stop it, or choose another --loop",
-    Verdict.CODEC_MISMATCH: "the receiver has another codec or codebook; give both the same --codec",
-}
+_PEER_S, _MODEM_PEER_S = 3.5, 8.0  # a frame takes 0.2 s at 2.4 kbit/s
+_ELSEWHERE_MS = 1000.0
+_KNOCKS, _KNOCK_S = 4, 0.25
+_MOST_NAMED = 8
+# Frames of no session, which a receiver of each wire version answers with a nudge.
+_KNOCK = frames.first_byte(frames.DATA).ljust(27, b"\0")
+_OLD_KNOCK, _OLD_NUDGE = b"\x22", b"\x27"
 
 
 def judge_status(status: dict[str, Any]) -> Iterator[Finding]:
@@ -68,71 +70,102 @@ def try_link(settings: SensorConfig | ReceiverConfig, *, greet: bool) -> list[Fi
 
 
 async def _try_link(settings: SensorConfig | ReceiverConfig, greet: bool) -> list[Finding]:
-    loops = settings.loop_ids[:_MOST_LOOPS] if isinstance(settings, SensorConfig) else []
-    visitor = _Visitor(link := open_link(settings.link, loops[0] if loops else None))
-    await link.start(visitor)
+    link = open_link(settings.link, radio_address(settings) if isinstance(settings, SensorConfig) else None)
+    await link.start(visitor := _Visitor(link))
     try:
         up = await _until(lambda: link.describe()["up"], _LINK_S)
         findings = [Finding(OK if up else FAIL, "link", str(link.describe()["detail"]))]
         if up and greet and isinstance(settings, SensorConfig):
-            findings += await asyncio.gather(*(visitor.greet(settings, loop) for loop in loops))
+            # A fault in a policy is reported by itself, and is no reason to leave the receiver unasked.
+            plain = settings.model_copy(
+                update={"policy": "all", "shadow": None, "loops": {}, "loop": settings.loop_ids}
+            )
+            findings += await visitor.greet(load_files(plain))
         return findings
     finally:
         await link.close()
 
 
 class _Visitor:
-    """Never answers a WELCOME, so the receiver begins no session and its controllers see nothing."""
+    """Asks only whether its claims would be granted, so a running sensor and the controllers notice nothing."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._dialers: dict[int, Dialer] = {}
-        self._answers: dict[int, tuple[Verdict, float]] = {}
-        self._nudged = False
+        self._gateway: Gateway | None = None
+        self._heard: set[bytes] = set()  # the first byte of each frame
 
-    async def greet(self, settings: SensorConfig, loop: int) -> Finding:
-        key, codec, boot_id = (
-            load_key(settings.key_file),
-            load_codec(settings.codec),
-            os.urandom(BOOT_ID_BYTES),
-        )
-        dialer = self._dialers[loop] = Dialer(loop, key, os.urandom)
+    async def greet(self, files: SensorFiles) -> list[Finding]:
+        profile = dataclasses.replace(files.profile, trial=True)
+        gateway = Gateway(profile, files.key, traits_of(self._link), files.settings_for, os.urandom)
+        self._gateway, tried_ms = gateway, clock_ms()
+        for loop in files.numbers:
+            gateway.intake.declare(loop, tried_ms)
 
         def answered() -> bool:
-            if loop not in self._answers and (now_ms := time.monotonic() * 1000) >= dialer.due_ms:
-                hello = Hello(boot_id, 0, 0, 0, frames.ticks(now_ms), round(DEFAULT_HEARTBEAT_MS), codec.id)
-                self._link.send(dialer.hello(hello, False, now_ms), loop)
-            return loop in self._answers
+            nonlocal tried_ms
+            if gateway.session is None and clock_ms() - tried_ms > _ELSEWHERE_MS:
+                tried_ms = clock_ms()
+                self._link.try_elsewhere()
+            gateway.poll(clock_ms())
+            self._flush(gateway)
+            return gateway.state == UP
 
-        if await _until(answered, _PEER_S):
-            verdict, rtt_ms = self._answers[loop]
-            if verdict in _REFUSALS:
-                return Finding(FAIL, "peer", f"loop {loop}: {_REFUSALS[verdict]}")
-            return Finding(
-                OK, "peer", f"loop {loop}: the receiver accepts the key, and answered in {rtt_ms:.1f} ms"
+        if not await _until(answered, _MODEM_PEER_S if self._link.half_duplex else _PEER_S):
+            return [Finding(FAIL, "peer", await self._why_silent(files, gateway.handshakes > 0))]
+        assert gateway.session is not None
+        rtt_ms, refusals = gateway.session.path.flight.srtt_ms, dict(gateway.refusals)
+        gateway.close(clock_ms())
+        self._flush(gateway)
+        if self._link.reports_done or self._link.half_duplex:
+            await asyncio.sleep(_KNOCK_S)  # closing a port discards what it has not yet written
+        refused = [
+            Finding(
+                FAIL, "peer", f"{profile.name if claim == THE_NAME else f'loop {claim}'}: {REFUSALS[reason]}"
             )
+            for claim, reason in refusals.items()
+        ]
+        accepted = f"the receiver accepts the key and all that it is for, and answered in {rtt_ms:.1f} ms"
+        return refused[:_MOST_NAMED] or [Finding(OK, "peer", accepted)]
+
+    async def _why_silent(self, files: SensorFiles, shook_hands: bool) -> str:
+        if shook_hands:
+            return (
+                "the receiver took the key and then fell silent; the link is very slow, or loses most frames"
+            )
+        nudge, loop = frames.first_byte(frames.NUDGE), files.numbers[0] if files.numbers else 0
+        old_knock = (_OLD_KNOCK + loop.to_bytes(2, "little")).ljust(len(_KNOCK), b"\0")
         # A receiver ignores a HELLO under a strange key, but answers a frame of a session that it does not know.
         for _ in range(_KNOCKS):
-            self._link.send(frames.header(frames.SYNC, loop, 0).ljust(frames.SYNC_BYTES, b"\0"), loop)
-            if await _until(lambda: self._nudged, _KNOCK_S):
-                text = (
-                    f"a receiver is there, but does not take the key {key.id.hex()}; copy the right key file"
+            for knock in (_KNOCK, old_knock):
+                self._link.send(knock, NO_FRAME_TOKEN)
+                await _until(
+                    lambda: self._heard & {nudge, _OLD_NUDGE}, _KNOCK_S / 2 * (1 + 4 * self._link.half_duplex)
                 )
-                return Finding(FAIL, "peer", f"loop {loop}: {text}")
-        where = "channel, pan and range" if self._link.reports_done else "address, port and firewall"
-        text = f"no receiver answers; check that one runs and has a key for this loop, and the {where}"
-        return Finding(FAIL, "peer", f"loop {loop}: {text}")
+            if nudge in self._heard:
+                key = files.key.id.hex()
+                return f"a receiver is there, but does not take the key {key}; copy the right key file"
+            if _OLD_NUDGE in self._heard:
+                return "the receiver is gotl 0.1, which speaks wire version 1; upgrade it"
+            self._link.try_elsewhere()
+        where = "channel, pan and range" if self._link.contended else "address, port and firewall"
+        where = "baud rate and the modems' pairing" if self._link.half_duplex else where
+        return f"no receiver answers; check that one runs, and the {where}"
+
+    def _flush(self, gateway: Gateway) -> None:
+        for frame in gateway.out.frames:
+            if not self._link.send(frame.data, frame.token):
+                gateway.on_done(frame.token, False, clock_ms())
+        gateway.out.frames.clear()
 
     def on_frame(self, frame: bytes, peer: Hashable) -> None:
-        with suppress(frames.BadFrame):
-            kind, loop, attempt = frames.parse_header(frame)
-            self._nudged |= kind == frames.NUDGE
-            dialer = self._dialers.get(loop) if kind == frames.WELCOME else None
-            if answer := dialer and dialer.on_welcome(frame, attempt, time.monotonic() * 1000):
-                self._answers[loop] = answer[1:]
+        self._heard.add(frame[:1])
+        if self._gateway is not None:
+            with suppress(frames.BadFrame):
+                self._gateway.on_frame(frame, clock_ms())
 
-    def on_done(self, loop: int, on_air: bool) -> None:
-        return
+    def on_done(self, token: int, on_air: bool) -> None:
+        if self._gateway is not None:
+            self._gateway.on_done(token, on_air, clock_ms())
 
     def on_link(self, up: bool, detail: str) -> None:
         return

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from gotl.monitoring.events import Report
-from gotl_protocol.fleet.batch import BatchBuilder, BatchId
+from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
 
 _MAX_WAITING = 64
@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Batcher:
     def __init__(
         self,
-        site: str,
+        origin: Origin,
         every_s: float,
         keep: Callable[[bytes], object],
         report: Report,
@@ -28,7 +28,8 @@ class Batcher:
         """`keep` is called in the thread, and `wake` is set when it has returned."""
         self.counters = dict.fromkeys(("rows_written", "rows_dropped"), 0)
         self.problem = ""
-        self._site, self._every_s, self._keep, self._report, self._wake = site, every_s, keep, report, wake
+        self._origin, self._every_s = origin, every_s
+        self._keep, self._report, self._wake = keep, report, wake
         self._builder = BatchBuilder()
         self._next = BatchId(os.urandom(8), 0)
         self._waiting = 0
@@ -65,7 +66,7 @@ class Batcher:
             return
         self._waiting += 1
         epoch_ms = 1000 * (time.time() - time.monotonic())
-        written = self.on_disk(lambda: self._keep(builder.encode(batch_id, self._site, epoch_ms)))
+        written = self.on_disk(lambda: self._keep(builder.encode(batch_id, self._origin, epoch_ms)))
         written.add_done_callback(lambda done: self._written(builder.rows, done))
 
     def _written(self, rows: int, done: asyncio.Future[object]) -> None:

@@ -12,6 +12,8 @@ from gotl.receiver.service import ReceiverService
 from gotl.runtime.config import SensorConfig
 from gotl.sensor.service import SensorService
 from gotl_protocol.errors import GotlError
+from gotl_protocol.fleet.batch import Origin
+from gotl_protocol.fleet.topics import NAME
 
 _BATCH_S = 1.0
 
@@ -19,8 +21,18 @@ _BATCH_S = 1.0
 def daemon_name(service: SensorService | ReceiverService) -> str:
     """The same after a restart, and different for each daemon of a site on one host."""
     if isinstance(service.config, SensorConfig):
-        return f"sensor-{service.config.loop_ids[0]}"
+        name = f"sensor-{next(iter(service.config.loop_ids), service.config.gateway_name)}"
+        return name if re.fullmatch(NAME, name) else f"sensor-{zlib.crc32(name.encode()):08x}"
     return f"receiver-{zlib.crc32(bytes(service.config.socket.absolute())):08x}"
+
+
+def origin_of(service: SensorService | ReceiverService) -> Origin:
+    config, link = service.config, service.link
+    return Origin(
+        config.fleet.site if config.fleet else "default",
+        config.gateway_name if isinstance(config, SensorConfig) else None,
+        "radio" if link.contended else "modem" if link.half_duplex else "ip",
+    )
 
 
 class Recorder:
@@ -38,8 +50,7 @@ class Recorder:
         except OSError as error:
             message = f"cannot record to {self._folder}: {error.strerror}; choose another --record-dir"
             raise GotlError(message) from error
-        site = config.fleet.site if config.fleet else "default"
-        self._batcher = Batcher(site, _BATCH_S, log.append, service.report, None)
+        self._batcher = Batcher(origin_of(service), _BATCH_S, log.append, service.report, None)
         service.rows.append(self._batcher.take)
 
     def status(self) -> dict[str, Any]:

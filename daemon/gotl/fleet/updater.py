@@ -12,18 +12,18 @@ import math
 import time
 from typing import Any, Literal
 
-from gotl_protocol.wire.sender import SenderEndpoint
-
 from gotl.fleet.store import ModelStore, Record, Refusal
+from gotl.fleet.trial import Trial
 from gotl.policies import LoadedPolicy, load_model
+from gotl.runtime.pulse import clock_ms
 from gotl.sensor.service import SensorService
+from gotl.sensor.settings import SensorFiles
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import Order, Refused, Release, Stage
-from gotl_protocol.fleet.probation import Watch
+from gotl_protocol.policies.base import NamedPolicy
 from gotl_protocol.policies.card import MAX_MODEL_BYTES
 
 _TICK_S = 0.05
-_IDLE_S = 10.0
 _SAVE_AGAIN_S = 2.0
 _REFUSALS_KEPT = 16
 
@@ -34,15 +34,13 @@ class Updater:
         self.wanted: str | None = None
         """The hash of a model that has to come from the broker."""
         self._service, self._store, self._daemon = service, store, daemon
-        self._watches = {loop: Watch() for loop in service.loops}
-        self._sampled = dict.fromkeys(service.loops, (0, -math.inf))
-        self._configured = {loop: _running(endpoint) for loop, endpoint in service.loops.items()}
+        self._trial = Trial(service.gateway.intake)
+        self._files = service.files
         self._order: Order | None = None
         self._arrived: bytes | None = None
         self._unstored: dict[Release, bytes] = {}
         self._good: LoadedPolicy | None = None
         self._next: tuple[Release, LoadedPolicy] | None = None
-        self._on_trial: list[int] = []
         self._damage = self._disk_problem = ""
         self._save_again_s = math.inf
         record = store.read_record()
@@ -69,17 +67,17 @@ class Updater:
     def describe(self) -> dict[str, Any]:
         ordered = self._ordered()
         refusal = self._refusal(ordered)
-        running = self._next[0] if self._next and self._on_trial else self._record.good
+        running = self._next[0] if self._next and self._trial.on_trial else self._record.good
         stage: Stage = "steady"
         if refusal:
             stage = refusal.stage
-        elif self._on_trial:
+        elif self._trial.on_trial:
             stage = "probation"
         elif ordered != self._record.good:
             stage = "baseline" if self._next else "fetching"
         return {
             "takes_models": True,
-            "sampling": bool(self._active()),
+            "sampling": self._trial.is_sampling(clock_ms()),
             "version": running.version if running else None,
             "rollout": ordered.rollout if ordered else None,
             "stage": stage,
@@ -94,14 +92,14 @@ class Updater:
 
     async def run(self) -> None:
         while True:
-            self._observe()
-            if any(self._service.configured[loop] != own.name for loop, own in self._configured.items()):
+            self._trial.observe(clock_ms())
+            if self._service.files is not self._files:
                 self._on_reload()
             if self._next and self._next[0] != self._goal():
                 self._drop_next()
             if self._next is None:
                 await self._prepare()
-            elif self._on_trial:
+            elif self._trial.on_trial:
                 self._judge(*self._next)
             else:
                 await self._begin(*self._next)
@@ -170,30 +168,23 @@ class Updater:
         return load_model(model, f"of version {release.version}") if model else None
 
     async def _begin(self, release: Release, policy: LoadedPolicy) -> None:
-        good, active = self._record.good, self._active()
+        good = self._record.good
         if good and release.rollout < good.rollout:
             self._keep(release, policy)
-        elif active and all(self._watches[loop].has_baseline for loop in active):
+        elif self._trial.is_ready(clock_ms()):
             # On disk first: a model that brings the daemon down must not be tried at every start.
             self._change(trying=release.rollout)
             await self._save()
-            self._on_trial = active
-            for loop in active:
-                self._watches[loop].begin_trial(judge_error=not self._service.loops[loop].loop.monitor)
+            self._trial.begin(policy.make())
             self._use(policy)
             self._service.report("model_on_probation", version=release.version, model=policy.name)
 
     def _judge(self, release: Release, policy: LoadedPolicy) -> None:
-        for loop in self._on_trial:
-            failure = self._service.loops[loop].policy_error
-            if fault := self._watches[loop].fault or (failure and f"inference failed: {failure}"):
-                reason = f"loop {loop}: {fault}"
-                self._service.report("model_rolled_back", version=release.version, reason=reason)
-                self._refuse(release.rollout, "rolled_back", reason)
-                self._drop_next()
-                return
-        watches = [self._watches[loop] for loop in set(self._on_trial) & set(self._active())]
-        if watches and all(watch.has_passed(release.probation_samples) for watch in watches):
+        if reason := self._trial.fault(clock_ms()):
+            self._service.report("model_rolled_back", version=release.version, reason=reason)
+            self._refuse(release.rollout, "rolled_back", reason)
+            self._drop_next()
+        elif self._trial.has_passed(release.probation_samples, clock_ms()):
             self._keep(release, policy)
 
     def _keep(self, release: Release | None, policy: LoadedPolicy | None) -> None:
@@ -202,32 +193,26 @@ class Updater:
         self._change(good=release, previous=good if advancing else None)
         self._good, self._damage, self.wanted = policy, "", None
         self._service.report("model_kept", version=release.version if release else None)
-        for loop, watch in self._watches.items():
-            if loop not in self._on_trial:
-                watch.forget()
         self._drop_next(kept=True)
 
     def _drop_next(self, kept: bool = False) -> None:
-        for loop in self._on_trial:
-            self._watches[loop].end_trial(kept)
-        self._next, self._on_trial = None, []
+        self._trial.end(kept)
+        self._next = None
         self._change(trying=None)
         self._use(self._good)
 
     def _use(self, policy: LoadedPolicy | None) -> None:
-        for loop, endpoint in self._service.loops.items():
-            chosen = policy or self._configured[loop]
-            if endpoint.policy_name != chosen.name:
-                self._service.set_policy(loop, chosen)
+        self._service.use_model(NamedPolicy(policy.name, policy.make) if policy else None)
 
     def _on_reload(self) -> None:
-        for loop, endpoint in self._service.loops.items():
-            if self._service.configured[loop] != self._configured[loop].name:
-                self._configured[loop] = _running(endpoint)
-        self._override()
-        self._drop_next()
-        for watch in self._watches.values():
-            watch.forget()
+        before, self._files = self._files, self._service.files
+        # A loop that the reload has added changes no policy.
+        loops = [*before.numbers, *before.config.loops, *self._service.loops]
+        if any(_name_of(before, loop) != _name_of(self._files, loop) for loop in loops):
+            self._override()
+            self._drop_next()
+            self._trial.forget()
+        self._change(configured=self._specs())
 
     def _override(self) -> None:
         """Someone who changes the policy on the gateway itself means it, until the next rollout."""
@@ -240,21 +225,11 @@ class Updater:
         refusal = Refusal(rollout=rollout, stage=stage, reason=reason[:400])
         self._change(refusals=[refusal, *self._record.refusals][:_REFUSALS_KEPT])
 
-    def _observe(self) -> None:
-        now_s = time.monotonic()
-        for loop, endpoint in self._service.loops.items():
-            tally = endpoint.tally
-            if fresh := tally.samples - self._sampled[loop][0]:
-                self._sampled[loop] = tally.samples, now_s
-                self._watches[loop].observe(fresh, tally.unjudged_deviation, endpoint.loop.window.loss)
-                tally.unjudged_deviation = 0.0
-
-    def _active(self) -> list[int]:
-        now_s = time.monotonic()
-        return [loop for loop, (_, sampled_s) in self._sampled.items() if now_s - sampled_s < _IDLE_S]
-
     def _specs(self) -> list[str]:
-        return sorted({self._service.config.for_loop(loop).policy for loop in self._service.loops})
+        config = self._files.config
+        return sorted(
+            {config.for_loop(loop).policy for loop in (*config.loop, *config.loops)} or {config.policy}
+        )
 
     def _change(self, **values: Any) -> None:
         self._record = self._record.model_copy(update=values)
@@ -283,6 +258,5 @@ class Updater:
         self._service.report("model_store_failed", error=text)
 
 
-def _running(endpoint: SenderEndpoint) -> LoadedPolicy:
-    policy = endpoint.policy
-    return LoadedPolicy(endpoint.policy_name, lambda: policy)
+def _name_of(files: SensorFiles, loop: int | str) -> str:
+    return files.policies[files.config.for_loop(loop).policy].name

@@ -5,6 +5,7 @@ import fcntl
 import os
 import time
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from gotl.fleet.batcher import Batcher
 from gotl.fleet.bus import Bus, Session
 from gotl.fleet.config import FleetConfig
 from gotl.fleet.keys import read_public_key
-from gotl.fleet.recorder import daemon_name
+from gotl.fleet.recorder import daemon_name, origin_of
 from gotl.fleet.spool import Spool
 from gotl.fleet.store import ModelStore
 from gotl.fleet.tasks import first_of, nap, stop
@@ -32,6 +33,7 @@ _FETCH_AGAIN_S = 30.0
 _LOOK_S = 0.2
 _FAREWELL_S = 1.0
 _MAX_QUEUED = 64
+_MOST_COUNTED = 256
 
 
 class Uplink:
@@ -64,7 +66,9 @@ class Uplink:
             ) from None
         except OSError as error:
             raise GotlError(f"cannot use {folder}: {error.strerror}; set state_dir under [fleet]") from error
-        self._batcher = Batcher(config.site, config.batch_s, self._spool.add, service.report, self._wake)
+        self._batcher = Batcher(
+            origin_of(service), config.batch_s, self._spool.add, service.report, self._wake
+        )
         service.rows.append(self._batcher.take)
         will = self._address.up(PRESENCE), self._presence(online=False)
         self._tasks = [asyncio.create_task(self._bus.run(self._serve, self._on_message, will))]
@@ -174,8 +178,12 @@ class Uplink:
     def _presence(self, online: bool) -> bytes:
         facts: dict[str, Any] = {"online": online, "role": self._service.role}
         if online and isinstance(self._service, SensorService):
-            policies = Counter(endpoint.policy_name for endpoint in self._service.loops.values())
-            facts |= {"loops": list(self._service.loops), "policy": policies.most_common(1)[0][0][:400]}
+            loops, files = self._service.loops, self._service.files
+            # Of the first few: this runs five times a second, and a gateway may have thousands.
+            policies = Counter(source.policy_name for source in islice(loops.values(), _MOST_COUNTED))
+            usual = self._service.model or files.policies[files.config.policy]
+            policy = policies.most_common(1)[0][0] if policies else usual.name
+            facts |= {"loops": files.numbers, "loop_count": len(loops), "policy": policy[:400]}
             facts |= self._updater.describe() if self._updater else {}
         return Presence(**facts).model_dump_json().encode()
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import zlib
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from gotl.runtime.config import LoopConfig, SensorConfig
 from gotl.runtime.pulse import clock_ms
 from gotl.runtime.service import Service, has_left, traits_of
 from gotl.sensor.budget import Allowance
-from gotl.sensor.settings import SensorFiles, load_files
+from gotl.sensor.settings import SensorFiles, load_files, radio_address
 from gotl_protocol.errors import GotlError
 from gotl_protocol.path.radio import crowd_cap_hz
 from gotl_protocol.policies.base import NamedPolicy
@@ -31,7 +30,6 @@ HIGH_LOSS = 0.5
 
 _MISSING_MS = 3000.0
 _ELSEWHERE_MS = 1000.0
-_RADIO_ADDRESSES = 65533
 _DEAREST = 5
 
 
@@ -47,9 +45,7 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         self.files = load_files(config)
         self.model: NamedPolicy | None = None
         """From the trainer, in the place of every loop's own policy."""
-        numbers = config.loop_ids
-        address = numbers[0] if numbers else zlib.crc32(config.gateway_name.encode()) % _RADIO_ADDRESSES
-        link = open_link(config.link, address)
+        link = open_link(config.link, radio_address(config))
         rows: Tap[SensorRow | Arrival | Control] = Tap()
         self.gateway = Gateway(
             self.files.profile, self.files.key, traits_of(link), self._settings_for, os.urandom, rows

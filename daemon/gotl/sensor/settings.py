@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import zlib
 from dataclasses import dataclass
 from functools import cache
 
@@ -15,6 +16,8 @@ from gotl_protocol.session.gateway import Profile
 from gotl_protocol.session.samples import Aims, Settings
 from gotl_protocol.wire.keys import Key
 from gotl_protocol.wire.values import LoopId
+
+_RADIO_ADDRESSES = 65533
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ class SensorFiles:
             own.max_silence,
         )
         return dataclasses.replace(settings, policy=model) if model else settings
+
+
+def radio_address(config: SensorConfig) -> int:
+    numbers = config.loop_ids
+    return numbers[0] if numbers else zlib.crc32(config.gateway_name.encode()) % _RADIO_ADDRESSES
 
 
 def load_files(config: SensorConfig) -> SensorFiles:

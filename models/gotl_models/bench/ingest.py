@@ -23,7 +23,7 @@ from gotl_models.demo.rig import Rig
 from gotl_models.progress import progress
 from gotl_models.trainer.control import ask_trainer
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.batch import BatchBuilder, BatchId, renamed
+from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin, renamed
 from gotl_protocol.fleet.messages import Presence, Receipt, open_signed
 from gotl_protocol.fleet.topics import PRESENCE, TRACES, Address
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
@@ -161,7 +161,7 @@ def _batches(rate_hz: int) -> tuple[list[bytes], list[bytes]]:
             if sent:
                 add(receiver, Arrival(loop, 1, step, time_ms, x, 10 * rng.random(), 25))
     of_sensor, of_receiver = (
-        [each.encode(BatchId(b"", 0), "", 0.0) for each in side] for side in (sensor, receiver)
+        [each.encode(BatchId(b"", 0), Origin(""), 0.0) for each in side] for side in (sensor, receiver)
     )
     return of_sensor, of_receiver
 

@@ -67,7 +67,12 @@ def fit_network(
         raise UsageError(f"--kind is {kind}, but --start is of the kind {own}; give one of them")
     sends = sends_of(table, (start or usual_starts()[0]).tick_jitter_ms, seed)
     kind, why = kind or own, "as asked"
-    if kind is None and (sign := _sign_of_ip(sends)):
+    links = set(table["link"].drop_nulls().unique())
+    if kind is None and links == {"radio"}:
+        kind, why = "radio", "the daemons ran on one"
+    elif kind is None and links == {"modem"}:
+        kind, why = "ip", "a modem is a line without contention"
+    elif kind is None and (sign := _sign_of_ip(sends)):
         kind, why = "ip", sign
     _check_support(sends, MIN_ROUND_TRIPS if kind == "ip" else MIN_FRAMES)
     judge = Judge(sends, seed)

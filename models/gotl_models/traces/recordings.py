@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -18,7 +19,7 @@ from gotl_models.traces.table import conform
 from gotl_models.trainer.archive import FILE_NAME, read_archive
 from gotl_protocol.decision import REASONS
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.batch import UNKNOWN, Series, open_batch
+from gotl_protocol.fleet.batch import UNKNOWN, Header, Series, open_batch
 from gotl_protocol.fleet.messages import Refused
 
 MAX_BYTES = 128 * 2**20
@@ -26,8 +27,10 @@ MAX_BYTES = 128 * 2**20
 
 _SILENCE_MS = 10_000.0
 
-Life = tuple[str, int, int]
-"""A site, a loop and one run of its sensor. The table's runs, unlike these, span the loops of a site."""
+_FIRST_NAMED = 2**32
+
+Life = tuple[str, int | tuple[str, str], int]
+"""A site, a loop's number or its gateway and name, and one run of it. The table's runs span the loops of a site."""
 Stored = tuple[str | None, bytes]
 """A batch, with the site that it came in under, if that is known apart from its own word."""
 
@@ -54,13 +57,19 @@ def read_recorded_files(files: Iterable[Path], source: str) -> pl.DataFrame:
 def join_batches(batches: Iterable[Stored], source: str) -> pl.DataFrame | None:
     """None if they hold no samples."""
     sites = defaultdict(list)
+    named: dict[tuple[str, str], int] = {}
     for (site, loop, life), sides in _lives(batches):
         rows = sides["sample"]
         if "arrival" in sides:
             rows = _with_arrivals(rows, sides["arrival"])
         if "control" in sides:
             rows = rows.join(sides["control"].select("step", "u"), "step", "left")
-        sites[site].append(rows.drop("batch").with_columns(loop=loop, life=life))
+        if isinstance(loop, tuple):
+            rows = rows.with_columns(name=pl.lit(loop[1]))
+            loop = named.setdefault(loop, _FIRST_NAMED + len(named))
+        sites[site].append(
+            rows.drop("batch").with_columns(loop=pl.lit(loop, pl.Int64), life=pl.lit(life, pl.Int64))
+        )
     tables = [_with_runs(site, pl.concat(sites.pop(site), how="diagonal_relaxed")) for site in list(sites)]
     return conform(pl.concat(tables, how="diagonal_relaxed"), source) if tables else None
 
@@ -92,6 +101,8 @@ def _newest(batches: Iterable[Stored], source: str) -> Iterator[Stored]:
 @dataclass
 class _Pile:
     series: Series
+    header: Header
+    values: list[str] = field(default_factory=list)
     parts: list[bytes] = field(default_factory=list)
     seqs: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -99,42 +110,71 @@ class _Pile:
 
 def _lives(batches: Iterable[Stored]) -> Iterator[tuple[Life, dict[str, pl.DataFrame]]]:
     """The rows of each kind, by step. One life at a time, which takes a fraction of the memory of one join."""
-    lives: dict[Life, dict[tuple[bytes, str, str, int, int], _Pile]] = defaultdict(dict)
+    lives: dict[Life, dict[tuple[Any, ...], _Pile]] = defaultdict(dict)
     epochs_ms: dict[bytes, list[float]] = defaultdict(list)
     for site, batch in batches:
         (boot, seq), header, parts = open_batch(batch)
         epochs_ms[boot].append(header.epoch_ms)
         for series, part in zip(header.series, parts, strict=True):
-            piles = lives[site or header.site, series.loop, series.run]
-            shape = boot, series.kind, series.model, series.width, series.vectors
-            pile = piles.get(shape) or piles.setdefault(shape, _Pile(series))
+            owner = series.gateway or header.gateway or ""
+            loop = (owner, series.loop) if isinstance(series.loop, str) else series.loop
+            piles = lives[site or header.site, loop, series.run]
+            shape = (
+                boot,
+                series.kind,
+                series.model,
+                series.width,
+                series.vectors,
+                series.goal,
+                bool(series.values),
+            )
+            pile = piles.get(shape) or piles.setdefault(shape, _Pile(series, header))
+            pile.values += series.values
             pile.parts.append(part)
             pile.seqs.append(seq)
             pile.counts.append(series.rows)
     # One offset for a whole boot, so that a step of the wall clock does not tear a loop's times apart.
     clocks = {boot: (number, np.median(each)) for number, (boot, each) in enumerate(epochs_ms.items())}
-    for life in list(lives):
+    for life in sorted(lives, key=repr):
         frames = defaultdict(list)
         for (boot, kind, *_), pile in lives.pop(life).items():
             number, epoch_ms = clocks[boot]
-            frame = _frame(pile.series, records_of(pile.series, b"".join(pile.parts)))
+            frame = _frame(pile, number)
             batch_numbers = pl.Series(np.repeat(pile.seqs, pile.counts) + (number << 33))
             frames[kind].append(frame.with_columns(pl.col("time_ms") + epoch_ms, batch=batch_numbers))
         if "sample" in frames:
             # A restarted controller's first inputs are filed under the old run; the earlier row is the true one.
-            ordered = {kind: pl.concat(each).sort("step", "time_ms") for kind, each in frames.items()}
+            ordered = {
+                kind: pl.concat(each, how="diagonal_relaxed").sort("step", "time_ms")
+                for kind, each in frames.items()
+            }
             yield (
                 life,
                 {kind: rows.filter(pl.col("step").is_first_distinct()) for kind, rows in ordered.items()},
             )
 
 
-def _frame(series: Series, records: np.ndarray) -> pl.DataFrame:
+def _frame(pile: _Pile, sender: int) -> pl.DataFrame:
+    series, records = pile.series, records_of(pile.series, b"".join(pile.parts))
     names = records.dtype.names or ()
     frame = pl.DataFrame({name: records[name].copy() for name in names if name != "vectors"})
-    vectors = [pl.Series(records["vectors"][:, i].copy()).arr.to_list() for i in range(series.vectors)]
+    vectors = [
+        pl.Series(records["vectors"][:, i].ravel(), nan_to_null=True)
+        .reshape((-1, series.width))
+        .arr.to_list()
+        for i in range(series.vectors)
+    ]
     if series.kind != "sample":
         return frame.with_columns(u=vectors[0]) if vectors else frame
+    if series.goal:
+        frame = frame.with_columns(
+            pl.when(pl.col("frame") >= 0).then(pl.col("frame", "wait_ms")),
+            goal=pl.lit(series.goal),
+            gateway=pl.lit(pile.header.gateway, pl.String),
+            link=pl.lit(pile.header.link, pl.String),
+            sender=pl.lit(sender, pl.Int64),
+            value=pl.Series(pile.values) if pile.values else pl.lit(None, pl.String),
+        )
     return frame.with_columns(
         *(pl.when(pl.col(name) > 0).then(name) for name in ("rtt_ms", "frame_bytes")),
         *(
@@ -144,7 +184,7 @@ def _frame(series: Series, records: np.ndarray) -> pl.DataFrame:
         pl.col("admitted") == 1,
         reason=pl.Series(REASONS).gather(frame["reason"]),
         model=pl.lit(series.model),
-        x=vectors[0],
+        x=vectors[0] if vectors else pl.lit([], pl.List(pl.Float64)),
         reference=vectors[1] if series.vectors == 2 else pl.lit(None, pl.List(pl.Float64)),
     )
 

@@ -14,6 +14,7 @@ _RANGES = {
     "time_ms": (0, 1e15),
     "rtt_ms": (0, 1e15),
     "age_ms": (0, 1e15),
+    "wait_ms": (-1e15, 1e15),
     "reason": (0, len(REASONS) - 1),
     "admitted": (0, 1),
     "ack_requested": (0, UNKNOWN),
@@ -24,9 +25,11 @@ _RANGES = {
 
 def records_of(series: Series, data: bytes) -> np.ndarray:
     """The fields are the kind's `FIELDS`, and `vectors`. Raises `Refused`."""
-    records = np.frombuffer(data, _dtype(series.kind, series.vectors, series.width))
+    records = np.frombuffer(data, _dtype(series.layout, series.vectors, series.width))
     for name in records.dtype.names or ():
         column = records[name]
+        if name == "vectors" and series.goal:
+            column = column[~np.isnan(column)]  # a missing number, or a state
         # NaN fails both comparisons.
         if (
             name in _RANGES

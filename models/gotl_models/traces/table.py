@@ -13,7 +13,8 @@ import polars as pl
 from gotl.runtime.files import replacing
 from gotl_protocol.errors import GotlError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It allows an x that is empty or lacks components. A table that has neither is written as format 1."""
 _VERSION_KEY = "gotl.traces.version"
 
 SCHEMA = pl.Schema(
@@ -33,12 +34,21 @@ SCHEMA = pl.Schema(
         "delivered": pl.Boolean(),
         "delay_steps": pl.Int64(),  # 1: in time for the next step's u
         "rtt_ms": pl.Float64(),
+        "name": pl.String(),
+        "gateway": pl.String(),
+        "goal": pl.String(),
+        "value": pl.String(),  # JSON
+        "link": pl.String(),
+        "sender": pl.Int64(),
+        "frame": pl.Int64(),
+        "wait_ms": pl.Float64(),
     }
 )
 KEY = ("run", "loop", "step")
 REQUIRED = (*KEY, "time_ms", "x", "admitted")
 ROUND_TRIP = "round_trip"
 """The `reason` of a row from a log of round trips, whose `delivered` tells of both ways together."""
+_WHOLE_X = pl.col("x").list.drop_nulls().list.len() >= pl.col("x").list.len().clip(lower_bound=1)
 _CHECKED_ROWS = 2**20  # at a time, so that the checks need little memory beside the table
 
 
@@ -51,10 +61,10 @@ def read_table(path: Path) -> pl.DataFrame:
     """Read any Parquet file that keeps the contract, whichever program wrote it."""
     with path.open("rb") as file:
         try:
-            version = pl.read_parquet_metadata(file).get(_VERSION_KEY, str(FORMAT_VERSION))
-            if version != str(FORMAT_VERSION):
+            version = pl.read_parquet_metadata(file).get(_VERSION_KEY, "1")
+            if version not in map(str, range(1, FORMAT_VERSION + 1)):
                 raise GotlError(
-                    f"{path} has trace format {version}, and this gotl reads {FORMAT_VERSION}; upgrade gotl"
+                    f"{path} has trace format {version}, and this gotl reads up to {FORMAT_VERSION}; upgrade gotl"
                 )
             file.seek(0)
             table = pl.read_parquet(file)
@@ -70,11 +80,19 @@ def read_table(path: Path) -> pl.DataFrame:
 def write_table(table: pl.DataFrame, path: Path) -> None:
     """Replace `path` in one step. Optional columns may be missing from `table`."""
     table = conform(table, str(path))
+    version = FORMAT_VERSION if any(part.select(~_WHOLE_X.all()).item() for part in _parts(table)) else 1
     with replacing(path) as scratch, scratch.open("wb") as file:
         try:
-            table.write_parquet(file, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+            table.write_parquet(file, metadata={_VERSION_KEY: str(version)})
         except pl.exceptions.PolarsError as error:
             raise OSError(str(error).rpartition("error: ")[2]) from error
+
+
+def signals_of(table: pl.DataFrame) -> pl.DataFrame:
+    """The rows that a plant or a signal can be learnt from: complete, of a steady shape, and no events."""
+    width = pl.col("x").list.len()
+    rows = table.filter(_WHOLE_X, pl.col("goal").ne_missing("event"))
+    return rows.filter(width == width.last().over("run", "loop"))
 
 
 def as_round_trips(table: pl.DataFrame) -> pl.DataFrame:
@@ -118,12 +136,15 @@ def conform(table: pl.DataFrame, source: str) -> pl.DataFrame:
         table = pl.DataFrame(
             [each if each.null_count() == len(each) else each.gather(order) for each in table]
         )
-    width = pl.col("x").list.len()
+    width, plain = pl.col("x").list.len(), pl.col("value").is_null()
     faults = {
         "appears twice; give each experiment its own run": same_loop & (pl.col("step").diff() == 0),
-        "has an x of another length than the step before": same_loop & (width != width.shift()),
-        "has an x that is empty or not finite; remove the row": (width == 0)
-        | pl.col("x").list.eval(~pl.element().is_finite().fill_null(False)).list.any(),
+        "has an x of another length than the step before": same_loop
+        & plain
+        & plain.shift()
+        & (width != width.shift()),
+        "has an x that is empty or not finite; remove the row": (plain & (width == 0))
+        | pl.col("x").list.eval(~pl.element().is_finite().fill_null(True)).list.any(),
         "has a time_ms that is not finite": pl.col("time_ms").is_infinite(),
         "has a negative delay_steps; leave it empty where unknown": pl.col("delay_steps") < 0,
         "has a negative or infinite rtt_ms; leave it empty where unknown": (pl.col("rtt_ms") < 0)

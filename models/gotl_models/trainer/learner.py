@@ -10,14 +10,14 @@ from concurrent.futures.process import BrokenProcessPool
 from importlib import import_module
 from typing import Any
 
+from gotl.monitoring.events import Report
 from gotl.policies import load_model
-from gotl_models.network.spec import load_radio
+from gotl_models.network.spec import load_network
 from gotl_models.trainer.archive import FILE_NAME
 from gotl_models.trainer.config import TrainerConfig
 from gotl_models.trainer.registry import Registry
 from gotl_models.trainer.site import Errors, Site
 from gotl_protocol.errors import GotlError
-from gotl_protocol.wire.host import Report
 
 _MARGINS = Errors(delivery=0.06, delay=0.2, round_trip=0.4)
 
@@ -31,7 +31,7 @@ class Learner:
     def __init__(self, config: TrainerConfig, registry: Registry, report: Report, newest_id: int) -> None:
         self._config, self._registry, self._report = config, registry, report
         self._archive = config.state_dir / FILE_NAME
-        self._assumed = load_radio(config.network or "testbed").model_dump()
+        self._assumed = load_network(config.network or "testbed").model_dump(mode="json")
         self._first_id = newest_id
         self._checked_id: dict[str, int] = {}
         self._suspect: set[str] = set()

@@ -7,12 +7,12 @@ from collections import Counter
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from gotl.fleet.bus import Bus, Session
+from gotl.monitoring.events import Report
 from gotl_models.trainer.registry import Registry
 from gotl_models.trainer.site import Site
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import Release, sign
 from gotl_protocol.fleet.topics import model_topic, order_topic
-from gotl_protocol.wire.host import Report
 
 _TRIES = 2
 _GIVE_UP_S = 600.0  # a connection after that tries again, since the broker may have been put right

@@ -8,13 +8,13 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import ValidationError
 
+from gotl.monitoring.events import Report
 from gotl.policies import LoadedPolicy
 from gotl.runtime.files import write_atomic
 from gotl_models.trainer.config import TrainerConfig
 from gotl_models.trainer.site import FORMAT, Site, SiteRecord, Version
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import Refused, Versioned, format_trainer_key, parse_trainer_key
-from gotl_protocol.wire.host import Report
 
 MAX_SITES = 1024
 

@@ -12,9 +12,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, JsonValue
 
+from gotl.monitoring.events import Report
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import PRESENCE_EVERY_S, Order, Presence, Release
-from gotl_protocol.wire.host import Report
 
 FORMAT = 1
 _MAX_CANARIES = 100  # their names must fit in one order
@@ -78,7 +78,7 @@ class Site:
         """The name of what most loops run."""
         loops: Counter[str] = Counter()
         for presence in self.daemons.values():
-            loops[presence.policy] += len(presence.loops)
+            loops[presence.policy] += presence.loop_count or len(presence.loops)
         return next((name for name, _ in loops.most_common() if name), None)
 
     def version(self, number: int) -> Version:

@@ -10,8 +10,10 @@ from gotl.policies import RULES, SHIPPED, LoadedPolicy, load_policy
 from gotl_models.jobs import jobs
 from gotl_models.mlp import from_onnx
 from gotl_models.network.fit import MIN_FRAMES, fit_network
+from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.score import Score, score_network
-from gotl_models.network.spec import Network
+from gotl_models.network.sends import sends_of
+from gotl_models.network.spec import AnyNetwork, Network
 from gotl_models.traces.recordings import join_batches
 from gotl_models.trainer.archive import read_archive
 from gotl_models.trainer.site import Errors
@@ -30,19 +32,19 @@ def check(
     """Return the newest batch used and the network's errors; None if too little has come since `after_id`."""
     newest_id, table = _window(archive, site, after_id)
     least = MIN_FRAMES if for_fit else _LEAST_FRAMES
-    if table is None or table.filter("admitted", pl.col("frame_bytes") > 0)["delivered"].count() < least:
+    if table is None or np.isfinite(sends_of(table, 0.0, 0)["delivered"]).sum() < least:
         return None
-    return newest_id, _errors(score_network(Network(**network), table))
+    return newest_id, _errors(score_network(_network(network), table))
 
 
 def refit(
     archive: Path, site: str, after_id: int, start: dict[str, Any] | None, effort: float
 ) -> tuple[dict[str, Any], Errors]:
-    first = Network(**start) if start else None
+    first = _network(start) if start else None
     table = _table(archive, site, after_id)
-    network = fit_network(table, kind="radio", start=first, effort=effort, any_load=True).network
+    network = fit_network(table, start=first, effort=effort, any_load=True).network
     # On the whole window, as later checks are: the held-out part can be too short to show every error.
-    return network.model_dump(), _errors(score_network(network, table))
+    return network.model_dump(mode="json"), _errors(score_network(network, table))
 
 
 def train(
@@ -61,7 +63,7 @@ def train(
     with jobs(cluster) as mapper:
         trained = train_custom(
             _table(archive, site, after_id),
-            network=Network(**network),
+            network=_network(network),
             start=start,
             rival=rival,
             effort=effort,
@@ -80,6 +82,10 @@ def find_policy(name: str, known: list[str]) -> LoadedPolicy:
         if (policy := load_policy(spec)).name == name:
             return policy
     raise GotlError(f"the sensors run {name}, which cannot be simulated; add its file or class to `policy`")
+
+
+def _network(values: dict[str, Any]) -> AnyNetwork:
+    return IpNetwork(**values) if values.get("kind") == "ip" else Network(**values)
 
 
 def _table(archive: Path, site: str, after_id: int) -> pl.DataFrame:
@@ -102,7 +108,8 @@ def _window(archive: Path, site: str, after_id: int) -> tuple[int, pl.DataFrame 
     # Daemons cut their batches at different times. Where a loop's share is missing, the channel would look
     # emptier than it was.
     time_ms = pl.col("time_ms")
-    first, last = time_ms.min().over("run", "loop"), time_ms.max().over("run", "loop")
+    daemon = "run", pl.coalesce(-1 - pl.col("sender"), "loop")
+    first, last = time_ms.min().over(daemon), time_ms.max().over(daemon)
     table = table.with_columns(first=first, last=last)
     begin = pl.col("first").filter(pl.col("first") < time_ms.min() + _RAGGED_MS).max().over("run")
     end = pl.col("last").filter(pl.col("last") > time_ms.max() - _RAGGED_MS).min().over("run")

@@ -18,6 +18,7 @@ from gotl_models.network.fit import fit_network
 from gotl_models.network.spec import AnyNetwork
 from gotl_models.progress import progress
 from gotl_models.sim.scenario import in_parallel
+from gotl_models.traces.table import signals_of
 from gotl_models.training.evolution import (
     FIRST_TRAINING_SEED,
     Settings,
@@ -88,6 +89,7 @@ def train_custom(
         with progress("Fitting the network", 1.0) as advance:
             fit = fit_network(table, effort=min(effort, 1.0), seed=seed, any_load=True, advance=advance)
         network, matches = fit.network, fit.close
+    table = signals_of(table)
     plants = tuple(plants or identify_plants(table))
     loops_by_run = table.group_by("run").agg(pl.col("loop").n_unique())["loop"].to_list()
     most_loops = min(max(loops_by_run), MAX_LOOPS)

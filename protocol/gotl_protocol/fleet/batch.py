@@ -4,13 +4,14 @@
 
 `boot` is drawn at each start of a daemon and `seq` counts from 0, so the two name a batch and show gaps.
 Numbers are little-endian. A record is its kind's `FIELDS` and then the series' vectors as doubles.
+Format 2 added named loops, goals, values, NaN for a missing number, and the frame that carried each sample.
 """
 
 import functools
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
 from pydantic import Field
@@ -19,10 +20,10 @@ from gotl_protocol.decision import REASONS
 from gotl_protocol.fleet.messages import Message, Refused, parse
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
 
-FORMAT = 1
+FORMAT = 2
 MAX_BATCH_BYTES = 256 * 1024
 """Both as sent and when unpacked."""
-MAX_WIDTH = 64
+MAX_WIDTH = 1024
 UNKNOWN = 2
 """Stands for None in a flag."""
 
@@ -40,11 +41,14 @@ FIELDS = {
     "arrival": {"step": "q", "time_ms": "d", "age_ms": "f"},
     "control": {"step": "q", "time_ms": "d"},
 }
+FIELDS["framed"] = FIELDS["sample"] | {"frame": "q", "wait_ms": "f"}  # -1: not known
 
 _MAGIC = b"gotlB"
 _PREFIX = struct.Struct("<5sB8sI")
 _FULL_BYTES = 48 * 1024
 _MAX_NAME = 200
+_SERIES_BYTES = 100
+_MAX_VALUE_CHARACTERS = 80_000  # with its quotes escaped, it still fits a batch that is nearly full
 _REASON_CODES = {name: code for code, name in enumerate(REASONS)}
 _FLAGS = {False: 0, True: 1, None: UNKNOWN}
 
@@ -54,19 +58,38 @@ class BatchId(NamedTuple):
     seq: int
 
 
+class Origin(NamedTuple):
+    site: str
+    gateway: str | None = None
+    """A sensor's name, to which its named loops belong."""
+    link: Literal["radio", "modem", "ip"] | None = None
+
+
 class Series(Message):
     kind: Literal["sample", "arrival", "control"]
-    loop: int = Field(ge=0, lt=2**32)
+    loop: Annotated[int, Field(ge=0, lt=2**32)] | Annotated[str, Field(max_length=_MAX_NAME)]
     run: int = Field(ge=0, lt=2**32)
     model: str = Field(max_length=_MAX_NAME)
     width: int = Field(ge=0, le=MAX_WIDTH)
     vectors: int = Field(ge=0, le=2)
     """A sample has x and perhaps a reference, a control has u, and an arrival has none."""
+    gateway: str | None = Field(None, max_length=_MAX_NAME)
+    """Of a named loop, at a receiver."""
+    goal: Literal["control", "monitor", "event"] | None = None
+    """A sample of format 1 has none."""
     rows: int = Field(ge=1)
+    values: list[str] = Field(default_factory=list)
+    """Each row's, as JSON text, if the app gave a value in place of x."""
+
+    @property
+    def layout(self) -> str:
+        return "framed" if self.goal else self.kind
 
 
 class Header(Message):
     site: str = Field(max_length=_MAX_NAME)
+    gateway: str | None = Field(None, max_length=_MAX_NAME)
+    link: Literal["radio", "modem", "ip"] | None = None
     epoch_ms: float = Field(ge=-1e15, le=1e15)
     """The wall clock's reading when the rows' clock read zero."""
     series: list[Series]
@@ -78,7 +101,8 @@ class BatchBuilder:
     def __init__(self) -> None:
         self.rows = 0
         self._size = 0
-        self._series: dict[tuple[str, int, int, str, int, int], bytearray] = {}
+        # By the fields of `Series`, and then whether the rows have values.
+        self._series: dict[tuple[Any, ...], tuple[list[bytes], list[str]]] = {}
 
     @property
     def full(self) -> bool:
@@ -86,38 +110,64 @@ class BatchBuilder:
 
     def add(self, row: SensorRow | Arrival | Control) -> bool:
         """False for a row that has no place in a trace: an input with no run, or numbers out of range."""
+        key: tuple[Any, ...]
         values: Sequence[float]
+        text = ""
         if isinstance(row, SensorRow):
-            key = "sample", row.loop, row.run, row.model, len(row.x), 2 if row.reference else 1
+            x, reference = row.x, row.reference or ()
+            if row.value is not None or not x:
+                text = orjson.dumps(row.value).decode()
+                if len(x) > MAX_WIDTH:
+                    x = reference = ()
+            layout, vectors = "framed", bool(x) + bool(reference)
+            key = (
+                "sample",
+                row.loop,
+                row.run,
+                row.model[:_MAX_NAME],
+                len(x),
+                vectors,
+                None,
+                row.goal,
+                bool(text),
+            )
             flags = row.admitted, _FLAGS[row.ack_requested], _FLAGS[row.delivered]
             fate = row.rtt_ms or 0.0, row.frame_bytes or 0, _REASON_CODES[row.reason]
-            values = *fate, *flags, *row.x, *(row.reference or ())
+            values = *fate, *flags, row.frame, row.wait_ms, *x, *reference
         elif isinstance(row, Arrival):
-            key, values = ("arrival", row.loop, row.run, "", 0, 0), (max(row.age_ms, 0.0),)
-        elif row.run is not None and 0 < len(row.u) <= MAX_WIDTH and row.step >= 0:
-            key, values = ("control", row.loop, row.run, "", len(row.u), 1), row.u
+            layout, values = "arrival", (max(row.age_ms, 0.0),)
+            key = layout, row.loop, row.run, "", 0, 0, row.gateway
+        elif row.run is not None and row.u and row.step >= 0:
+            layout, values = "control", row.u
+            key = layout, row.loop, row.run, "", len(row.u), 1, row.gateway
         else:
             return False
+        if key[4] > MAX_WIDTH or len(text) > _MAX_VALUE_CHARACTERS:
+            return False
         try:
-            record = record_of(key[0], key[4] * key[5]).pack(row.step, row.time_ms, *values)
+            record = record_of(layout, key[4] * key[5]).pack(row.step, row.time_ms, *values)
         except (struct.error, OverflowError):
             return False
         if key not in self._series:
-            self._series[key] = bytearray()
-            self._size += 100 + len(key[3])
-        self._series[key] += record
+            self._series[key] = [], []
+            self._size += _SERIES_BYTES + len(orjson.dumps(key))
+        records, texts = self._series[key]
+        records.append(record)
         self._size += len(record)
+        if text:
+            texts.append(text)
+            self._size += len(orjson.dumps(text)) + 1
         self.rows += 1
         return True
 
-    def encode(self, batch_id: BatchId, site: str, epoch_ms: float) -> bytes:
+    def encode(self, batch_id: BatchId, origin: Origin, epoch_ms: float) -> bytes:
         series = [
-            dict(zip(Series.model_fields, (kind, loop, run, model[:_MAX_NAME], width, count), strict=False))
-            | {"rows": len(records) // record_of(kind, width * count).size}
-            for (kind, loop, run, model, width, count), records in self._series.items()
+            dict(zip(Series.model_fields, key[:8], strict=False)) | {"rows": len(records), "values": texts}
+            for key, (records, texts) in self._series.items()
         ]
-        header = orjson.dumps({"site": site, "epoch_ms": epoch_ms, "series": series})
-        body = b"".join((len(header).to_bytes(4, "little"), header, *self._series.values()))
+        header = orjson.dumps(origin._asdict() | {"epoch_ms": epoch_ms, "series": series})
+        records = (record for each, _ in self._series.values() for record in each)
+        body = b"".join((len(header).to_bytes(4, "little"), header, *records))
         return _PREFIX.pack(_MAGIC, FORMAT, *batch_id) + zlib.compress(body, 1)
 
 
@@ -132,8 +182,10 @@ def id_of(batch: bytes) -> BatchId:
     if len(batch) < _PREFIX.size or not batch.startswith(_MAGIC):
         raise Refused("malformed", "it is not a batch of traces")
     _, version, boot, seq = _PREFIX.unpack_from(batch)
-    if version != FORMAT:
-        raise Refused("newer", f"a batch has format {version}, and this gotl reads {FORMAT}; upgrade gotl")
+    if not 1 <= version <= FORMAT:
+        raise Refused(
+            "newer", f"a batch has format {version}, and this gotl reads up to {FORMAT}; upgrade gotl"
+        )
     return BatchId(boot, seq)
 
 
@@ -153,10 +205,16 @@ def open_batch(batch: bytes) -> tuple[BatchId, Header, list[bytes]]:
     at = 4 + int.from_bytes(body[:4], "little")
     header, parts = parse(Header, body[4:at]), []
     for series in header.series:
-        allowed = {"sample": (1, 2), "arrival": (0,), "control": (1,)}[series.kind]
+        allowed = {"sample": (0, 1, 2) if series.values else (1, 2), "arrival": (0,), "control": (1,)}[
+            series.kind
+        ]
         if series.vectors not in allowed or bool(series.vectors) != bool(series.width):
             raise Refused("malformed", "a batch has vectors that do not fit its rows")
-        size = series.rows * record_of(series.kind, series.width * series.vectors).size
+        if len(series.values) not in (0, series.rows) or (
+            series.kind != "sample" and (series.goal or series.values)
+        ):
+            raise Refused("malformed", "a batch has values that do not fit its rows")
+        size = series.rows * record_of(series.layout, series.width * series.vectors).size
         parts.append(body[at : at + size])
         at += size
     if at != len(body):

@@ -72,6 +72,8 @@ class Presence(Versioned):
     online: bool = False
     role: Literal["sensor", "receiver"]
     loops: list[int] = []
+    """The numbered ones."""
+    loop_count: int = 0
     takes_models: bool = False
     sampling: bool = False
     policy: Text = ""

@@ -39,6 +39,9 @@ class SensorRow:
     goal: str = "control"
     value: Any = None
     """What the app gave in place of `x`."""
+    frame: int = -1
+    wait_ms: float = 0.0
+    """The number of the first frame that carried it, which other rows may share, and how much later that left."""
 
 
 @dataclass(slots=True)
@@ -94,12 +97,15 @@ class OpenRows:
         self._rows.append(row)
         self._newest[row.loop] = row
 
-    def note_frame(self, loops: Iterable[LoopId], seq: int, size_bytes: int, ask: bool) -> None:
+    def note_frame(
+        self, loops: Iterable[LoopId], seq: int, size_bytes: int, ask: bool, now_ms: float
+    ) -> None:
         """The newest samples of `loops` are in frame `seq`."""
         rows = self._by_frame[seq % FRAMES] = [self._newest[loop] for loop in loops if loop in self._newest]
         for row in rows:
             if row.frame_bytes is None:
                 row.frame_bytes, row.ack_requested = size_bytes, ask
+                row.frame, row.wait_ms = seq, now_ms - row.time_ms
             row.delivered = row.delivered or None
 
     def note_fate(self, seq: int, fate: int, rtt_ms: float) -> None:

@@ -277,7 +277,7 @@ class Dispatch:
         else:
             sent = []
         if self._rows is not None:
-            self._rows.note_frame((source.id for source in sent), seq, size_bytes, ask)
+            self._rows.note_frame((source.id for source in sent), seq, size_bytes, ask, now_ms)
         packing.commit(packer, self.loops, seq, ask, now_ms)
 
     def ordinary_from_ms(self) -> float:
