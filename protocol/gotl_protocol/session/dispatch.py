@@ -6,7 +6,7 @@ which names the message that it follows.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ MAX_QUEUED_BYTES = 8 * 2**20
 """Of the lines of all loops' together."""
 
 _FIRST_ITEMS = 64
-# While the link is full, messages get as many bytes as records have had, unless there are none for this long.
+# While records are wanted on a full link, messages get as many bytes as they do, and at least a frame this often.
 _SHARING_MS = 100.0
 
 
@@ -79,8 +79,8 @@ class _Letter:
     def on_sent(self) -> None:
         self.dispatch.route(self.source)
 
-    def on_confirmed(self, now_ms: float) -> None:
-        self.dispatch.on_confirmed(self, now_ms)
+    def on_confirmed(self, age_ms: float, now_ms: float) -> None:
+        self.dispatch.on_confirmed(self, age_ms, now_ms)
 
 
 class Dispatch:
@@ -92,6 +92,8 @@ class Dispatch:
         self.lifetime_ms = math.inf
         """Of a command. Other samples have no end."""
         self.queued_bytes = 0
+        self.wanted_ms = -math.inf
+        """When a sample last came that would go as a record."""
         self._out = out
         self._gateway = gateway
         self._rows = rows
@@ -99,7 +101,12 @@ class Dispatch:
         self._writer = Writer()
         self._early: list[Source] = []
         self._credit_bytes = 0
-        self._record_ms = -math.inf
+        self._turn_ms = -math.inf
+
+    @property
+    def has_records(self) -> bool:
+        """Whether `fill` has put a sample in the frame."""
+        return bool(self.packer.chosen or self._early)
 
     def place(self, source: Source) -> None:
         """Call it for a new loop, and when its flat loop has been replaced."""
@@ -107,10 +114,11 @@ class Dispatch:
             self.sources.append(source)
             self.loops.append(source.loop)
             self.packer.ready.append(0)
+            self.packer.order.append(0.0)
             self.packer.parked.append(0)
         self.sources[source.index], self.loops[source.index] = source, source.loop
 
-    def attach(self, path: Path, outbox: Outbox | None, now_ms: float) -> None:
+    def attach(self, path: Path, outbox: Outbox | None) -> None:
         """The far end is a new one, which knows nothing; or with no `outbox`, there is none."""
         self.path, self._outbox, self.packer = path, outbox, _new_packer(len(self.loops))
         for source in self.sources:
@@ -118,9 +126,17 @@ class Dispatch:
             source.told, source.granted = Told(), False
             source.loop.listed = source.loop.parked = False
             forget_far_end(source.loop)
-            # No command outlives the daemon that it was meant for.
-            self.expire(source, math.inf if self.lifetime_ms < math.inf else now_ms)
             self.route(source)
+        self.withdraw_commands()
+
+    def withdraw_commands(self) -> None:
+        """None outlives an outage, or the daemon that it was meant for."""
+        for source in self.sources if self.lifetime_ms < math.inf else ():
+            self.expire(source, math.inf)
+            source.withdrawn = True
+            for begun in source.stream.begun:
+                # It must still arrive, to keep its stream in step, but will look too old to be delivered.
+                begun.message.taken_ms -= self.lifetime_ms
 
     def grant(self, source: Source, now_ms: float) -> None:
         source.granted = True
@@ -158,7 +174,6 @@ class Dispatch:
         now_ms: float,
         app: Hashable = None,
         confirm: bool = False,
-        row: SensorRow | None = None,
     ) -> None:
         """Queue the newest sample as a message."""
         loop, numbers = source.loop, []
@@ -168,7 +183,9 @@ class Dispatch:
                 numbers.append(part.pending)
         letter = self._letter(source, source.step, numbers, loop.signal.sample_ms)
         letter.paid, letter.own_seq, letter.tick = loop.waiting, loop.window.next_seq, loop.signal.tick
-        letter.app, letter.confirm, letter.row = app, confirm, row
+        letter.app, letter.confirm = app, confirm
+        if self._rows is not None:
+            letter.row = self._rows.note_message(source.id, source.size_bytes)
         note_sent(loop, True, now_ms)
         self._queue(letter)
 
@@ -207,10 +224,10 @@ class Dispatch:
         self.route(source)
         return min(times_ms, default=math.inf) + self.lifetime_ms
 
-    def on_confirmed(self, letter: _Letter, now_ms: float) -> None:
+    def on_confirmed(self, letter: _Letter, age_ms: float, now_ms: float) -> None:
         source = letter.source
         loop = source.loop
-        self._settle(letter, None if now_ms - letter.taken_ms <= self.lifetime_ms else UNANSWERED)
+        self._settle(letter, None if age_ms <= self.lifetime_ms else UNANSWERED)
         if letter.row is not None:
             letter.row.delivered = True
         if letter.own_seq >= 0:
@@ -239,8 +256,10 @@ class Dispatch:
             and self._goes_early(source := self.sources[index], now_ms)
         ]
         if not self._outbox.is_idle:
-            spent = self._outbox.fill(sections, used_bytes, self.ordinary_from_ms() <= now_ms, now_ms)
+            ordinary = self.ordinary_from_ms() <= now_ms
+            spent = self._outbox.fill(sections, used_bytes, ordinary, now_ms)
             used_bytes += spent
+            self._turn_ms = now_ms if spent and ordinary else self._turn_ms
             self._credit_bytes = max(self._credit_bytes - spent, -room_bytes(path))
         self._early = []
         for source in early:
@@ -251,17 +270,15 @@ class Dispatch:
                 self._early.append(source)
         if not packer.chosen:
             return b""
-        chosen = packer.ready[: packer.chosen]
+        fitting = [index for index in packer.ready[: packer.chosen] if not self.loops[index].by_host]
         packing.write_chosen(path, packer, self.loops, self._writer, used_bytes, now_ms)
-        if not (packer.chosen or early) and any(
-            self.loops[i].by_host and self.loops[i].waiting for i in chosen
-        ):
+        if not (packer.chosen or early) and any(self.loops[index].by_host for index in fitting):
             return self.fill(sections, used_bytes, now_ms)  # one has proved too large for any frame
         return to_bytes(self._writer)
 
     def commit(self, seq: int, ask: bool, size_bytes: int, now_ms: float) -> None:
         packer = self.packer
-        if packer.chosen or self._early:
+        if self.has_records:
             sent = [self.sources[index] for index in packer.ready[: packer.chosen]] + self._early
             for source in sent:
                 tally = source.tally
@@ -272,7 +289,7 @@ class Dispatch:
             for source in self._early:
                 note_sent(source.loop, False, now_ms)
             self._credit_bytes = min(self._credit_bytes + size_bytes, 2 * room_bytes(self.path))
-            self._record_ms, self._early = now_ms, []
+            self._early = []
             self._make_room()
         else:
             sent = []
@@ -282,8 +299,11 @@ class Dispatch:
 
     def ordinary_from_ms(self) -> float:
         """From when on messages other than events may go, so that they cannot starve the records."""
-        shares = self._credit_bytes < 0 and (self.path.price > FREE or self.packer.ready_count > 0)
-        return self._record_ms + _SHARING_MS if shares else -math.inf
+        if self._credit_bytes >= 0 or (self.path.price == FREE and not self.packer.ready_count):
+            return -math.inf
+        return (
+            self._turn_ms if self.packer.ready_count else min(self._turn_ms, self.wanted_ms)
+        ) + _SHARING_MS
 
     def _goes_early(self, source: Source, now_ms: float) -> bool:
         """Deal with a chosen loop that is the host's, unless it can go as an early record."""
@@ -342,7 +362,7 @@ class Dispatch:
         return isinstance(last, _Letter) and last.step == source.step and last.cause == source.life.cause
 
     def _is_expired(self, source: Source, now_ms: float) -> bool:
-        return now_ms - source.loop.signal.sample_ms >= self.lifetime_ms
+        return source.withdrawn or now_ms - source.loop.signal.sample_ms >= self.lifetime_ms
 
     def _make_room(self) -> None:
         """Grow the packer's ring of items, so that it holds those of every frame in flight."""
@@ -363,11 +383,6 @@ def _far_end_fits(source: Source, told: Told) -> bool:
 
 
 def _new_packer(loops: int) -> Packer:
-    lists: Callable[[int], list[int]] = lambda length: [0] * length  # noqa: E731
-    return Packer(
-        ready=lists(loops + 1),
-        parked=lists(loops + 1),
-        item_loop=lists(_FIRST_ITEMS),
-        item_seq=lists(_FIRST_ITEMS),
-        item_tick=lists(_FIRST_ITEMS),
-    )
+    packer = Packer(ready=[0] * (loops + 1), order=[0.0] * (loops + 1), parked=[0] * (loops + 1))
+    packer.item_loop, packer.item_seq, packer.item_tick = ([0] * _FIRST_ITEMS for _ in range(3))
+    return packer

@@ -156,15 +156,13 @@ class Intake:
 
         reply = {"step": step, "admitted": True, "reason": ""}
         if self._commands:
-            source.unsettled_step = -1 if must_arrive else step
+            source.unsettled_step, source.withdrawn = -1 if must_arrive else step, False
             self._watch(source, taken_ms + self.dispatch.lifetime_ms)
         if must_arrive:
             loop.admitted_tick = loop.signal.tick
-            row = self._account(source, reply, True, AS_EVENT if is_event else STATE, now_ms)
+            self._account(source, reply, True, AS_EVENT if is_event else STATE, now_ms)
             confirm = bool(request.get("confirm"))
-            if row is not None:
-                row.frame_bytes, row.ack_requested = min(size_bytes, 0xFFFF), True
-            self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm, row)
+            self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm)
         elif shed:
             self._account(source, reply, False, SHED, now_ms)
         else:
@@ -355,6 +353,8 @@ class Intake:
         dispatch, reply, source.reply = self.dispatch, source.reply, None
         assert reply is not None
         reason = admit(dispatch.path, dispatch.packer, dispatch.loops, source.index, decision, now_ms)
+        if source.loop.unsent and not source.loop.by_host:
+            dispatch.wanted_ms = now_ms
         row = self._account(source, reply, source.loop.waiting, reason, now_ms)
         if source.shadow is not None:
             would = source.shadow.decide(source.loop, dispatch.path, now_ms)
