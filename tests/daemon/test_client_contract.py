@@ -203,10 +203,12 @@ def test_the_manuals_robot(rig):
         (rig.folder / name).symlink_to(started[role].socket)
     wait_for(lambda: started["receiver"].status()["gateways"])
     machine = (
-        "import time\n"
-        "def odometry(): time.sleep(0.01); return {'x': time.monotonic()}\n"
+        "import time, gotl\n"
+        "def odometry():\n"
+        "    while True: time.sleep(0.01); yield {'x': 0.0}\n"
+        "joystick = odometry\n"
         "def drive(speed): print(speed, flush=True)\n"
-        "def steer(odom): return 0.5\n"
+        "def steer(stick, odom): return 0.5\n"
     )
 
     def run(program):

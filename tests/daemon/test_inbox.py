@@ -92,9 +92,10 @@ def test_a_command_that_grew_old_unread_is_never_handed_over():
     assert (unread(inbox, 400), inbox.skipped) == ([("stop", "expired")], 2)
 
 
-def test_a_command_stays_in_force_until_an_outage_and_a_stop_beyond_it():
+def test_a_command_is_current_while_fresh_the_latest_until_an_outage_and_a_stop_beyond_it():
     inbox = inbox_with(command(0), command(0, loop="stop", goal="event"), {"pulse": 800})
-    assert inbox.current("a", None, 100).step == inbox.current("a", None, 900).step == 0
+    assert (inbox.current("a", None, 100).step, inbox.current("a", None, 900)) == (0, None)
+    assert inbox.latest("a", None, 900).step == inbox.current("a", None, 900, math.inf).step == 0
     assert inbox.latest("stop", None, 100).is_event
     for line in (STALE, LIVE, STALE | {"loop": "stop"}):
         inbox.take(line, 100, 900)

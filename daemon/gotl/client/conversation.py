@@ -80,15 +80,17 @@ class Conversation:
         return self._inbox.skipped
 
     def current(
-        self, loop: Loop, gateway: str | None = None, *, max_age_ms: float = math.inf
+        self, loop: Loop, gateway: str | None = None, *, max_age_ms: float | None = None
     ) -> Sample | None:
-        """The loop's newest sample if it can be trusted, and otherwise None, as while the daemon is away."""
+        """The loop's newest sample if it can be trusted, and otherwise None, as while the daemon is away.
+
+        `max_age_ms` is by default the gateway's `max_delay_ms` for a command that is no event, or else none.
+        """
         try:
             self._catch_up()
         except DaemonError:
             return None
-        sample = self._inbox.current(loop, gateway, _now_ms())
-        return sample if sample and sample.age_ms <= max_age_ms else None
+        return self._inbox.current(loop, gateway, _now_ms(), max_age_ms)
 
     def latest(self, loop: Loop, gateway: str | None = None) -> Sample | None:
         """The loop's newest sample, or None before the first. It never waits for one."""

@@ -154,7 +154,7 @@ class Inbox:
             self._gave_stale_ms.pop(key, None)
         elif line is not None:
             self._gave_stale_ms[key] = now_ms
-            if "max_age_ms" in line and line.get("goal") != "event":
+            if _lapses(line):
                 return None
         if line is None or not _may_keep_giving(line, now_ms):
             return None
@@ -170,9 +170,16 @@ class Inbox:
             return True
         return not line.get("given") and age_of(line, now_ms) > line.get("max_age_ms", math.inf)
 
-    def current(self, loop: Loop, gateway: str | None, now_ms: float) -> Sample | None:
-        key, _ = self._find(loop, gateway)
-        return self.latest(loop, gateway, now_ms) if self._is_live(key, now_ms) else None
+    def current(
+        self, loop: Loop, gateway: str | None, now_ms: float, max_age_ms: float | None = None
+    ) -> Sample | None:
+        key, line = self._find(loop, gateway)
+        if line is None or not self._is_live(key, now_ms):
+            return None
+        if max_age_ms is None:
+            # A commanding app may hang before the daemon has learnt its period, and then stays live.
+            max_age_ms = line["max_age_ms"] if _lapses(line) else math.inf
+        return self.latest(loop, gateway, now_ms) if age_of(line, now_ms) <= max_age_ms else None
 
     def _find(self, loop: Loop, gateway: str | None) -> tuple[Key, Line | None]:
         known = self._latest.get(loop, {})
@@ -187,10 +194,9 @@ class Inbox:
         return is_known and key in self._heard and key not in self._stale
 
     def _forget_command(self, key: Key) -> None:
-        """A command from before an outage must not come back with `live`. An event, such as a stop, may."""
+        """A command from before an outage must not come back with `live`."""
         known = self._latest.get(key[0], {})
-        line = known.get(key[1], {})
-        if "max_age_ms" in line and line.get("goal") != "event":
+        if _lapses(known.get(key[1], {})):
             del known[key[1]]
 
     def _written_at(self, time_ms: float, now_ms: float) -> None:
@@ -216,6 +222,11 @@ class Inbox:
                 self._dropped += 1
 
 
+def _lapses(line: Line) -> bool:
+    """A command does, unless it is an event: a stop that has been handed over stands."""
+    return "max_age_ms" in line and line.get("goal") != "event"
+
+
 def _may_give(line: Line, now_ms: float) -> bool:
     fresh: bool = age_of(line, now_ms) <= line.get("max_age_ms", math.inf)
     if fresh:
@@ -224,5 +235,5 @@ def _may_give(line: Line, now_ms: float) -> bool:
 
 
 def _may_keep_giving(line: Line, now_ms: float) -> bool:
-    """A command that the app got in time stays in force: an unchanged one is not sent again."""
+    """A command that the app got in time, such as a set point, is still the latest when it has grown old."""
     return "given" in line or _may_give(line, now_ms)
