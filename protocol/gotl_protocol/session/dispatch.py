@@ -102,11 +102,18 @@ class Dispatch:
         self._early: list[Source] = []
         self._credit_bytes = 0
         self._turn_ms = -math.inf
+        self._owed_ms, self._unconfirmed_seq = math.inf, -1  # the last frame with records
 
     @property
     def has_records(self) -> bool:
         """Whether `fill` has put a sample in the frame."""
         return bool(self.packer.chosen or self._early)
+
+    def owed_since_ms(self, now_ms: float) -> float:
+        """Since when samples have been waiting or under way, with none of them known to have arrived."""
+        owed = self.packer.ready_count > 0 or self._unconfirmed_seq >= 0
+        self._owed_ms = min(self._owed_ms, now_ms) if owed else math.inf
+        return self._owed_ms
 
     def place(self, source: Source) -> None:
         """Call it for a new loop, and when its flat loop has been replaced."""
@@ -121,6 +128,7 @@ class Dispatch:
     def attach(self, path: Path, outbox: Outbox | None) -> None:
         """The far end is a new one, which knows nothing; or with no `outbox`, there is none."""
         self.path, self._outbox, self.packer = path, outbox, _new_packer(len(self.loops))
+        self._owed_ms, self._unconfirmed_seq = math.inf, -1
         for source in self.sources:
             abandon(source.stream, lambda letter: self._settle(letter, UNANSWERED))
             source.told, source.granted = Told(), False
@@ -218,7 +226,7 @@ class Dispatch:
             else:
                 failure = UNANSWERED if loop.sent_tick == loop.signal.tick else EXPIRED
                 self._out.events.append(Receipt(source.life.writer, self._key(source), source.step, failure))
-                source.unsettled_step = -1
+                source.unsettled_step = self._unconfirmed_seq = -1
         if loop.signal.sample_ms <= oldest_ms:
             loop.unsent = loop.waiting = False
         self.route(source)
@@ -230,6 +238,8 @@ class Dispatch:
         self._settle(letter, None if age_ms <= self.lifetime_ms else UNANSWERED)
         if letter.row is not None:
             letter.row.delivered = True
+        if letter.own_seq >= 0 and source.goal != EVENT:
+            self._owed_ms, self._unconfirmed_seq = math.inf, -1
         if letter.own_seq >= 0:
             note_fate(loop.window, letter.own_seq, letter.tick, CONFIRMED, 0.0)
             note_held(loop, letter.own_seq)
@@ -240,9 +250,14 @@ class Dispatch:
 
     def next_fate(self, now_ms: float) -> int:
         seq = packing.next_fate(self.path, self.packer, self.loops, now_ms)
-        if seq >= 0 and self._rows is not None:
-            flight = self.path.flight
-            self._rows.note_fate(seq, flight.fate[seq % FRAMES], flight.rtt_ms[seq % FRAMES])
+        if seq < 0:
+            return seq
+        flight, packer, slot = self.path.flight, self.packer, seq % FRAMES
+        if self._rows is not None:
+            self._rows.note_fate(seq, flight.fate[slot], flight.rtt_ms[slot])
+        if flight.fate[slot] <= CONFIRMED and packer.end_item[slot] > packer.first_item[slot]:
+            self._owed_ms = math.inf
+            self._unconfirmed_seq = -1 if seq >= self._unconfirmed_seq else self._unconfirmed_seq
         return seq
 
     def fill(self, sections: list[bytes], used_bytes: int, now_ms: float) -> bytes:
@@ -289,7 +304,7 @@ class Dispatch:
             for source in self._early:
                 note_sent(source.loop, False, now_ms)
             self._credit_bytes = min(self._credit_bytes + size_bytes, 2 * room_bytes(self.path))
-            self._early = []
+            self._early, self._unconfirmed_seq = [], seq if packer.chosen else self._unconfirmed_seq
             self._make_room()
         else:
             sent = []

@@ -266,13 +266,11 @@ class Session:
         return has_news
 
     def _is_stuck(self, has_messages: bool, now_ms: float) -> bool:
-        """Whether what is admitted has not moved for a while, as when no report comes to open the window."""
-        if self.dispatch.packer.ready_count > 0:
-            moves = self.dispatch.has_records
-        else:
-            moves = has_messages or not self.outbox.has_waiting
+        """Whether news has not got through for a while, as when no report comes to open the window."""
+        moves = has_messages or not self.outbox.has_waiting
         self._stuck_ms = math.inf if moves else min(self._stuck_ms, now_ms)
-        return now_ms - self._stuck_ms > _STUCK_MS
+        since_ms = min(self._stuck_ms, self.dispatch.owed_since_ms(now_ms))
+        return now_ms - since_ms > _STUCK_MS and self.path.guarded and not self.dispatch.has_records
 
     def _least_ask_gap_ms(self) -> float:
         """Reports take the place of probes and heartbeats, so now and then one must ask for a report itself."""
