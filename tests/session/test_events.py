@@ -182,3 +182,11 @@ def test_a_stolen_key_can_neither_pose_as_another_robot_nor_read_its_commands():
     world.hub.offer("cmd", to="a", value=1)
     world.run(100)
     assert (rightful.values("cmd"), thief.values("cmd")) == ([1], [])
+
+
+@pytest.mark.parametrize("goal", ["event", "monitor"])
+def test_a_command_that_is_too_old_from_the_start_is_not_sent(robot, goal):
+    world, gateway = robot
+    world.hub.offer("cmd/v", to="robot", value=1.0, goal=goal, time_ms=world.hub.now_ms - 5000)
+    world.run(200)
+    assert gateway.arrivals == [] and [receipt.failure for receipt in world.hub.receipts] == ["expired"]

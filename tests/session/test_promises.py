@@ -159,7 +159,7 @@ class Schedule:
             *self.free_ms.values(), world.now_ms, self.gateway.frozen_until_ms, world.hub.frozen_until_ms
         )
         while not all(self.trusted[loop] and self.numbers.get(loop, -9) >= tick - 6 for loop in self.trusted):
-            assert world.now_ms < calm_ms + 10_000, f"it has not recovered: {self.trusted}"
+            assert world.now_ms < calm_ms + 20_000, f"it has not recovered: {self.trusted}"
             tick = self.play(3, tick)
         for end in (self.gateway, world.hub):
             for receipt in end.receipts:

@@ -72,9 +72,10 @@ class _Letter:
         paid, self.paid = self.paid, False
         return paid or take_token(self.source.loop.guard, True, now_ms)
 
-    def vouches(self) -> bool:
-        stream = self.source.stream
-        return self.source.life.cause is None and not stream.queued and stream.begun[-1].message is self
+    def vouches(self, now_ms: float) -> bool:
+        source, stream = self.source, self.source.stream
+        trusted = source.life.cause is None and now_ms < source.silent_at_ms()
+        return trusted and not stream.queued and stream.begun[-1].message is self
 
     def on_sent(self) -> None:
         self.dispatch.route(self.source)
@@ -103,11 +104,6 @@ class Dispatch:
         self._credit_bytes = 0
         self._turn_ms = -math.inf
         self._owed_ms, self._unconfirmed_seq = math.inf, -1  # the last frame with records
-
-    @property
-    def has_records(self) -> bool:
-        """Whether `fill` has put a sample in the frame."""
-        return bool(self.packer.chosen or self._early)
 
     def owed_since_ms(self, now_ms: float) -> float:
         """Since when samples have been waiting or under way, with none of them known to have arrived."""
@@ -150,6 +146,12 @@ class Dispatch:
         source.granted = True
         self._wake(source)
         self.refresh(source, now_ms)
+
+    def reassure(self, now_ms: float) -> None:
+        """The far end has taken every loop for stale. A record revives one only if its sample is fresh."""
+        for source in self.sources:
+            source.told.doubted = not (source.loop.restates and source.periodic)
+            self.refresh(source, now_ms)
 
     def refresh(self, source: Source, now_ms: float) -> None:
         """Tell the far end the loop's newest sample and whether to trust it, unless a message is about to."""
@@ -256,7 +258,7 @@ class Dispatch:
         if self._rows is not None:
             self._rows.note_fate(seq, flight.fate[slot], flight.rtt_ms[slot])
         if flight.fate[slot] <= CONFIRMED and packer.end_item[slot] > packer.first_item[slot]:
-            self._owed_ms = math.inf
+            self._owed_ms = max(self._owed_ms, flight.sent_ms[slot])
             self._unconfirmed_seq = -1 if seq >= self._unconfirmed_seq else self._unconfirmed_seq
         return seq
 
@@ -293,7 +295,7 @@ class Dispatch:
 
     def commit(self, seq: int, ask: bool, size_bytes: int, now_ms: float) -> None:
         packer = self.packer
-        if self.has_records:
+        if packer.chosen or self._early:
             sent = [self.sources[index] for index in packer.ready[: packer.chosen]] + self._early
             for source in sent:
                 tally = source.tally
@@ -304,7 +306,7 @@ class Dispatch:
             for source in self._early:
                 note_sent(source.loop, False, now_ms)
             self._credit_bytes = min(self._credit_bytes + size_bytes, 2 * room_bytes(self.path))
-            self._early, self._unconfirmed_seq = [], seq if packer.chosen else self._unconfirmed_seq
+            self._early, self._unconfirmed_seq = [], seq
             self._make_room()
         else:
             sent = []
@@ -393,7 +395,9 @@ class Dispatch:
 
 
 def _far_end_fits(source: Source, told: Told) -> bool:
-    """Whether numbers alone make the newest sample. A record also says that the loop is to be trusted."""
+    """Whether numbers alone say all that the far end needs to know."""
+    if told.doubted:
+        return False
     return told.definition is source.definition and told.states == source.states and source.life.cause is None
 
 

@@ -42,7 +42,7 @@ from gotl_protocol.wire.values import LoopId, matcher
 MAX_GATEWAYS = 4096
 
 # The holder of a contested loop is asked this often, and has this long to answer, or three round trips.
-_CHALLENGE_EVERY_MS, _CHALLENGE_MS = 40.0, 250.0
+_CHALLENGE_EVERY_MS, _CHALLENGE_MS, _LONGEST_CHALLENGE_MS = 40.0, 250.0, 2500.0
 _FORGET_MS = 600_000.0  # of a session that is silent and holds nothing
 # A command is never judged: the newest of each loop goes, and the path decides when to ask for a report.
 _COMMAND_SETTINGS = Settings(NamedPolicy("all", lambda: SendAll(ack_every_ms=math.inf)))
@@ -323,7 +323,7 @@ class Hub:
         held, since_ms = holder.session, peer.contests.setdefault(holder, now_ms)
         if peer.session.is_unheard(now_ms) or (held.sent_ms > since_ms and not held.is_unheard(now_ms)):
             return False
-        patience_ms = max(_CHALLENGE_MS, 3 * held.path.flight.srtt_ms)
+        patience_ms = max(_CHALLENGE_MS, min(3 * held.path.flight.srtt_ms, _LONGEST_CHALLENGE_MS))
         if read_ms - since_ms > patience_ms:
             if not peer.session.theirs.trial:
                 self._remove(holder, LINK, now_ms)

@@ -171,7 +171,8 @@ class Inbox:
         if stream.step > MAX_STEP:
             raise BadFrame("payload")
         if slot is not None:
-            self._deliver(stream, slot, passage.transit_ms + reader.age_ticks / TICKS_PER_MS, True, passage)
+            waited_ms = reader.age_ticks / TICKS_PER_MS
+            self._deliver(stream, slot, passage.transit_ms + waited_ms, waited_ms < _FRESH_MS, passage)
 
     def _take_message(self, stream: _Stream, data: bytes, parts: _Parts, passage: Passage) -> None:
         text, _, numbers = data.partition(b"\n")

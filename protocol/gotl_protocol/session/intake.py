@@ -163,6 +163,8 @@ class Intake:
             self._account(source, reply, True, AS_EVENT if is_event else STATE, now_ms)
             confirm = bool(request.get("confirm"))
             self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm)
+            if now_ms - taken_ms >= self.dispatch.lifetime_ms:
+                self.dispatch.expire(source, now_ms)
         elif shed:
             self._account(source, reply, False, SHED, now_ms)
         else:

@@ -36,7 +36,7 @@ class Message(Protocol):
     def may_go(self, now_ms: float) -> bool:
         """Asked before each of its pieces is sent."""
 
-    def vouches(self) -> bool:
+    def vouches(self, now_ms: float) -> bool:
         """Whether it has the newest sample of a loop that is to be trusted."""
 
     def on_sent(self) -> None:
@@ -206,7 +206,7 @@ class Outbox:
         piece = stream.again.popleft() if stream.again else self._cut(stream, begun, size)
         streams.rotate(-1)
         self._note_send(piece, now_ms)
-        head += varint(number << FLAG_BITS | LAST * piece.last | VOUCHED * begun.message.vouches())
+        head += varint(number << FLAG_BITS | LAST * piece.last | VOUCHED * begun.message.vouches(now_ms))
         if not number:
             age_ms = max(now_ms - begun.message.taken_ms, 0.0)
             begun.far_taken_ms = min(begun.far_taken_ms, self._clock.read(now_ms) - age_ms - 1.0)

@@ -71,7 +71,7 @@ class _Telling:
     def may_go(self, now_ms: float) -> bool:
         return True
 
-    def vouches(self) -> bool:
+    def vouches(self, now_ms: float) -> bool:
         return False
 
     def on_sent(self) -> None:
@@ -248,7 +248,7 @@ class Session:
         records = b"" if mute else dispatch.fill(sections, size_bytes, now_ms)
         has_messages = len(sections) > reports
         has_news = has_messages or bool(records)
-        is_stuck = self._is_stuck(has_messages, now_ms) or mute
+        is_stuck = (self._is_stuck(has_messages, now_ms) and not records) or mute
         bare = not (has_news or mute) and now_ms >= paths.bare_at_ms(path, now_ms)
         if not (has_news or sections or bare or self.must_ask):
             return False
@@ -270,7 +270,7 @@ class Session:
         moves = has_messages or not self.outbox.has_waiting
         self._stuck_ms = math.inf if moves else min(self._stuck_ms, now_ms)
         since_ms = min(self._stuck_ms, self.dispatch.owed_since_ms(now_ms))
-        return now_ms - since_ms > _STUCK_MS and self.path.guarded and not self.dispatch.has_records
+        return now_ms - since_ms > _STUCK_MS and self.path.guarded
 
     def _least_ask_gap_ms(self) -> float:
         """Reports take the place of probes and heartbeats, so now and then one must ask for a report itself."""
@@ -333,8 +333,7 @@ class Session:
                 update={n: getattr(changes, n) for n in changes.model_fields_set}
             )
         if self.theirs.refreshes != refreshes:
-            for source in self.dispatch.sources:
-                self.dispatch.refresh(source, now_ms)
+            self.dispatch.reassure(now_ms)
         return True
 
     def _begin_telling(self, now_ms: float) -> None:

@@ -49,7 +49,7 @@ class Told:
 
     definition: dict[str, Any] | None = None
     states: States = None
-    cause: str | None = None
+    doubted: bool = False  # it has taken the loop for stale, and waits for a message
 
 
 @dataclass(slots=True, eq=False)
@@ -239,7 +239,7 @@ def encode_message(
         head["p"] = [(i, new) for i, new in changes if new is not NUMBER]
         head["n"] = [i for i, new in changes if new is NUMBER]
         told.states = states
-    head["c"] = told.cause = cause
+    head["c"], told.doubted = cause, cause is not None
     writer = Writer(doubles=[0.0] * len(numbers))
     for number in numbers:
         put_exact(writer, number)
