@@ -7,7 +7,7 @@ from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import pace as paces
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.flight import FRAMES, Flight, mark_lost, record_frame, take_report
-from gotl_protocol.path.pace import ASK_MS, DEPTH_BYTES, DEPTH_MS, FILL, GOOD_BYTES, LOW, Pace
+from gotl_protocol.path.pace import ASK_MS, DEPTH_BYTES, DEPTH_MS, FILL, FOLLOW, GOOD_BYTES, LOW, Pace
 from gotl_protocol.path.radio import Radio, free_at_ms, hand_over, note_done
 from gotl_protocol.window import IN_FLIGHT, TIMED_OUT, Window
 
@@ -25,6 +25,7 @@ _ASK_AGAIN_MS = 250.0
 _ASK_EVERY_BYTES = 330  # six reports with their headers
 _HEARTBEATS_SHARE = 0.25  # of a budget, at most
 _BARE_BYTES = 120  # a heartbeat and its ACK, with their headers
+_FIRST_FRAMES = 12  # all ask, since nothing is known of the link yet
 _LEAST_PROBE_WAIT_MS = 30.0
 _PRICED_MS = 200.0  # after anything had to wait, samples are ranked for this long at least
 
@@ -136,6 +137,8 @@ def wants_report(path: Path, size_bytes: int, now_ms: float) -> bool:
     unasked_bytes = path.unasked_bytes + size_bytes + path.overhead_bytes
     if unanswered or unasked_bytes >= min(_ASK_EVERY_BYTES, path.pace.window_bytes / 2):
         return True
+    if flight.next_seq < _FIRST_FRAMES or path.pace.queued_ms < math.inf:
+        return True
     if now_ms - path.pace.limited_ms < _PRICED_MS:  # the pace is steered by reports, however few the bytes
         return now_ms - flight.last_ask_ms >= path.pace.k[ASK_MS]
     # No later frame is in sight to ask for this one, and a probe would cost more.
@@ -200,7 +203,11 @@ def on_report(path: Path, seq: int, bitmap: int, arrival_ms: float, held_ms: flo
     take_report(flight, seq, bitmap, known if known > 0.0 else rtt_ms, now_ms)
     if known == 0.0 and not path.contended:
         paces.refill(path.pace, path.period_ms, now_ms)
+        before = path.pace.bytes_per_ms
         paces.on_arrival(path.pace, flight, seq, arrival_ms, now_ms)
+        # The price need not wait to find out that the rate has moved.
+        if path.price > 0.0 and max(before, path.pace.bytes_per_ms) < path.budget.bytes_per_ms:
+            path.price = max(path.price + path.pace.k[FOLLOW] * math.log(before / path.pace.bytes_per_ms), 0.0)
     return known == 0.0
 
 
