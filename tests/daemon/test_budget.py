@@ -27,7 +27,12 @@ class Metered:
     """A gateway on a monthly budget, whose file is `stored`, and a meter on its link."""
 
     def __init__(self, wall_s, stored=("", 0), total_bytes=MB):
-        self.world, self.stored, self.total_bytes, self.wall_s = endpoints.World(), stored, total_bytes, wall_s
+        self.world, self.stored, self.total_bytes, self.wall_s = (
+            endpoints.World(),
+            stored,
+            total_bytes,
+            wall_s,
+        )
         self.metered_bytes = 0
         self.world.delays = self._meter
         self.boot()
@@ -75,7 +80,7 @@ def test_a_signal_that_wants_more_is_paced_over_the_month(total_mb):
 def test_a_flood_of_events_and_crashes_never_exceed_it_and_the_next_month_starts_afresh():
     site = Metered(FEBRUARY_S - 200, ("2027-01", 900_000))
     for _ in range(6):
-        site.run(30, goal="event", value="x" * 2000)
+        site.run(30, goal="event", value=[k / 7 for k in range(200)])
         assert site.stored[1] >= 900_000 + site.metered_bytes
         site.boot()
     assert site.month.is_spent

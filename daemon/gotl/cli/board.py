@@ -98,9 +98,13 @@ class Board:
         self._matching, self._page = len(rows), most_rows or len(rows)
         self._first = max(0, min(self._first, len(rows) - self._page))
         mark = "^" if self._reversed else "v"
-        names = [name for name in ("name", "state", "age", "error", "rate", "cost", "value") if self._has(name)]
+        names = [
+            name for name in ("name", "state", "age", "error", "rate", "cost", "value") if self._has(name)
+        ]
         headings = ["LOOP" if name == "name" else name.upper() for name in names]
-        headings = [text + f" {mark}" * (name == self._sort) for name, text in zip(names, headings, strict=True)]
+        headings = [
+            text + f" {mark}" * (name == self._sort) for name, text in zip(names, headings, strict=True)
+        ]
         cells = [dict(_cells(row, columns // 3)) for row in rows[self._first : self._first + self._page]]
         return list(aligned([headings, *([each[name] for name in names] for each in cells)]))
 

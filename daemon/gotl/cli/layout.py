@@ -30,7 +30,9 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     # Padded by hand: rich takes a second over a thousand rows, and cuts cells to the terminal's width.
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "  ".join(cell + " " * (most - width(cell)) for cell, most in zip(row, widths, strict=True)).rstrip()
+        yield "  ".join(
+            cell + " " * (most - width(cell)) for cell, most in zip(row, widths, strict=True)
+        ).rstrip()
 
 
 def duration(ms: float) -> str:

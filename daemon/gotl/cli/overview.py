@@ -41,7 +41,9 @@ def paths_of(status: Status) -> list[dict[str, Any]]:
 def state_of(loop: Loop) -> str:
     """With the cause in the place of `stale`, or of `up` for a loop whose app has stopped writing."""
     state, cause = loop["state"], loop.get("cause")
-    return str(f"stale:{cause}" if state == "stale" and cause else cause if state == "up" and cause else state)
+    return str(
+        f"stale:{cause}" if state == "stale" and cause else cause if state == "up" and cause else state
+    )
 
 
 def name_of(loop: Loop) -> str:
@@ -50,7 +52,12 @@ def name_of(loop: Loop) -> str:
 
 def trouble(loop: Loop) -> tuple[object, ...]:
     """Lowest for the loop that is worst off, and equal for all that are well."""
-    return loop["healthy"], not loop.get("cause"), loop.get("within_tolerance") is not False, not loop["notes"]
+    return (
+        loop["healthy"],
+        not loop.get("cause"),
+        loop.get("within_tolerance") is not False,
+        not loop["notes"],
+    )
 
 
 def _path(paths: list[dict[str, Any]], status: Status) -> str:

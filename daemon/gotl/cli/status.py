@@ -31,7 +31,9 @@ def status(
     socket: Annotated[Path, typer.Option(help="The daemon's app socket.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print versioned JSON, on one line.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Ask again every second, until Ctrl-C.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Every loop and finding, not one screen.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every loop and finding, not one screen.")
+    ] = False,
 ) -> None:
     """Say whether a daemon's loops are healthy, and if not why. Exits with 1 if they are not."""
 

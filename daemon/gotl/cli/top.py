@@ -53,7 +53,9 @@ def top(
     try:
         curses.wrapper(_show, board, answers)
     except curses.error as error:
-        raise GotlError(f"cannot use this terminal ({error}); set TERM, or use gotl status --watch") from error
+        raise GotlError(
+            f"cannot use this terminal ({error}); set TERM, or use gotl status --watch"
+        ) from error
 
 
 def _keep_asking(socket: Path, every_s: float, answers: list[Status | GotlError]) -> None:

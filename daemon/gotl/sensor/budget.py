@@ -30,7 +30,9 @@ _MARGIN = 0.01
 _RESERVE = 0.02
 # The file claims ten minutes ahead, or a thousandth of the month within these bounds if that is more.
 _CLAIM_S, _CLAIM_SHARE, _CLAIM_BYTES = 600.0, 1e-3, (6_000, 64_000)
-_FRAME_DEBT_BYTES = 3000.0  # the largest frame, with a heartbeat and their reports, is always paid for by waiting
+_FRAME_DEBT_BYTES = (
+    3000.0  # the largest frame, with a heartbeat and their reports, is always paid for by waiting
+)
 
 
 def month_of(wall_s: float) -> tuple[str, float]:
@@ -75,7 +77,7 @@ class Month:
         )
         self.on_saved(self.claimed_bytes)
         least_bytes = min(max(_CLAIM_SHARE * self._total_bytes, _CLAIM_BYTES[0]), _CLAIM_BYTES[1])
-        step_bytes = max(_CLAIM_S * 1000 * budget.bytes_per_ms, least_bytes)
+        step_bytes = max(min(_CLAIM_S, left_s / 20) * 1000 * budget.bytes_per_ms, least_bytes)
         wanted = int(min(self.used_bytes + step_bytes, (1 - _MARGIN) * self._total_bytes))
         return (
             wanted

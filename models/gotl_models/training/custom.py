@@ -18,6 +18,7 @@ from gotl_models.network.fit import fit_network
 from gotl_models.network.spec import AnyNetwork
 from gotl_models.progress import progress
 from gotl_models.sim.scenario import in_parallel
+from gotl_models.traces.table import signals_of
 from gotl_models.training.evolution import (
     FIRST_TRAINING_SEED,
     Settings,
@@ -30,7 +31,7 @@ from gotl_models.training.genes import Genes, first_genes, from_mlp, to_model
 from gotl_models.training.identify import identify_plants
 from gotl_protocol.errors import GotlError
 
-_RADIO = Settings(generations=900, trials=96, sigma=0.07, learning_rate=0.03)
+_RADIO = Settings(generations=500, trials=72, sigma=0.07, learning_rate=0.03)
 _PACED = Settings(generations=250, trials=72, sigma=0.12, learning_rate=0.04)
 _FINE = Settings(generations=250, trials=96, sigma=0.06, learning_rate=0.025)
 _GENERAL_CASES, _OWN_CASES = 800, 48
@@ -88,6 +89,7 @@ def train_custom(
         with progress("Fitting the network", 1.0) as advance:
             fit = fit_network(table, effort=min(effort, 1.0), seed=seed, any_load=True, advance=advance)
         network, matches = fit.network, fit.close
+    table = signals_of(table)
     plants = tuple(plants or identify_plants(table))
     loops_by_run = table.group_by("run").agg(pl.col("loop").n_unique())["loop"].to_list()
     most_loops = min(max(loops_by_run), MAX_LOOPS)

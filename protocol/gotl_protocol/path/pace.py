@@ -12,62 +12,25 @@ from dataclasses import dataclass, field
 from gotl_protocol.path.delay import Delay, measure
 from gotl_protocol.path.flight import FRAMES, Flight
 
-K0 = dict(
-    TARGET_MS=4.0,
-    JITTERS=0.6,
-    QUEUE_MS=20.0,
-    CUT=0.9,
-    EASE=0.004,
-    GROWTH=0.015,
-    HASTE=0.05,
-    SPARE_MS=60.0,
-    FAIR=0.3,
-    TURN_MS=40.0,
-    BURST=1.15,
-    BURST_BYTES=110.0,
-    GOOD_BYTES=130.0,
-    DEPTH_BYTES=450.0,
-    DEPTH_MS=100.0,
-    ASK_MS=80.0,
-    FILL=0.6,
-    LOW=0.7,
-    CALM_MS=300.0,
-)
-(
-    TARGET_MS,
-    JITTERS,
-    QUEUE_MS,
-    CUT,
-    EASE,
-    GROWTH,
-    HASTE,
-    SPARE_MS,
-    FAIR,
-    TURN_MS,
-    BURST,
-    BURST_BYTES,
-    GOOD_BYTES,
-    DEPTH_BYTES,
-    DEPTH_MS,
-    ASK_MS,
-    FILL,
-    LOW,
-    CALM_MS,
-) = range(19)
+K0 = {'TARGET_MS': 2.0, 'JITTERS': 0.5, 'QUEUE_MS': 25.0, 'CUT': 0.9, 'EASE': 0.006, 'GROWTH': 0.025, 'HASTE': 0.04, 'SPARE_MS': 60.0, 'FAIR': 0.4, 'TURN_MS': 40.0, 'BURST': 1.15, 'BURST_BYTES': 110.0, 'GOOD_BYTES': 130.0, 'DEPTH_BYTES': 450.0, 'DEPTH_MS': 100.0, 'ASK_MS': 60.0, 'FILL': 0.6, 'LOW': 0.7, 'CALM_MS': 300.0, 'RECUT': 0.7, 'HEADER': 0.4, 'QUEUE_BYTES': 30.0, 'RETURN': 0.08, 'USUAL_MS': 3000.0, 'AHEAD': 1.4, 'FOLLOW': 1.0, 'RAW': 0.3, 'CALM_QUEUE': 3.0, 'DAMP': 0.002,'REGAIN':0.8,'OWN':0.9,'SLOPE_MS':2000.0,'STANDING_MS':1000.0}
+TARGET_MS, JITTERS, QUEUE_MS, CUT, EASE, GROWTH, HASTE, SPARE_MS, FAIR, TURN_MS, BURST, BURST_BYTES, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW, CALM_MS, RECUT, HEADER, QUEUE_BYTES, RETURN, USUAL_MS, AHEAD, FOLLOW, RAW, CALM_QUEUE, DAMP, REGAIN, OWN, SLOPE_MS, STANDING_MS = range(33)
 
 _FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, and plenty for most signals
 _LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
+_NEAR_MS = 8.0  # a shorter round trip means a LAN, where a host that pauses is likelier than a slow line
 _GRACE_MS = 60.0  # a link that has shown no queue may overrun its window this long, as a burst on a LAN does
 _LEAST_BYTES_PER_MS = 0.03
-_UNLIMITED_BYTES_PER_MS = 1e5
 _FORGET_MS = 10_000.0  # a rate that has held nothing back for this long says nothing of the link any more
 _USUAL_BYTES_PER_MS = 8.0
 _SHORTEST_SPAN_MS = 10.0  # of arrivals from which a rate is worked out
 _MOST_LOSS = 0.35  # the most that is put down to chance, and not to a full buffer
-_FOREIGN_CUTS = 4
-_FOREIGN_MS = 500.0
+_DRAINING = 0.85
+_FOREIGN_CUTS = 5
+_STEADY_CUTS = 3
+_REROUTED_MS = 600.0
+_FOREIGN_MS = 2000.0
 _RIVAL_MEMORY_MS = 10_000.0
-_RIVAL_GROWTH = 0.25  # of the window in a round trip
+_RIVAL_GROWTH = 0.3  # of the window in a round trip
 _RIVAL_TURNS = 6.0  # round trips between two halvings, at most
 _OUR_FALL = 0.72  # of the round trip when we halve our window, if we hold over half of the buffer
 
@@ -83,7 +46,11 @@ class Pace:
     limited_ms: float = -math.inf  # when something last had to wait, or was priced out
     queue_ms: float = 0.0
     delay: Delay = field(default_factory=Delay)
+    empty_ms: float = -math.inf  # when a frame last waited no longer than the target
+    small_ms: float = -math.inf  # and no longer than the steering copes with
     calm_ms: float = -math.inf  # when the queue was last over its target
+    usual_per_ms: float = 0.0  # the rate over the last seconds, to which it returns after a cut
+    excess_ms: float = 0.0
     # The delivered rate, over a round trip or so.
     delivered_per_ms: float = 0.0
     counted_bytes: int = 0
@@ -102,7 +69,7 @@ class Pace:
     competing: bool = False
     competed_ms: float = -math.inf
     rival_window_bytes: float = 0.0
-    halved_rtt_ms: float = 0.0  # the round trip when the window was halved, until the effect is seen
+    peak_rtt_ms: float = 0.0  # since the window was last halved
     known_lost: int = 0
 
 
@@ -136,16 +103,25 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     _count(pace, flight, arrival_ms)
     known_per_ms = pace.bytes_per_ms if pace.bytes_per_ms < math.inf else pace.delivered_per_ms
     measure(
-        delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS)
+        delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS) / pace.k[OWN], pace.k[SLOPE_MS]
     )
     # One late frame is jitter, or a host that paused. It takes two to make a queue.
     pace.queue_ms = min(delay.wait_ms, before_ms)
     target_ms = pace.k[TARGET_MS] + pace.k[JITTERS] * delay.jitter_ms
     turn_ms = flight.least_rtt_ms + pace.k[TURN_MS] + min(gap_ms, 200.0)
     turns = min(gap_ms / turn_ms, 1.0)
-    if delay.wait_ms <= target_ms + pace.k[QUEUE_MS]:
-        if pace.cuts > 0 and not pace.competing and before_ms - delay.wait_ms > 5 * gap_ms:
-            pace.bytes_per_ms = pace.earlier_per_ms  # no line drains so fast: it had only paused
+    if delay.wait_ms <= target_ms or pace.empty_ms == -math.inf:
+        pace.empty_ms = now_ms
+    # A small queue is left to the steering, unless it never empties.
+    allowed_ms = pace.k[QUEUE_MS] + min(pace.k[QUEUE_BYTES] / pace.bytes_per_ms, 100.0)
+    small = delay.wait_ms <= target_ms + allowed_ms
+    if small:
+        pace.small_ms = now_ms
+    if small and (now_ms - pace.empty_ms <= pace.k[STANDING_MS] + 2 * turn_ms or pace.bytes_per_ms == math.inf):
+        if pace.cuts > 0 and not pace.competing:
+            # If the line had only paused, the backlog has now come all at once.
+            carried = (flight.delivered_bytes - pace.mark_bytes) / max(arrival_ms - pace.mark_ms, 0.25)
+            pace.bytes_per_ms = max(pace.bytes_per_ms, min(pace.k[REGAIN] * carried, pace.earlier_per_ms))
         pace.competing = pace.competing and delay.wait_ms > target_ms
         pace.queued_ms, pace.cuts, pace.steady_cuts = math.inf, 0, 0
     elif pace.queued_ms == math.inf:
@@ -156,15 +132,16 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     if pace.competing:
         _compete(pace, flight, sent_ms, gap_ms, now_ms)
     else:
-        _steer(pace, pace.queue_ms - target_ms, turns, turn_ms, now_ms)
+        _steer(pace, pace.queue_ms + pace.k[RAW] * (delay.wait_ms - pace.queue_ms) - target_ms, turns, turn_ms, now_ms)
         _size_window(pace, flight)
     note_bytes_out(pace, flight.bytes_out, now_ms)
 
 
 def _count(pace: Pace, flight: Flight, arrival_ms: float) -> None:
     span_ms = arrival_ms - pace.counted_ms
-    if span_ms >= 100.0:
-        pace.delivered_per_ms = (flight.delivered_bytes - pace.counted_bytes) / span_ms
+    if span_ms >= 100.0 and (flight.delivered_bytes - pace.counted_bytes >= 200 or span_ms > 500.0):
+        carried = (flight.delivered_bytes - pace.counted_bytes) / (1 - min(flight.loss, _MOST_LOSS))
+        pace.delivered_per_ms = carried / span_ms
         pace.counted_bytes, pace.counted_ms = flight.delivered_bytes, arrival_ms
 
 
@@ -176,20 +153,26 @@ def _steer(pace: Pace, excess_ms: float, turns: float, turn_ms: float, now_ms: f
     """Small steps around the target. Growth quickens while the link stays calm."""
     if pace.bytes_per_ms == math.inf:
         return
-    if excess_ms > 0.0:
+    if excess_ms > pace.k[CALM_QUEUE]:
         pace.calm_ms = now_ms
-        if pace.cuts == 0:
-            pace.bytes_per_ms *= 1 - turns * min(pace.k[EASE] * excess_ms, 0.3)
-    elif now_ms - pace.limited_ms < 2 * turn_ms and pace.queued_ms == math.inf:
-        # The slower of two gateways grows by the greater share, which evens them out.
-        growth = pace.k[GROWTH] * (_USUAL_BYTES_PER_MS / pace.bytes_per_ms) ** pace.k[FAIR]
-        growth += pace.k[HASTE] * ((now_ms - pace.calm_ms) / (pace.k[CALM_MS] + 3 * turn_ms)) ** 2
-        pace.bytes_per_ms *= 1 + turns * min(growth, 1.0)
-    if (
-        pace.bytes_per_ms > _UNLIMITED_BYTES_PER_MS
-        or now_ms - max(pace.limited_ms, pace.calm_ms) > _FORGET_MS
-    ):
-        pace.bytes_per_ms = math.inf
+    excess_ms = max(excess_ms, 0.0)
+    if pace.usual_per_ms == 0.0:
+        pace.usual_per_ms = pace.bytes_per_ms
+    pace.usual_per_ms += (pace.bytes_per_ms - pace.usual_per_ms) * min(turns * turn_ms / pace.k[USUAL_MS], 1.0)
+    if pace.cuts == 0:
+        growth = 0.0
+        in_use = pace.bytes_per_ms < pace.k[AHEAD] * pace.delivered_per_ms or pace.tokens < 0.0
+        if now_ms - pace.limited_ms < 2 * turn_ms and in_use:
+            # The slower of two gateways grows by the greater share, which evens them out.
+            growth = pace.k[GROWTH] * (_USUAL_BYTES_PER_MS / pace.bytes_per_ms) ** pace.k[FAIR]
+            growth += pace.k[HASTE] * ((now_ms - pace.calm_ms) / (pace.k[CALM_MS] + 3 * turn_ms)) ** 2
+            growth += pace.k[RETURN] * max(math.log(pace.usual_per_ms / pace.bytes_per_ms), 0.0)
+        ease = min(pace.k[EASE] * excess_ms * 70.0 / turn_ms, 0.4)
+        rise = max(-0.2, min(pace.k[DAMP] * (excess_ms - pace.excess_ms) * 70.0 / turn_ms, 0.2))
+        pace.bytes_per_ms *= math.exp(turns * (min(growth, 0.6) - ease) - rise)
+    pace.excess_ms = excess_ms
+    if now_ms - max(pace.limited_ms, pace.calm_ms) > _FORGET_MS:
+        pace.bytes_per_ms, pace.usual_per_ms = math.inf, 0.0
     pace.bytes_per_ms = max(pace.bytes_per_ms, _LEAST_BYTES_PER_MS)
 
 
@@ -202,23 +185,26 @@ def _cut(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float, now_ms: 
     if pace.bytes_per_ms < math.inf:
         # A few frames of a bursty signal say little of a rate, but their spreading out does.
         carried = max(carried, 0.7 * pace.bytes_per_ms * (sent_ms - pace.mark_sent_ms) / span_ms)
-    pace.bytes_per_ms = max(pace.k[CUT] * min(carried, pace.bytes_per_ms), _LEAST_BYTES_PER_MS)
-    steady = abs(wait_ms - pace.cut_queue_ms) < pace.k[TARGET_MS] + pace.delay.jitter_ms
-    draining = wait_ms < 0.7 * pace.cut_queue_ms
-    pace.steady_cuts = pace.steady_cuts + 1 if steady and pace.cuts > 0 else 0
-    pace.cuts, pace.cut_ms, pace.cut_queue_ms = pace.cuts + 1, now_ms, wait_ms
-    pace.tokens = min(pace.tokens, 0.0)
+    draining = pace.cuts > 0 and wait_ms < _DRAINING * pace.cut_queue_ms
+    steady = pace.cuts > 0 and abs(wait_ms - pace.cut_queue_ms) < pace.k[TARGET_MS] + pace.delay.jitter_ms
+    pace.steady_cuts = pace.steady_cuts + 1 if steady else 0
+    pace.cut_ms, pace.cut_queue_ms = now_ms, wait_ms
     _mark(pace, flight, sent_ms, arrival_ms)
-    rival_known = now_ms - pace.competed_ms < _RIVAL_MEMORY_MS
-    if draining or pace.cuts < (2 if rival_known else _FOREIGN_CUTS) or now_ms - pace.queued_ms < _FOREIGN_MS:
+    if draining:
         return
-    if pace.steady_cuts >= _FOREIGN_CUTS - 1:
+    long_ms = now_ms - pace.small_ms
+    share = pace.k[CUT] if pace.cuts == 0 or long_ms == 0.0 else pace.k[RECUT]
+    pace.bytes_per_ms = max(share * min(carried, pace.bytes_per_ms), _LEAST_BYTES_PER_MS)
+    pace.tokens, pace.cuts = min(pace.tokens, 0.0), pace.cuts + 1
+    if pace.steady_cuts >= _STEADY_CUTS and (long_ms == 0.0 or long_ms > _REROUTED_MS):
         pace.delay.least_way_ms += wait_ms
+        pace.empty_ms = now_ms
         flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
         pace.bytes_per_ms, pace.cuts, pace.delay.wait_ms, pace.queue_ms = pace.earlier_per_ms, 0, 0.0, 0.0
-    else:
-        pace.competing, pace.halved_rtt_ms, pace.known_lost = True, 0.0, flight.lost
-        pace.window_bytes = max(pace.rival_window_bytes if rival_known else 0.0, _FIRST_WINDOW_BYTES / 2)
+    elif pace.cuts >= _FOREIGN_CUTS and long_ms > _FOREIGN_MS:
+        rival_known = now_ms - pace.competed_ms < _RIVAL_MEMORY_MS
+        pace.competing, pace.peak_rtt_ms, pace.known_lost = True, 0.0, flight.lost
+        pace.window_bytes = max(pace.rival_window_bytes if rival_known else 0.0, _FIRST_WINDOW_BYTES / 4)
 
 
 def _compete(pace: Pace, flight: Flight, sent_ms: float, gap_ms: float, now_ms: float) -> None:
@@ -228,16 +214,14 @@ def _compete(pace: Pace, flight: Flight, sent_ms: float, gap_ms: float, now_ms: 
     """
     rtt_ms = flight.least_rtt_ms + pace.queue_ms
     since_ms, turn_ms = sent_ms - pace.cut_ms, max(rtt_ms, 100.0)
-    halve = False
-    if pace.halved_rtt_ms == 0.0:
-        halve = flight.lost > pace.known_lost or since_ms > _RIVAL_TURNS * turn_ms
-        if now_ms - pace.limited_ms < turn_ms:
-            pace.window_bytes *= 1 + _RIVAL_GROWTH * min(gap_ms / turn_ms, 1.0)
-    elif since_ms > pace.halved_rtt_ms * 0.6:
-        halve, pace.halved_rtt_ms = rtt_ms < _OUR_FALL * pace.halved_rtt_ms, 0.0
-    if halve:
+    pace.peak_rtt_ms = max(pace.peak_rtt_ms, rtt_ms)
+    fallen = rtt_ms < _OUR_FALL * pace.peak_rtt_ms
+    lost = flight.lost > pace.known_lost and since_ms > turn_ms
+    if since_ms > 0.0 and (fallen or lost or since_ms > _RIVAL_TURNS * turn_ms):
         pace.window_bytes = max(pace.window_bytes / 2, _LEAST_WINDOW_BYTES)
-        pace.halved_rtt_ms, pace.cut_ms = rtt_ms, now_ms
+        pace.peak_rtt_ms, pace.cut_ms = rtt_ms, now_ms
+    elif since_ms > 0.0 and now_ms - pace.limited_ms < turn_ms:
+        pace.window_bytes *= 1 + _RIVAL_GROWTH * min(gap_ms / turn_ms, 1.0)
     pace.known_lost, pace.rival_window_bytes = flight.lost, pace.window_bytes
     pace.competed_ms = pace.calm_ms = now_ms
     pace.bytes_per_ms = pace.window_bytes / max(rtt_ms, 1.0)
@@ -248,10 +232,14 @@ def _size_window(pace: Pace, flight: Flight) -> None:
     span_ms = flight.least_rtt_ms + pace.k[SPARE_MS] + 2 * pace.delay.jitter_ms
     # Under loss, several reports in a row may fail to come.
     slack = 1 + 8 * min(flight.loss, _MOST_LOSS)
-    if pace.bytes_per_ms == math.inf:
-        pace.window_bytes = max(
-            2 * pace.delivered_per_ms * span_ms, _FIRST_WINDOW_BYTES, 0.98 * pace.window_bytes
-        )
+    if pace.bytes_per_ms == math.inf and pace.queued_ms < math.inf:
+        pace.window_bytes = max(min(pace.window_bytes, flight.bytes_out), _LEAST_WINDOW_BYTES)
+        pace.full_ms = min(pace.full_ms, pace.queued_ms - _GRACE_MS)
+    elif pace.bytes_per_ms == math.inf:
+        least = _FIRST_WINDOW_BYTES
+        if flight.least_rtt_ms > _NEAR_MS:
+            least = min(least, _USUAL_BYTES_PER_MS * span_ms * slack)
+        pace.window_bytes = max(2 * pace.delivered_per_ms * span_ms * slack, least, 0.85 * pace.window_bytes)
     else:
         span_ms += (slack - 1) * pace.k[SPARE_MS]
         pace.window_bytes = max(pace.bytes_per_ms * span_ms, _LEAST_WINDOW_BYTES * slack)
