@@ -70,8 +70,8 @@ def seldom_reviewed(monkeypatch):
 @pytest.mark.parametrize("total_mb", [5, 200])
 def test_a_signal_that_wants_more_is_paced_over_the_month(total_mb):
     site = Metered(FEBRUARY_S, total_bytes=total_mb * MB)
-    site.run(1800 if total_mb == 5 else 60)  # the handshake is paid off
-    seconds = 1800 if total_mb == 5 else 300
+    site.run(600 if total_mb == 5 else 60)  # the handshake is paid off
+    seconds = 1200 if total_mb == 5 else 300
     share = site.run(seconds) / (total_mb * MB * seconds / (28 * 86_400))
     assert 0.7 < share < 1.05
     assert site.world.hub.cause("signal", "gw") is None
@@ -148,8 +148,8 @@ def test_a_monthly_budget_outlives_kill_and_stop_and_says_when_it_is_spent(rig):
             assert 0 <= read_spending(file)[1] - 960_000 - relay.counts["bytes"] < wasted_bytes
             sensor.start()
         app = sensor.app()
-        for _ in range(50):
-            app.answer(event)
+        for count in range(50):
+            app.answer(event | {"value": f"{count:1000}"})
         wait_for(lambda: any("is spent" in problem for problem in sensor.status()["problems"]))
         assert relay.counts["bytes"] < 40_000
     assert sensor.status()["budget"]["dearest"][0]["loop"] == "log"
