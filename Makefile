@@ -7,6 +7,7 @@ SYNC := $(BIN)/uv sync --quiet --frozen --inexact --no-python-downloads --compil
 
 demo: .venv/.gateway
 	$(BIN)/gotl demo
+	$(BIN)/gotl demo link
 
 test: .venv/.development .venv/.ros
 	$(BIN)/pytest

@@ -35,6 +35,10 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "codebook learn": (_MODELS + "codebook:learn", "Learn a few-bit codebook for a task."),
     "codebook eval": (_MODELS + "codebook:evaluate", "Score a codebook."),
     "bench control": (_MODELS + "bench_control:control", "Control error of every policy, side by side."),
+    "bench links": (
+        _MODELS + "bench_links:links",
+        "gotl beside Mosquitto and Zenoh on slow and lossy links.",
+    ),
     "bench latency": (_MODELS + "bench_latency:latency", "The daemons' overhead, beside their peers."),
     "bench bridge": (_MODELS + "bench_bridge:bridge", "The MQTT bridge's delay and CPU, broker to broker."),
     "bench ingest": (_MODELS + "bench_ingest:ingest", "What it costs a trainer to take in a large fleet."),

@@ -21,6 +21,8 @@ MAX_LOOPS = 20
 
 
 class Story(StrEnum):
+    LINK = "link"
+    ROBOT = "robot"
     FLEET = "fleet"
     RENDEZVOUS = "rendezvous"
 
@@ -34,7 +36,10 @@ class Plants(StrEnum):
 def demo(
     story: Annotated[
         Story | None,
-        typer.Argument(help="fleet: retraining and roll-out. rendezvous: agents that meet on a few bits."),
+        typer.Argument(
+            help="link: loops on a slow line whose rate changes. robot: signals up and commands down. "
+            "fleet: retraining and roll-out. rendezvous: agents that meet on a few bits."
+        ),
     ] = None,
     loops: Annotated[
         int | None, Option(min=1, max=MAX_LOOPS, help="Loops on the channel. Default: 5.")

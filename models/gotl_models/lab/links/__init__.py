@@ -1,0 +1,1 @@
+"""`gotl bench links`: gotl beside Mosquitto and Zenoh on slow, lossy and changing links."""
