@@ -41,7 +41,11 @@ def chain():
             second.reach(first, "cmd/ready")
             names = dict(zip(("receiver", "hub_bridge", "sensor", "site_bridge"), processes, strict=True))
             yield SimpleNamespace(
-                site=site, hub=hub, at_start=(first.messages[:], second.messages[:]), **names
+                site=site,
+                hub=hub,
+                folder=rig.folder,
+                at_start=(first.messages[:], second.messages[:]),
+                **names,
             )
 
 
@@ -67,6 +71,16 @@ def test_payloads_cross_and_too_large_a_one_is_named(chain, peers):
         site.publish(f"plant/{number}", payload)
         hub.wait(f"plant/{number}", payload)
     assert chain.site_bridge.logged("refused", "plant/image")
+
+
+def test_a_loop_that_can_be_no_topic_is_left_out_and_the_others_go_on(chain, peers):
+    with gotl.Sensor(chain.folder / "site.sock") as app:
+        app.send_many(
+            [{"loop": name, "x": 1.5} for name in ("a/#", "a\n", "a\uffff", "gotl/state/a", "ä\u00a0b")]
+        )
+        peers[1].wait("ä\u00a0b", b"[1.5]")
+        wait_for(lambda: len(chain.hub_bridge.logged("left_out", "no topic of this name")) == 4)
+    assert not chain.hub_bridge.logged("broker_down")
 
 
 def test_retained_flags_and_deletions_carry_over(chain, peers):
@@ -216,3 +230,9 @@ def test_the_benchmark_runs():
     runs = json.loads(result.stdout)
     assert runs["bridged"]["received"] == runs["direct"]["received"] == 50
     assert len(runs["bridged"]["cores"]) == 4
+
+
+def test_the_throughput_benchmark_runs():
+    need("mosquitto", "apt install mosquitto")
+    runs = json.loads(run_gotl("bench", "throughput", "--loops", 10, "--seconds", 0.3, "--json").stdout)
+    assert [run["received_per_s"] > 0 for run in runs.values()] == [True, True]

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import socket
 import sys
 import threading
@@ -33,12 +34,18 @@ _PROMPT_MS = 400.0  # four ticks: an answer is due every tick, and vouches for t
 _SILENT_MS = 1000.0
 _OLD_MS = 1000.0
 _LIVE = 2**16  # added to a subscription's number once the stored messages have been asked for
+# Control characters and noncharacters, for which a broker hangs up.
+_FORBIDDEN = re.compile(
+    "[\\x00-\\x1f\\x7f-\\x9f\\ud800-\\udfff\\ufdd0-\\ufdef"
+    + "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
+    + "]"
+)
 
 
 def _topic_filter(text: str) -> str:
     *levels, last = text.split("/")
     plain = [level for level in (*levels, "" if last == "#" else last) if level != "+"]
-    if not text or not text.isprintable() or any("#" in level or "+" in level for level in plain):
+    if not text or _FORBIDDEN.search(text) or any("#" in level or "+" in level for level in plain):
         raise ValueError(f"{text!r:.60} is no topic filter: + must be a whole level, and # the last one")
     return text
 
@@ -271,7 +278,9 @@ def _state(cause: str | None) -> bytes:
 
 
 def _is_topic(name: str) -> bool:
-    return name.isprintable() and {"+", "#"}.isdisjoint(name) and not name.startswith(("$", STATE, BRIDGE))
+    return not (
+        _FORBIDDEN.search(name) or "+" in name or "#" in name or name.startswith(("$", STATE, BRIDGE))
+    )
 
 
 def _now_ms() -> float:

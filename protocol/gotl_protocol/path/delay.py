@@ -24,7 +24,9 @@ class Delay:
     span_ms: float = -math.inf
 
 
-def measure(delay: Delay, sent_ms: float, arrival_ms: float, size_bytes: int, bytes_per_ms: float, memory_ms: float) -> None:
+def measure(
+    delay: Delay, sent_ms: float, arrival_ms: float, size_bytes: int, bytes_per_ms: float, memory_ms: float
+) -> None:
     """Set `wait_ms` for a frame. The line is known to be no slower than `bytes_per_ms`."""
     way_ms = arrival_ms - sent_ms
     passed_ms = min(max(arrival_ms - delay.arrival_ms, 0.0), 1e6)

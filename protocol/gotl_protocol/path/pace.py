@@ -12,8 +12,76 @@ from dataclasses import dataclass, field
 from gotl_protocol.path.delay import Delay, measure
 from gotl_protocol.path.flight import FRAMES, Flight
 
-K0 = {'TARGET_MS': 2.0, 'JITTERS': 0.5, 'QUEUE_MS': 25.0, 'CUT': 0.9, 'EASE': 0.006, 'GROWTH': 0.025, 'HASTE': 0.04, 'SPARE_MS': 60.0, 'FAIR': 0.4, 'TURN_MS': 40.0, 'BURST': 1.15, 'BURST_BYTES': 110.0, 'GOOD_BYTES': 130.0, 'DEPTH_BYTES': 450.0, 'DEPTH_MS': 100.0, 'ASK_MS': 60.0, 'FILL': 0.6, 'LOW': 0.7, 'CALM_MS': 300.0, 'RECUT': 0.7, 'HEADER': 0.4, 'QUEUE_BYTES': 30.0, 'RETURN': 0.08, 'USUAL_MS': 3000.0, 'AHEAD': 1.4, 'FOLLOW': 1.0, 'RAW': 0.3, 'CALM_QUEUE': 3.0, 'DAMP': 0.002,'REGAIN':0.8,'OWN':0.9,'SLOPE_MS':2000.0,'STANDING_MS':1000.0}
-TARGET_MS, JITTERS, QUEUE_MS, CUT, EASE, GROWTH, HASTE, SPARE_MS, FAIR, TURN_MS, BURST, BURST_BYTES, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW, CALM_MS, RECUT, HEADER, QUEUE_BYTES, RETURN, USUAL_MS, AHEAD, FOLLOW, RAW, CALM_QUEUE, DAMP, REGAIN, OWN, SLOPE_MS, STANDING_MS = range(33)
+K0 = {
+    "TARGET_MS": 2.0,
+    "JITTERS": 0.5,
+    "QUEUE_MS": 25.0,
+    "CUT": 0.9,
+    "EASE": 0.006,
+    "GROWTH": 0.025,
+    "HASTE": 0.04,
+    "SPARE_MS": 60.0,
+    "FAIR": 0.4,
+    "TURN_MS": 40.0,
+    "BURST": 1.15,
+    "BURST_BYTES": 110.0,
+    "GOOD_BYTES": 130.0,
+    "DEPTH_BYTES": 450.0,
+    "DEPTH_MS": 100.0,
+    "ASK_MS": 60.0,
+    "FILL": 0.6,
+    "LOW": 0.7,
+    "CALM_MS": 300.0,
+    "RECUT": 0.7,
+    "HEADER": 0.4,
+    "QUEUE_BYTES": 30.0,
+    "RETURN": 0.08,
+    "USUAL_MS": 3000.0,
+    "AHEAD": 1.4,
+    "FOLLOW": 1.0,
+    "RAW": 0.3,
+    "CALM_QUEUE": 3.0,
+    "DAMP": 0.002,
+    "REGAIN": 0.8,
+    "OWN": 0.9,
+    "SLOPE_MS": 2000.0,
+    "STANDING_MS": 1000.0,
+}
+(
+    TARGET_MS,
+    JITTERS,
+    QUEUE_MS,
+    CUT,
+    EASE,
+    GROWTH,
+    HASTE,
+    SPARE_MS,
+    FAIR,
+    TURN_MS,
+    BURST,
+    BURST_BYTES,
+    GOOD_BYTES,
+    DEPTH_BYTES,
+    DEPTH_MS,
+    ASK_MS,
+    FILL,
+    LOW,
+    CALM_MS,
+    RECUT,
+    HEADER,
+    QUEUE_BYTES,
+    RETURN,
+    USUAL_MS,
+    AHEAD,
+    FOLLOW,
+    RAW,
+    CALM_QUEUE,
+    DAMP,
+    REGAIN,
+    OWN,
+    SLOPE_MS,
+    STANDING_MS,
+) = range(33)
 
 _FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, and plenty for most signals
 _LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
@@ -103,7 +171,12 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     _count(pace, flight, arrival_ms)
     known_per_ms = pace.bytes_per_ms if pace.bytes_per_ms < math.inf else pace.delivered_per_ms
     measure(
-        delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS) / pace.k[OWN], pace.k[SLOPE_MS]
+        delay,
+        sent_ms,
+        arrival_ms,
+        flight.size_bytes[seq % FRAMES],
+        max(known_per_ms, _LEAST_BYTES_PER_MS) / pace.k[OWN],
+        pace.k[SLOPE_MS],
     )
     # One late frame is jitter, or a host that paused. It takes two to make a queue.
     pace.queue_ms = min(delay.wait_ms, before_ms)
@@ -117,7 +190,9 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     small = delay.wait_ms <= target_ms + allowed_ms
     if small:
         pace.small_ms = now_ms
-    if small and (now_ms - pace.empty_ms <= pace.k[STANDING_MS] + 2 * turn_ms or pace.bytes_per_ms == math.inf):
+    if small and (
+        now_ms - pace.empty_ms <= pace.k[STANDING_MS] + 2 * turn_ms or pace.bytes_per_ms == math.inf
+    ):
         if pace.cuts > 0 and not pace.competing:
             # If the line had only paused, the backlog has now come all at once.
             carried = (flight.delivered_bytes - pace.mark_bytes) / max(arrival_ms - pace.mark_ms, 0.25)
@@ -132,7 +207,13 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     if pace.competing:
         _compete(pace, flight, sent_ms, gap_ms, now_ms)
     else:
-        _steer(pace, pace.queue_ms + pace.k[RAW] * (delay.wait_ms - pace.queue_ms) - target_ms, turns, turn_ms, now_ms)
+        _steer(
+            pace,
+            pace.queue_ms + pace.k[RAW] * (delay.wait_ms - pace.queue_ms) - target_ms,
+            turns,
+            turn_ms,
+            now_ms,
+        )
         _size_window(pace, flight)
     note_bytes_out(pace, flight.bytes_out, now_ms)
 
@@ -158,7 +239,9 @@ def _steer(pace: Pace, excess_ms: float, turns: float, turn_ms: float, now_ms: f
     excess_ms = max(excess_ms, 0.0)
     if pace.usual_per_ms == 0.0:
         pace.usual_per_ms = pace.bytes_per_ms
-    pace.usual_per_ms += (pace.bytes_per_ms - pace.usual_per_ms) * min(turns * turn_ms / pace.k[USUAL_MS], 1.0)
+    pace.usual_per_ms += (pace.bytes_per_ms - pace.usual_per_ms) * min(
+        turns * turn_ms / pace.k[USUAL_MS], 1.0
+    )
     if pace.cuts == 0:
         growth = 0.0
         in_use = pace.bytes_per_ms < pace.k[AHEAD] * pace.delivered_per_ms or pace.tokens < 0.0

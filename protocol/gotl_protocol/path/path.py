@@ -207,7 +207,9 @@ def on_report(path: Path, seq: int, bitmap: int, arrival_ms: float, held_ms: flo
         paces.on_arrival(path.pace, flight, seq, arrival_ms, now_ms)
         # The price need not wait to find out that the rate has moved.
         if path.price > 0.0 and max(before, path.pace.bytes_per_ms) < path.budget.bytes_per_ms:
-            path.price = max(path.price + path.pace.k[FOLLOW] * math.log(before / path.pace.bytes_per_ms), 0.0)
+            path.price = max(
+                path.price + path.pace.k[FOLLOW] * math.log(before / path.pace.bytes_per_ms), 0.0
+            )
     return known == 0.0
 
 
