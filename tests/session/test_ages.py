@@ -110,3 +110,26 @@ def test_after_an_outage_a_resting_loop_is_live_only_with_its_newest_value():
     assert world.hub.values("changed") == [1, 2]
     world.run(100)
     assert world.hub.cause("resting", "gw") is None and world.hub.values("resting") == [1]
+
+
+def test_a_control_loop_that_is_crowded_out_goes_stale_while_others_flow():
+    world = World()
+    gateway = world.connected(policy=default_policy())
+    world.stream(gateway, 50, loop="plant")
+    gateway.endpoint.intake.sources["plant"].granted = False
+    gateway.endpoint.intake.dispatch.route(gateway.endpoint.intake.sources["plant"])
+    for _ in range(170):
+        gateway.offer("plant", poll=False, x=[1.0])
+        world.stream(gateway, 1, loop="other")
+    assert (world.hub.cause("plant", "gw"), world.hub.cause("other", "gw")) == ("delayed", None)
+
+
+def test_a_sender_that_gets_no_reports_vouches_for_no_loop():
+    world = World()
+    gateway = world.connected(policy=default_policy())
+    gateway.offer("resting", value=1, periodic=False)
+    world.run(100)
+    world.delays = lambda frame, up: [4] if up and len(frame) < 30 else []
+    gateway.offer("resting", value=[0.1 + 0.2] * 4)
+    world.run(1700)
+    assert world.hub.cause("resting", "gw") == "delayed"

@@ -19,9 +19,9 @@ SCHEDULES = int(os.environ.get("GOTL_SCHEDULES", 240))
 BATCH = 40
 PERIOD_MS = 100.0
 MAX_DELAY_MS = 1000.0
-# A pause of the app may have doubled the five periods that it is given. Its last frame may then be a second
-# late, and five heartbeats pass.
-STALE_WITHIN_MS = 3600.0
+# The last sample may have waited for a second, and been as late again. Then come the 20 periods and a half in
+# which the next is promised, and five heartbeats.
+STALE_WITHIN_MS = 6500.0
 FAULTS = ("loss", "blackout", "one_way", "queue", "slow_line", "route", "freeze", "restart", "hang", "flood")
 
 

@@ -61,7 +61,13 @@ class _Letter:
 
     def encode(self) -> bytes:
         data = encode_message(
-            self.source.told, self.definition, self.step, self.states, self.numbers, self.cause
+            self.source.told,
+            self.definition,
+            self.step,
+            self.states,
+            self.numbers,
+            self.cause,
+            self.source.gap_ms,
         )
 
         self.source.tally.frames += 1
@@ -396,7 +402,7 @@ class Dispatch:
 
 def _far_end_fits(source: Source, told: Told) -> bool:
     """Whether numbers alone say all that the far end needs to know."""
-    if told.doubted:
+    if told.doubted or told.gap_ms != source.gap_ms:
         return False
     return told.definition is source.definition and told.states == source.states and source.life.cause is None
 

@@ -44,7 +44,8 @@ class Passage(NamedTuple):
     seq: int
     now_ms: float
     transit_ms: float
-    vouches: bool
+    may_revive: bool
+    """It came in good time, on a session that is trusted."""
     size_bytes: int
 
 
@@ -68,6 +69,8 @@ class _Stream:
     grids: list[Grid] = field(default_factory=list)
     numbered: list[int] = field(default_factory=list)  # the leaves that are numbers
     step: int = 0
+    gap_ms: float = math.inf
+    due_ms: float = math.inf
     size_bytes: int = 0
     form_bytes: int = 0
 
@@ -83,10 +86,17 @@ class Inbox:
         self._slots = slots
         self._key_of = key_of
         self._streams: dict[int, _Stream] = {}
+        self._promised: dict[int, _Stream] = {}  # those with a gap, by identity
         self._held_bytes = self._leaves = self._bytes = 0
 
     def slots(self) -> list[Slot]:
         return [stream.slot for stream in self._streams.values() if stream.slot is not None]
+
+    def review(self, due_ms: float) -> None:
+        """A loop that promised a sample by then has been crowded out, however well the others are doing."""
+        for stream in self._promised.values():
+            if stream.due_ms < due_ms and stream.slot is not None and stream.slot.cause is None:
+                self._slots.mark(stream.slot, DELAYED)
 
     def recheck(self) -> list[Slot]:
         """Stop delivering the loops that the far end may no longer send, and return them."""
@@ -166,13 +176,19 @@ class Inbox:
             if slot is not None:
                 slot.dropped["overtaken"] += 1
             return
-        stream.seq, stream.leaves = passage.seq, leaves
+        stream.seq, stream.leaves, stream.due_ms = passage.seq, leaves, passage.now_ms + stream.gap_ms
         stream.step += (reader.low_step - stream.step) % (1 << reader.step_bits)
         if stream.step > MAX_STEP:
             raise BadFrame("payload")
         if slot is not None:
             waited_ms = reader.age_ticks / TICKS_PER_MS
-            self._deliver(stream, slot, passage.transit_ms + waited_ms, waited_ms < _FRESH_MS, passage)
+            self._deliver(
+                stream,
+                slot,
+                passage.transit_ms + waited_ms,
+                passage.may_revive and waited_ms < _FRESH_MS,
+                passage,
+            )
 
     def _take_message(self, stream: _Stream, data: bytes, parts: _Parts, passage: Passage) -> None:
         text, _, numbers = data.partition(b"\n")
@@ -181,6 +197,10 @@ class Inbox:
             self._define(stream, head.d, len(text))
         if stream.definition is None:
             raise BadFrame("payload")
+        if head.g is not None:
+            stream.gap_ms = head.g or math.inf
+            self._promised[id(stream)] = stream
+        stream.due_ms = passage.now_ms + stream.gap_ms
         if head.s is not None:
             self._take_sample(stream, head, Reader(numbers))
             stream.step = head.s
@@ -189,7 +209,7 @@ class Inbox:
             self.refused += 1
             return
         # One that is not the newest still shows a live loop, if it has not been held up.
-        fresh = passage.vouches and head.c is None and (parts.vouched or age_ms < _FRESH_MS)
+        fresh = passage.may_revive and head.c is None and (parts.vouched or age_ms < _FRESH_MS)
         if head.s is not None:
             self._deliver(stream, slot, age_ms, fresh, passage)
         if head.c is not None or (fresh and head.s is None):

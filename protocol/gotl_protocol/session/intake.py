@@ -35,6 +35,7 @@ _YES = Decision(True)
 _RETURN_MS = 100.0  # an app that connects again within this time has not gone
 _OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and still count as writing
 _TAKEOVER_MS = 1000.0  # of a loop whose app has no regular period
+_GAP_REVIEW_TICKS, _SLOW_MS = 16, 30.0  # a slower loop's period is looked at with every sample
 _TRIP_QUIET_MS = 10_000.0
 _IDLE_HEARTBEATS = 10  # a loop that has rested for this many heartbeats asks for no more than that
 
@@ -152,6 +153,11 @@ class Intake:
             # A change among the ignored states alone is no news.
             loop.unsent = loop.unsent or bool(reshaped or changed) or not was_trusted
             loop.admitted_tick -= loop.guard.max_silence * (changed or not was_trusted)
+            self.dispatch.route(source)
+
+        if (
+            reshaped or not loop.signal.tick % _GAP_REVIEW_TICKS or loop.signal.period_ms > _SLOW_MS
+        ) and source.review_gap():
             self.dispatch.route(source)
 
         reply = {"step": step, "admitted": True, "reason": ""}

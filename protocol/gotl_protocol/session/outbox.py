@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from gotl_protocol.path.flight import FRAMES
 from gotl_protocol.path.path import Path, open_at_ms, room_bytes
 from gotl_protocol.session.clock import FarClock
 from gotl_protocol.wire.frames import PIECE, section, varint
@@ -102,15 +103,17 @@ class Outbox:
         self._flying: dict[int, list[_Piece]] = {}
         self._doubted: dict[int, list[_Piece]] = {}
         self._unfinished_bytes = 0
+        self._owed_ms = math.inf
 
     @property
     def is_idle(self) -> bool:
         return not (self._urgent or self._ordinary or self._resting or self._copies)
 
-    @property
-    def has_waiting(self) -> bool:
-        """Whether a stream waits for the path, and not just for the user's cap."""
-        return bool(self._urgent or self._ordinary)
+    def owed_since_ms(self, now_ms: float) -> float:
+        """Since when messages have been waiting or under way, with no piece known to have arrived."""
+        owed = self._urgent or self._ordinary or self._unfinished_bytes
+        self._owed_ms = min(self._owed_ms, now_ms) if owed else math.inf
+        return self._owed_ms
 
     def wake(self, stream: Stream) -> None:
         """Call it after adding to `stream.queued`."""
@@ -150,10 +153,11 @@ class Outbox:
     def on_fate(self, seq: int, arrived: bool, now_ms: float) -> None:
         if arrived:
             for piece in self._flying.pop(seq, None) or self._doubted.pop(seq, []):
+                self._owed_ms = max(self._owed_ms, self._path.flight.sent_ms[seq % FRAMES])
                 self._confirm(piece, now_ms)
         elif pieces := self._flying.pop(seq, None):
             self._doubted[seq] = pieces  # its ACK may only be late
-            if len(self._doubted) > len(self._path.flight.fate):
+            if len(self._doubted) > FRAMES:
                 del self._doubted[next(iter(self._doubted))]
             for piece in pieces:
                 piece.flying -= 1

@@ -115,7 +115,7 @@ class Session:
         self._slots = slots
         self._seen = Seen()
         self._least_transit_ms = MOST_CREDIT_MS
-        self._heartbeat_ms = self._stuck_ms = math.inf
+        self._heartbeat_ms = math.inf
         self._terms = Stream(0)
         self._wanted: dict[str, Any] = {}
         self._told: dict[str, Any] = {}
@@ -174,7 +174,8 @@ class Session:
         self.too_old += not timely
         vouches = timely and not any(kind == frames.STUCK for kind, _ in opened.sections)
         self._note_timing(vouches, transit_ms, now_ms)
-        passage, taken = Passage(seq, now_ms, transit_ms, vouches, opened.size_bytes), transit_ms < math.inf
+        passage = Passage(seq, now_ms, transit_ms, timely and not self.stale, opened.size_bytes)
+        taken = transit_ms < math.inf
         for kind, body in opened.sections:
             if kind == frames.REPORT:
                 self._take_report(body, now_ms)
@@ -196,6 +197,7 @@ class Session:
     def review(self, stale_after: float, read_ms: float) -> None:
         """Every frame that came before `read_ms` has been taken."""
         self._patience_ms = stale_after * self.theirs.heartbeat_ms
+        self.inbox.review(read_ms - self._patience_ms)
         if self.is_unheard(read_ms) != self._was_unheard:
             self._was_unheard = not self._was_unheard
             if self._was_unheard:
@@ -248,7 +250,7 @@ class Session:
         records = b"" if mute else dispatch.fill(sections, size_bytes, now_ms)
         has_messages = len(sections) > reports
         has_news = has_messages or bool(records)
-        is_stuck = (self._is_stuck(has_messages, now_ms) and not records) or mute
+        is_stuck = (self._is_stuck(now_ms) and not records) or mute
         bare = not (has_news or mute) and now_ms >= paths.bare_at_ms(path, now_ms)
         if not (has_news or sections or bare or self.must_ask):
             return False
@@ -265,12 +267,10 @@ class Session:
         self._send(sections, records, has_news, ask, now_ms)
         return has_news
 
-    def _is_stuck(self, has_messages: bool, now_ms: float) -> bool:
+    def _is_stuck(self, now_ms: float) -> bool:
         """Whether news has not got through for a while, as when no report comes to open the window."""
-        moves = has_messages or not self.outbox.has_waiting
-        self._stuck_ms = math.inf if moves else min(self._stuck_ms, now_ms)
-        since_ms = min(self._stuck_ms, self.dispatch.owed_since_ms(now_ms))
-        return now_ms - since_ms > _STUCK_MS and self.path.guarded
+        since_ms = min(self.outbox.owed_since_ms(now_ms), self.dispatch.owed_since_ms(now_ms))
+        return now_ms - since_ms > _STUCK_MS + self.path.flight.least_rtt_ms and self.path.guarded
 
     def _least_ask_gap_ms(self) -> float:
         """Reports take the place of probes and heartbeats, so now and then one must ask for a report itself."""

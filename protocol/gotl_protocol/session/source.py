@@ -34,6 +34,7 @@ _GAP_MEMORY = 0.96
 _LEAST_SILENCE_MS = 250.0  # a healthy app on a busy host pauses for less
 _FIRST_SILENCE_MS = 2000.0
 _GAPS_TO_KNOW = 3
+_LEAST_GAP_MS = 600.0
 _LONG_AGO = -(2**40)
 
 
@@ -49,6 +50,7 @@ class Told:
 
     definition: dict[str, Any] | None = None
     states: States = None
+    gap_ms: float = 0.0
     doubted: bool = False  # it has taken the loop for stale, and waits for a message
 
 
@@ -109,6 +111,8 @@ class Source:
         self.asked: dict[str, Any] = {}
         self.goal = CONTROL
         self.periodic = True
+        self.gap_ms = 0.0
+        """The longest that the far end should have to wait for a sample; zero if there is no such promise."""
         self.has_tolerance = False
         self.integers: list[int] = []  # rounded leaves that have only ever been integers
         self.definition: dict[str, Any] = {}
@@ -120,6 +124,17 @@ class Source:
             return math.inf
         known_ms = max(_SILENT_GAPS * life.longest_gap_ms, _LEAST_SILENCE_MS)
         return life.heard_ms + (known_ms if life.gaps >= _GAPS_TO_KNOW else max(known_ms, _FIRST_SILENCE_MS))
+
+    def review_gap(self) -> bool:
+        """Whether `gap_ms` has changed. It moves in large steps, since each costs a message."""
+        guard, before_ms = self.loop.guard, self.gap_ms
+        if guard.max_silence == NEVER or self.goal == EVENT or not (guard.enabled and self.periodic):
+            self.gap_ms = 0.0
+        else:
+            needed_ms = max(guard.max_silence * self.loop.signal.period_ms, 3000 / guard.max_rate_hz)
+            if not needed_ms < before_ms <= max(4 * needed_ms, _LEAST_GAP_MS):
+                self.gap_ms = float(round(max(1.5 * needed_ms, _LEAST_GAP_MS)))
+        return self.gap_ms != before_ms
 
     def changes_state(self, states: States) -> bool:
         """Whether a sample of the same shape differs in a state that is not ignored."""
@@ -178,7 +193,7 @@ class Source:
     def _fit_guard(self) -> None:
         guard, settings = self.loop.guard, self.settings
         guard.enabled, guard.max_rate_hz = settings.guard, settings.max_rate_hz
-        guard.max_silence = settings.max_silence or (NEVER if self.loop.monitor else DEFAULT_MAX_SILENCE)
+        guard.max_silence = settings.max_silence or (DEFAULT_MAX_SILENCE if self.loop.restates else NEVER)
         guard.limit_count = len(settings.limits)
         guard.low, guard.high = [low for low, _ in settings.limits], [high for _, high in settings.limits]
 
@@ -225,6 +240,7 @@ def encode_message(
     states: States,
     numbers: list[float],
     cause: str | None,
+    gap_ms: float = 0.0,
 ) -> bytes:
     """A message as it differs from what has been `told`, which it brings up to date. Without a step, no sample."""
     head: dict[str, Any] = {}
@@ -239,6 +255,8 @@ def encode_message(
         head["p"] = [(i, new) for i, new in changes if new is not NUMBER]
         head["n"] = [i for i, new in changes if new is NUMBER]
         told.states = states
+    if gap_ms != told.gap_ms:
+        head["g"] = told.gap_ms = gap_ms
     head["c"], told.doubted = cause, cause is not None
     writer = Writer(doubles=[0.0] * len(numbers))
     for number in numbers:

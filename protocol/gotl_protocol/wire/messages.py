@@ -83,6 +83,8 @@ class Head(_Fields):
     """The leaves that have become a state, or another one."""
     n: list[_Leaf] = []
     """The leaves that have become numbers."""
+    g: _Size | None = None
+    """From now on a sample is due at least every so many ms, or with zero, at no set time."""
     c: Literal["app_gone", "app_silent"] | None = None
     """Why the loop is not to be trusted."""
 
