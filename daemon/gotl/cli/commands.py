@@ -10,6 +10,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "sensor": (_CLI + "daemons:sensor", "Run the daemon beside a sensor."),
     "receiver": (_CLI + "daemons:receiver", "Run the daemon beside the controllers."),
     "status": (_CLI + "status:status", "Say whether a daemon's loops are healthy, and if not why."),
+    "top": (_CLI + "top:top", "Watch a daemon's link and loops, live."),
     "reload": (_CLI + "reload:reload", "Have a daemon read its settings and keys again, and wait for it."),
     "doctor": (_CLI + "doctor:doctor", "Check port, key, peer and broker, and say what to do."),
     "config check": (_CLI + "config:check", "Print the settings that a daemon would use."),
@@ -34,6 +35,10 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "codebook learn": (_MODELS + "codebook:learn", "Learn a few-bit codebook for a task."),
     "codebook eval": (_MODELS + "codebook:evaluate", "Score a codebook."),
     "bench control": (_MODELS + "bench_control:control", "Control error of every policy, side by side."),
+    "bench links": (
+        _MODELS + "bench_links:links",
+        "gotl beside Mosquitto and Zenoh on slow and lossy links.",
+    ),
     "bench latency": (_MODELS + "bench_latency:latency", "The daemons' overhead, beside their peers."),
     "bench bridge": (_MODELS + "bench_bridge:bridge", "The MQTT bridge's delay and CPU, broker to broker."),
     "bench ingest": (_MODELS + "bench_ingest:ingest", "What it costs a trainer to take in a large fleet."),
