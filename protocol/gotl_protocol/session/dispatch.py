@@ -61,7 +61,13 @@ class _Letter:
 
     def encode(self) -> bytes:
         data = encode_message(
-            self.source.told, self.definition, self.step, self.states, self.numbers, self.cause
+            self.source.told,
+            self.definition,
+            self.step,
+            self.states,
+            self.numbers,
+            self.cause,
+            self.source.gap_ms,
         )
 
         self.source.tally.frames += 1
@@ -72,9 +78,10 @@ class _Letter:
         paid, self.paid = self.paid, False
         return paid or take_token(self.source.loop.guard, True, now_ms)
 
-    def vouches(self) -> bool:
-        stream = self.source.stream
-        return self.source.life.cause is None and not stream.queued and stream.begun[-1].message is self
+    def vouches(self, now_ms: float) -> bool:
+        source, stream = self.source, self.source.stream
+        trusted = source.life.cause is None and now_ms < source.silent_at_ms()
+        return trusted and not stream.queued and stream.begun[-1].message is self
 
     def on_sent(self) -> None:
         self.dispatch.route(self.source)
@@ -102,11 +109,13 @@ class Dispatch:
         self._early: list[Source] = []
         self._credit_bytes = 0
         self._turn_ms = -math.inf
+        self._owed_ms, self._unconfirmed_seq = math.inf, -1  # the last frame with records
 
-    @property
-    def has_records(self) -> bool:
-        """Whether `fill` has put a sample in the frame."""
-        return bool(self.packer.chosen or self._early)
+    def owed_since_ms(self, now_ms: float) -> float:
+        """Since when samples have been waiting or under way, with none of them known to have arrived."""
+        owed = self.packer.ready_count > 0 or self._unconfirmed_seq >= 0
+        self._owed_ms = min(self._owed_ms, now_ms) if owed else math.inf
+        return self._owed_ms
 
     def place(self, source: Source) -> None:
         """Call it for a new loop, and when its flat loop has been replaced."""
@@ -121,6 +130,7 @@ class Dispatch:
     def attach(self, path: Path, outbox: Outbox | None) -> None:
         """The far end is a new one, which knows nothing; or with no `outbox`, there is none."""
         self.path, self._outbox, self.packer = path, outbox, _new_packer(len(self.loops))
+        self._owed_ms, self._unconfirmed_seq = math.inf, -1
         for source in self.sources:
             abandon(source.stream, lambda letter: self._settle(letter, UNANSWERED))
             source.told, source.granted = Told(), False
@@ -142,6 +152,12 @@ class Dispatch:
         source.granted = True
         self._wake(source)
         self.refresh(source, now_ms)
+
+    def reassure(self, now_ms: float) -> None:
+        """The far end has taken every loop for stale. A record revives one only if its sample is fresh."""
+        for source in self.sources:
+            source.told.doubted = not (source.loop.restates and source.periodic)
+            self.refresh(source, now_ms)
 
     def refresh(self, source: Source, now_ms: float) -> None:
         """Tell the far end the loop's newest sample and whether to trust it, unless a message is about to."""
@@ -218,7 +234,7 @@ class Dispatch:
             else:
                 failure = UNANSWERED if loop.sent_tick == loop.signal.tick else EXPIRED
                 self._out.events.append(Receipt(source.life.writer, self._key(source), source.step, failure))
-                source.unsettled_step = -1
+                source.unsettled_step = self._unconfirmed_seq = -1
         if loop.signal.sample_ms <= oldest_ms:
             loop.unsent = loop.waiting = False
         self.route(source)
@@ -230,6 +246,8 @@ class Dispatch:
         self._settle(letter, None if age_ms <= self.lifetime_ms else UNANSWERED)
         if letter.row is not None:
             letter.row.delivered = True
+        if letter.own_seq >= 0 and source.goal != EVENT:
+            self._owed_ms, self._unconfirmed_seq = math.inf, -1
         if letter.own_seq >= 0:
             note_fate(loop.window, letter.own_seq, letter.tick, CONFIRMED, 0.0)
             note_held(loop, letter.own_seq)
@@ -240,9 +258,14 @@ class Dispatch:
 
     def next_fate(self, now_ms: float) -> int:
         seq = packing.next_fate(self.path, self.packer, self.loops, now_ms)
-        if seq >= 0 and self._rows is not None:
-            flight = self.path.flight
-            self._rows.note_fate(seq, flight.fate[seq % FRAMES], flight.rtt_ms[seq % FRAMES])
+        if seq < 0:
+            return seq
+        flight, packer, slot = self.path.flight, self.packer, seq % FRAMES
+        if self._rows is not None:
+            self._rows.note_fate(seq, flight.fate[slot], flight.rtt_ms[slot])
+        if flight.fate[slot] <= CONFIRMED and packer.end_item[slot] > packer.first_item[slot]:
+            self._owed_ms = max(self._owed_ms, flight.sent_ms[slot])
+            self._unconfirmed_seq = -1 if seq >= self._unconfirmed_seq else self._unconfirmed_seq
         return seq
 
     def fill(self, sections: list[bytes], used_bytes: int, now_ms: float) -> bytes:
@@ -278,7 +301,7 @@ class Dispatch:
 
     def commit(self, seq: int, ask: bool, size_bytes: int, now_ms: float) -> None:
         packer = self.packer
-        if self.has_records:
+        if packer.chosen or self._early:
             sent = [self.sources[index] for index in packer.ready[: packer.chosen]] + self._early
             for source in sent:
                 tally = source.tally
@@ -289,12 +312,12 @@ class Dispatch:
             for source in self._early:
                 note_sent(source.loop, False, now_ms)
             self._credit_bytes = min(self._credit_bytes + size_bytes, 2 * room_bytes(self.path))
-            self._early = []
+            self._early, self._unconfirmed_seq = [], seq
             self._make_room()
         else:
             sent = []
         if self._rows is not None:
-            self._rows.note_frame((source.id for source in sent), seq, size_bytes, ask)
+            self._rows.note_frame((source.id for source in sent), seq, size_bytes, ask, now_ms)
         packing.commit(packer, self.loops, seq, ask, now_ms)
 
     def ordinary_from_ms(self) -> float:
@@ -378,7 +401,9 @@ class Dispatch:
 
 
 def _far_end_fits(source: Source, told: Told) -> bool:
-    """Whether numbers alone make the newest sample. A record also says that the loop is to be trusted."""
+    """Whether numbers alone say all that the far end needs to know."""
+    if told.doubted or told.gap_ms != source.gap_ms:
+        return False
     return told.definition is source.definition and told.states == source.states and source.life.cause is None
 
 

@@ -42,7 +42,7 @@ from gotl_protocol.wire.values import LoopId, matcher
 MAX_GATEWAYS = 4096
 
 # The holder of a contested loop is asked this often, and has this long to answer, or three round trips.
-_CHALLENGE_EVERY_MS, _CHALLENGE_MS = 40.0, 250.0
+_CHALLENGE_EVERY_MS, _CHALLENGE_MS, _LONGEST_CHALLENGE_MS = 40.0, 250.0, 2500.0
 _FORGET_MS = 600_000.0  # of a session that is silent and holds nothing
 # A command is never judged: the newest of each loop goes, and the path decides when to ask for a report.
 _COMMAND_SETTINGS = Settings(NamedPolicy("all", lambda: SendAll(ack_every_ms=math.inf)))
@@ -262,8 +262,14 @@ class Hub:
         session.channels, channels = channels, session.channels
         self._set_channels(peer, channels)
         if peer.name:
-            self.out.notice("session_started", name=peer.name, key=pending.channel.key_id.hex())
+            self._announce(peer)
             self._judge(peer, now_ms, now_ms)
+
+    def _announce(self, peer: Peer) -> None:
+        loops = [claim for claim in peer.session.theirs.claims if claim != THE_NAME]
+        self.out.notice(
+            "session_started", name=peer.name, key=peer.session.channels[0].key_id.hex(), loops=loops
+        )
 
     def _make_room(self, now_ms: float) -> None:
         longest_silent = min(self.peers.values(), key=lambda each: each.session.heard_ms)
@@ -284,7 +290,7 @@ class Hub:
         if terms.name and not peer.name:
             peer.name = terms.name
             if not terms.trial:
-                self.out.notice("session_started", name=peer.name, key=session.channels[0].key_id.hex())
+                self._announce(peer)
         peer.accepts = matcher(terms.accept)
         session.path.budget.bytes_per_ms = terms.bytes_per_ms or math.inf
         session.dispatch.lifetime_ms = terms.max_delay_ms
@@ -323,7 +329,7 @@ class Hub:
         held, since_ms = holder.session, peer.contests.setdefault(holder, now_ms)
         if peer.session.is_unheard(now_ms) or (held.sent_ms > since_ms and not held.is_unheard(now_ms)):
             return False
-        patience_ms = max(_CHALLENGE_MS, 3 * held.path.flight.srtt_ms)
+        patience_ms = max(_CHALLENGE_MS, min(3 * held.path.flight.srtt_ms, _LONGEST_CHALLENGE_MS))
         if read_ms - since_ms > patience_ms:
             if not peer.session.theirs.trial:
                 self._remove(holder, LINK, now_ms)

@@ -35,6 +35,7 @@ _YES = Decision(True)
 _RETURN_MS = 100.0  # an app that connects again within this time has not gone
 _OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and still count as writing
 _TAKEOVER_MS = 1000.0  # of a loop whose app has no regular period
+_GAP_REVIEW_TICKS, _SLOW_MS = 16, 30.0  # a slower loop's period is looked at with every sample
 _TRIP_QUIET_MS = 10_000.0
 _IDLE_HEARTBEATS = 10  # a loop that has rested for this many heartbeats asks for no more than that
 
@@ -154,6 +155,11 @@ class Intake:
             loop.admitted_tick -= loop.guard.max_silence * (changed or not was_trusted)
             self.dispatch.route(source)
 
+        if (
+            reshaped or not loop.signal.tick % _GAP_REVIEW_TICKS or loop.signal.period_ms > _SLOW_MS
+        ) and source.review_gap():
+            self.dispatch.route(source)
+
         reply = {"step": step, "admitted": True, "reason": ""}
         if self._commands:
             source.unsettled_step, source.withdrawn = -1 if must_arrive else step, False
@@ -163,6 +169,8 @@ class Intake:
             self._account(source, reply, True, AS_EVENT if is_event else STATE, now_ms)
             confirm = bool(request.get("confirm"))
             self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm)
+            if now_ms - taken_ms >= self.dispatch.lifetime_ms:
+                self.dispatch.expire(source, now_ms)
         elif shed:
             self._account(source, reply, False, SHED, now_ms)
         else:
