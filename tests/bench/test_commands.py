@@ -51,7 +51,8 @@ def test_simulate_counts_violations_and_lost_loops_for_each_state(capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"loops": 10**9}, "up to 64 loops"),
+        ({"loops": 10**9}, "up to 511 loops"),
+        ({"loops": 65}, "--gateways of at most 64"),
         ({"seconds": 0.01}, "ten steps"),
         ({"seconds": float("nan")}, "ten steps"),
         ({"policy": ["vou,plant=cart-pole,level=1"]}, "plant file"),

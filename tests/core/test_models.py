@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,12 @@ from gotl.sensor.inference import open_model
 from gotl_models.compiled import kernel, pack
 from gotl_models.mlp import from_onnx, to_onnx
 from gotl_models.sim.forward import SCRATCH_FLOATS, flatten, forward
-from gotl_protocol.admission import loop as core
-from gotl_protocol.decision import FALLBACK
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.errors import GotlError
 from gotl_protocol.policies.card import MAX_MODEL_BYTES
 from gotl_protocol.policies.qnetwork import QPolicy
+from support.core import Core
+from support.golden import GOLDEN, decisions
 
 DEFAULT = load_policy("default")
 
@@ -27,7 +29,7 @@ def changed_card(**values):
         (b"", "not a gotl model"),
         (DEFAULT.model[:900], "cut short"),
         (DEFAULT.model[:900] + bytes([DEFAULT.model[900] ^ 1]) + DEFAULT.model[901:], "damaged"),
-        (changed_card(format=2), "upgrade gotl"),
+        (changed_card(format=3), "upgrade gotl"),
         (changed_card(observation="paper"), "ONNX Runtime says"),
         (bytes(MAX_MODEL_BYTES + 1), "over the limit"),
     ],
@@ -42,18 +44,29 @@ def test_the_default_model_is_small():
     assert len(DEFAULT.model) < 16_000
 
 
-def test_a_model_of_format_1_opens():
-    policy = load_policy(str(Path(__file__).parents[1] / "formats/model-1.onnx"))
-    loop = core.Loop()
-    core.take_sample(loop, [1.0], 1, 0.0)
-    assert policy.card.format == 1
-    assert policy.make().decide(loop, 0.0).reason != FALLBACK
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_model_opens_and_decides(version):
+    policy = load_policy(str(Path(__file__).parents[1] / f"formats/model-{version}.onnx"))
+    rule = policy.make()
+    assert (policy.card.format, rule.ranks) == (version, version > 1)
+    core = Core(Loop(restates=True, ranked=rule.ranks), contended=True)
+    answers = core.stream(np.random.default_rng(0).normal(size=300).tolist(), rule, 10.0)
+    assert {(True, "policy"), (False, "policy")} <= set(answers)
+    assert (True, "fallback") not in answers
 
 
-def test_outputs_that_are_not_numbers_hand_over_to_the_plain_rule():
-    loop = core.Loop()
-    core.take_sample(loop, [1.0], 1, 0.0)
-    assert QPolicy(DEFAULT.card, lambda _: [0.0, float("nan"), 0.0]).decide(loop, 0.0).reason == FALLBACK
+@pytest.mark.parametrize("link", ["radio", "paced"])
+def test_the_default_model_sees_and_answers_what_it_did_when_it_was_trained(link):
+    """After retraining, or a deliberate change of the inputs, run `python -m support.golden` in tests/."""
+    assert np.array(decisions(link)) == pytest.approx(np.array(json.loads(GOLDEN.read_text())[link]), abs=2e-4)
+
+
+@pytest.mark.parametrize("contended", [False, True])
+def test_outputs_that_are_not_numbers_hand_over_to_the_plain_rule(contended):
+    core = Core(Loop(restates=True, ranked=True), contended=contended, price=0.0)
+    broken = QPolicy(DEFAULT.card, lambda rows: [[0.0, float("nan"), 0.0, float("nan")]])
+    core.loop.guard.enabled = False
+    assert core.offer(1.0, broken)[1] == "fallback"
 
 
 @kernel
@@ -68,4 +81,4 @@ def test_the_simulator_computes_what_onnx_runtime_does(path):
     q = np.zeros(shape.widths[shape.layers])
     for inputs in np.random.default_rng(0).normal(size=(50, shape.widths[0])):
         compiled_forward(pack([shape]), weights, inputs, q, np.zeros(SCRATCH_FLOATS, np.float32))
-        assert q == pytest.approx(infer(inputs.tolist()), rel=1e-3, abs=1e-3)
+        assert q == pytest.approx(infer([inputs.tolist()])[0], rel=1e-3, abs=1e-3)

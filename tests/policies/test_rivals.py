@@ -5,13 +5,13 @@ from gotl.plants.spec import PlantSpec, load_plant
 from gotl.policies import load_policy
 from gotl_models.plants.dynamics import new_plant, step_plant
 from gotl_protocol.admission.guard import Guard
-from gotl_protocol.admission.loop import NO_FRAME, Loop, next_frame, settle, take_sample
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.control import receive
 from gotl_protocol.decision import FALLBACK
 from gotl_protocol.errors import GotlError
 from gotl_protocol.policies.base import decide_safely
 from gotl_protocol.rng import reseed
-from gotl_protocol.window import Seen, bitmap_before, mark_seen, on_ack
+from support.core import Core
 
 LQG = load_plant("lqg")
 WALK = PlantSpec(A=1.0, noise=1.0)
@@ -23,31 +23,25 @@ class Link:
     def __init__(self, policy, plant=LQG, rtt_ms=15.0, service_ms=0.0, lost=lambda seq: False):
         self.policy, self.plant = load_policy(policy, plant).make(), new_plant(plant)
         reseed(self.plant.rng, 5, 0)
-        self.loop = Loop(heartbeat_ms=np.inf, guard=Guard(enabled=False))
+        self.loop = Loop(restates=True, guard=Guard(enabled=False))
+        self.core = Core(self.loop, delay_ms=rtt_ms / 2, heartbeat_ms=np.inf, guarded=False, contended=True)
+        self.core.delay = self._delay_ms
         self.rtt_ms, self.service_ms, self.lost = rtt_ms, service_ms, lost
-        self.now_ms = self.free_ms = 0.0
-        self.seen, self.data, self.acks = Seen(), [], []
+        self.free_ms = 0.0
+
+    def _delay_ms(self, seq):
+        if self.lost(seq):
+            return None
+        self.free_ms = max(self.free_ms, self.core.now_ms) + self.service_ms
+        return self.free_ms - self.core.now_ms + self.rtt_ms / 2
 
     def step(self):
-        self.now_ms += 10.0
-        while self.data and self.data[0][0] < self.now_ms:
-            at_ms, seq, ask, step, x = self.data.pop(0)
-            receive(self.plant.controller, step, x)
-            mark_seen(self.seen, seq)
-            if ask:
-                self.acks.append((at_ms + self.rtt_ms / 2, seq, bitmap_before(self.seen, seq)))
-        while self.acks and self.acks[0][0] < self.now_ms:
-            at_ms, seq, bitmap = self.acks.pop(0)
-            on_ack(self.loop.window, seq, bitmap, at_ms)
+        self.core.run(10.0)
+        while self.core.arrivals:
+            _, _, step, x = self.core.arrivals.pop(0)
+            receive(self.plant.controller, step + 1, x)
         step_plant(self.plant)
-        take_sample(self.loop, self.plant.measured, self.plant.controller.states, self.now_ms)
-        admitted, _ = settle(self.loop, self.policy.decide(self.loop, self.now_ms), self.now_ms)
-        kind, seq, ask = next_frame(self.loop, self.now_ms)
-        if kind != NO_FRAME and not self.lost(seq):
-            self.free_ms = max(self.free_ms, self.now_ms) + self.service_ms
-            frame = (seq, ask, self.plant.controller.step, list(self.plant.measured))
-            self.data.append((self.free_ms + self.rtt_ms / 2, *frame))
-        return admitted
+        return self.core.offer(self.plant.measured[: self.plant.controller.states], self.policy)[0]
 
     def run(self, steps):
         return np.array([self.step() for _ in range(steps)])

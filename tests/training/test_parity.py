@@ -20,19 +20,21 @@ from gotl_protocol.policies.observation.paper import PAPER_INPUTS, encode_paper
 
 SPY = """
 import json, random
-from gotl.policies import load_policy
 from gotl_protocol.decision import Decision
+from gotl_protocol.policies.observation.paper import PAPER_INPUTS
+from gotl_protocol.policies.qnetwork import PAPER, observe
 
 class Spy:
     '''Notes what the shipped network is shown, and admits in bursts so that the radio is overloaded at times.'''
 
     def __init__(self):
-        self.policy, self.random = load_policy("paper-lqg").make(), random.Random(1)
+        self.random = random.Random(1)
 
     def decide(self, loop, now_ms):
-        self.policy.decide(loop, now_ms)
+        inputs = [0.0] * PAPER_INPUTS
+        observe(PAPER, 1.0, loop, now_ms, inputs)
         with open("inputs.jsonl", "a") as file:
-            print(json.dumps(self.policy.inputs), file=file)
+            print(json.dumps(inputs), file=file)
         return Decision(self.random.random() < (0.7 if loop.signal.tick % 200 > 150 else 0.2), True)
 """
 
@@ -80,7 +82,7 @@ def test_the_live_daemon_and_the_trainers_compiled_core_agree(tmp_path):
 
 def test_the_compiled_simulator_and_the_trainer_agree(tmp_path):
     def loop(policy):
-        return LoopSpec(load_plant("lqg"), Sender(load_policy(policy), hold=False, heartbeat_ms=np.inf))
+        return LoopSpec(load_plant("lqg"), Sender(load_policy(policy), guard=False, hold=False, heartbeat_ms=np.inf))
 
     scenario = Scenario(load_network("testbed"), [loop("parity_spy:Spy"), loop("random")], seconds=20)
     table = simulated_traces(scenario, [0]).filter(loop=1)

@@ -14,7 +14,7 @@ from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_models.sim.traces import simulated_traces
 from gotl_models.traces.table import write_table
 from gotl_models.training.custom import train_custom, train_general
-from gotl_models.training.evolution import first_genes, to_model
+from gotl_models.training.genes import Genes, first_genes, ranking_rule, to_model
 from gotl_models.training.identify import identify_plants
 from support.manual import DOCS
 
@@ -51,10 +51,12 @@ def test_no_plant_is_claimed_without_inputs_or_under_lasting_disturbances():
 
 
 def test_training_beats_the_rule_that_it_starts_from():
-    rule = load_model(to_model(first_genes(0), "rule", {}), "rule")
-    trained = train_custom(
-        traces("lqg", "lqg"), network=TESTBED, start=rule, rival=rule, effort=0.04, name="new"
-    )
+    # A ranking that mostly looks at the wrong thing, on a line that carries a third of the samples.
+    poor = ranking_rule({"change_since_sent": 1.0, "spread": 1.0}, units=4)
+    rule = load_model(to_model(Genes(first_genes().radio, poor), "rule", {}), "rule")
+    plant, narrow = load_plant("lqg").model_copy(update={"period_ms": 50}), load_network("narrow").changed(rate_kbit_s=14)
+    table = traces(*["lqg"] * 12).filter(pl.col("step") < 10)
+    trained = train_custom(table, network=narrow, plants=[plant], start=rule, rival=rule, effort=0.04, name="new")
     assert trained.better and trained.gain > 1.05
     assert load_model(trained.model, "new").card.training["against"] == rule.name
 

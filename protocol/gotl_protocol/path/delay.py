@@ -18,10 +18,20 @@ class Delay:
     arrival_ms: float = -math.inf  # of the last frame reported
     wait_ms: float = 0.0  # and what it waited
     jitter_ms: float = 0.0  # the usual change in that from one report to the next
+    back_ms: float = math.inf  # the last report's time on its way, plus the offset of the clocks
+    back_jitter_ms: float = 0.0
     # A long frame is slow without any queue. The line's time for a byte is the least seen in two recent spans.
     byte_ms: float = math.inf
     older_byte_ms: float = math.inf
     span_ms: float = -math.inf
+
+
+def note_way_back(delay: Delay, back_ms: float) -> None:
+    """Our frames make no queue there, so what varies is jitter, which probably delays frames too."""
+    if delay.back_ms < math.inf:
+        change_ms = min(abs(back_ms - delay.back_ms), _LARGEST_JITTER_MS)
+        delay.back_jitter_ms += (change_ms - delay.back_jitter_ms) * _JITTER_GAIN
+    delay.back_ms = back_ms
 
 
 def measure(

@@ -12,76 +12,8 @@ from dataclasses import dataclass, field
 from gotl_protocol.path.delay import Delay, measure
 from gotl_protocol.path.flight import FRAMES, Flight
 
-K0 = {
-    "TARGET_MS": 2.0,
-    "JITTERS": 0.5,
-    "QUEUE_MS": 25.0,
-    "CUT": 0.9,
-    "EASE": 0.006,
-    "GROWTH": 0.025,
-    "HASTE": 0.04,
-    "SPARE_MS": 60.0,
-    "FAIR": 0.4,
-    "TURN_MS": 40.0,
-    "BURST": 1.15,
-    "BURST_BYTES": 110.0,
-    "GOOD_BYTES": 130.0,
-    "DEPTH_BYTES": 450.0,
-    "DEPTH_MS": 100.0,
-    "ASK_MS": 60.0,
-    "FILL": 0.6,
-    "LOW": 0.7,
-    "CALM_MS": 300.0,
-    "RECUT": 0.7,
-    "HEADER": 0.4,
-    "QUEUE_BYTES": 30.0,
-    "RETURN": 0.08,
-    "USUAL_MS": 3000.0,
-    "AHEAD": 1.4,
-    "FOLLOW": 1.0,
-    "RAW": 0.3,
-    "CALM_QUEUE": 3.0,
-    "DAMP": 0.002,
-    "REGAIN": 0.8,
-    "OWN": 0.9,
-    "SLOPE_MS": 2000.0,
-    "STANDING_MS": 1000.0,
-}
-(
-    TARGET_MS,
-    JITTERS,
-    QUEUE_MS,
-    CUT,
-    EASE,
-    GROWTH,
-    HASTE,
-    SPARE_MS,
-    FAIR,
-    TURN_MS,
-    BURST,
-    BURST_BYTES,
-    GOOD_BYTES,
-    DEPTH_BYTES,
-    DEPTH_MS,
-    ASK_MS,
-    FILL,
-    LOW,
-    CALM_MS,
-    RECUT,
-    HEADER,
-    QUEUE_BYTES,
-    RETURN,
-    USUAL_MS,
-    AHEAD,
-    FOLLOW,
-    RAW,
-    CALM_QUEUE,
-    DAMP,
-    REGAIN,
-    OWN,
-    SLOPE_MS,
-    STANDING_MS,
-) = range(33)
+K0 = {'TARGET_MS': 1.0, 'JITTERS': 0.447, 'QUEUE_MS': 19.6, 'CUT': 0.897, 'EASE': 0.00977, 'GROWTH': 0.0133, 'HASTE': 0.0326, 'SPARE_MS': 50.7, 'FAIR': 0.311, 'TURN_MS': 39.7, 'BURST': 1.19, 'BURST_BYTES': 86.1, 'GOOD_BYTES': 144.0, 'DEPTH_BYTES': 478.0, 'DEPTH_MS': 88.7, 'ASK_MS': 50.9, 'FILL': 0.58, 'LOW': 0.637, 'CALM_MS': 391.0, 'RECUT': 0.741, 'HEADER': 0.442, 'QUEUE_BYTES': 25.2, 'RETURN': 0.102, 'USUAL_MS': 2630.0, 'AHEAD': 1.28, 'FOLLOW': 0.905, 'RAW': 0.299, 'CALM_QUEUE': 2.85, 'DAMP': 0.00131, 'REGAIN': 0.811, 'OWN': 0.881, 'SLOPE_MS': 2150.0, 'STANDING_MS': 1070.0, 'BACK': 1.5, 'TRUST_MS': 2500.0, 'SLACK': 12.0}
+TARGET_MS, JITTERS, QUEUE_MS, CUT, EASE, GROWTH, HASTE, SPARE_MS, FAIR, TURN_MS, BURST, BURST_BYTES, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW, CALM_MS, RECUT, HEADER, QUEUE_BYTES, RETURN, USUAL_MS, AHEAD, FOLLOW, RAW, CALM_QUEUE, DAMP, REGAIN, OWN, SLOPE_MS, STANDING_MS, BACK, TRUST_MS, SLACK = range(36)
 
 _FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, and plenty for most signals
 _LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
@@ -133,6 +65,9 @@ class Pace:
     mark_sent_ms: float = 0.0
     mark_bytes: int = 0
     cuts: int = 0
+    room_ms: float = 0.0  # for how long nothing had waited before it
+    hasty: bool = False  # it is not yet quite gone
+    spare_ms: float = 0.0  # how long nothing has been priced out
     cut_ms: float = -math.inf
     cut_queue_ms: float = 0.0
     steady_cuts: int = 0
@@ -183,9 +118,11 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     )
     # One late frame is jitter, or a host that paused. It takes two to make a queue.
     pace.queue_ms = min(delay.wait_ms, before_ms)
-    target_ms = pace.k[TARGET_MS] + pace.k[JITTERS] * delay.jitter_ms
+    target_ms = pace.k[TARGET_MS] + pace.k[JITTERS] * delay.jitter_ms + pace.k[BACK] * delay.back_jitter_ms
     turn_ms = flight.least_rtt_ms + pace.k[TURN_MS] + min(gap_ms, 200.0)
     turns = min(gap_ms / turn_ms, 1.0)
+    if now_ms - pace.limited_ms > turn_ms:
+        pace.spare_ms += min(gap_ms, turn_ms)
     if delay.wait_ms <= target_ms or pace.empty_ms == -math.inf:
         pace.empty_ms, pace.full_per_ms = now_ms, min(pace.bytes_per_ms, max(pace.usual_per_ms, pace.delivered_per_ms))
     else:
@@ -204,9 +141,14 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
             # If the line had only paused, the backlog has now come all at once.
             carried = (flight.delivered_bytes - pace.mark_bytes) / max(arrival_ms - pace.mark_ms, 0.25)
             pace.bytes_per_ms = max(pace.bytes_per_ms, min(pace.k[REGAIN] * carried, pace.earlier_per_ms))
+            # After a long time with room it may have been a passing upset, so the rate grows back quickly.
+            pace.calm_ms, pace.excess_ms, pace.queue_ms = now_ms - pace.room_ms, 0.0, 0.0
+            pace.hasty = pace.room_ms > 0.0
+        pace.hasty = pace.hasty and (pace.cuts > 0 or delay.wait_ms > target_ms)
         pace.queued_ms, pace.cuts, pace.steady_cuts = math.inf, 0, 0
     elif pace.queued_ms == math.inf:
         pace.queued_ms, pace.earlier_per_ms = now_ms, pace.bytes_per_ms
+        pace.room_ms, pace.spare_ms, pace.hasty = min(pace.spare_ms, pace.k[TRUST_MS]), 0.0, False
         _mark(pace, flight, sent_ms, arrival_ms)
     elif not pace.competing and sent_ms > pace.cut_ms and before_ms - delay.wait_ms < gap_ms:
         _cut(pace, flight, sent_ms, arrival_ms, now_ms)
@@ -240,7 +182,7 @@ def _steer(pace: Pace, excess_ms: float, turns: float, turn_ms: float, now_ms: f
     """Small steps around the target. Growth quickens while the link stays calm."""
     if pace.bytes_per_ms == math.inf:
         return
-    if excess_ms > pace.k[CALM_QUEUE]:
+    if excess_ms > pace.k[CALM_QUEUE] and not pace.hasty:
         pace.calm_ms = now_ms
     excess_ms = max(excess_ms, 0.0)
     if pace.usual_per_ms == 0.0:
@@ -329,7 +271,7 @@ def _size_window(pace: Pace, flight: Flight) -> None:
     """It bounds the queue that forms when the line slows or stalls, before any report can say so."""
     span_ms = flight.least_rtt_ms + pace.k[SPARE_MS] + 2 * pace.delay.jitter_ms
     # Under loss, several reports in a row may fail to come.
-    slack = 1 + 8 * min(flight.loss, _MOST_LOSS)
+    slack = 1 + pace.k[SLACK] * min(flight.loss, _MOST_LOSS)
     if pace.bytes_per_ms == math.inf and pace.queued_ms < math.inf:
         pace.window_bytes = max(min(pace.window_bytes, flight.bytes_out), _LEAST_WINDOW_BYTES)
         pace.full_ms = min(pace.full_ms, pace.queued_ms - _GRACE_MS)

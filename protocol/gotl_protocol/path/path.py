@@ -7,6 +7,7 @@ from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import pace as paces
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.crowd import Crowd, is_radio, note_waits
+from gotl_protocol.path.delay import note_way_back
 from gotl_protocol.path.flight import FRAMES, Flight, mark_lost, record_frame, take_report
 from gotl_protocol.path.pace import ASK_MS, DEPTH_BYTES, DEPTH_MS, FILL, FOLLOW, GOOD_BYTES, LOW, Pace
 from gotl_protocol.path.radio import Radio, free_at_ms, hand_over, note_done
@@ -23,9 +24,10 @@ TICK_MS = 60.0
 """A loop with a period up to this waits for its next sample rather than send a stale one."""
 
 _ASK_AGAIN_MS = 250.0
-_ASK_EVERY_BYTES = 330  # six reports with their headers
+_ASK_EVERY_BYTES = 360  # over six reports with their headers
 _HEARTBEATS_SHARE = 0.25  # of a budget, at most
 _BARE_BYTES = 120  # a heartbeat and its ACK, with their headers
+_LOSSY = 0.04  # from here on a full link has every frame ask, or lost reports would shut its window
 _FIRST_FRAMES = 12  # all ask, since nothing is known of the link yet
 _LEAST_PROBE_WAIT_MS = 30.0
 _PRICED_MS = 200.0  # after anything had to wait, samples are ranked for this long at least
@@ -142,7 +144,7 @@ def wants_report(path: Path, size_bytes: int, now_ms: float) -> bool:
     if flight.next_seq < _FIRST_FRAMES or path.pace.queued_ms < math.inf:
         return True
     if now_ms - path.pace.limited_ms < _PRICED_MS:  # the pace is steered by reports, however few the bytes
-        return now_ms - flight.last_ask_ms >= path.pace.k[ASK_MS]
+        return flight.loss > _LOSSY or now_ms - flight.last_ask_ms >= path.pace.k[ASK_MS]
     # No later frame is in sight to ask for this one, and a probe would cost more.
     return path.price == FREE and max(now_ms - path.last_frame_ms, path.gap_ms) >= _probe_wait_ms(path)
 
@@ -242,6 +244,7 @@ def _look_for_radio(path: Path, seq: int, arrival_ms: float, held_ms: float, now
         return
     back_ms = now_ms - held_ms - arrival_ms
     back_wait_ms = max(back_ms - crowd.least_back_ms, 0.0)
+    note_way_back(path.pace.delay, back_ms)
     note_waits(crowd, flight.rtt_ms[seq % FRAMES] - flight.least_rtt_ms - back_wait_ms, back_ms, now_ms)
     path.contended = is_radio(crowd, flight.least_rtt_ms, flight.loss, flight.size_bytes[seq % FRAMES], now_ms)
     if path.contended:
@@ -253,8 +256,8 @@ def _probe_wait_ms(path: Path) -> float:
     wait_ms = max(1.5 * path.flight.timeout_ms, _LEAST_PROBE_WAIT_MS)
     if path.contended:
         return DEFAULT_HEARTBEAT_MS
-    if path.pace.full_ms < math.inf:
-        return wait_ms
+    if path.pace.full_ms < math.inf:  # only a report opens the window, and on a lossy link it may not come
+        return max(path.flight.srtt_ms, _LEAST_PROBE_WAIT_MS, _BARE_BYTES / path.pace.bytes_per_ms)
     if path.price > FREE:
         return max(
             wait_ms,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
-from gotl_models.lab.links import control_cases, nat, sharing, signal_cases, stops
+from gotl_models.lab.links import control_cases, nat, sharing, signal_cases, simulated, stops
 from gotl_models.lab.links.sections import Bench, Section
 from gotl_protocol.errors import GotlError
 
@@ -18,6 +18,7 @@ class Part(NamedTuple):
 
 # In the order of the report.
 PARTS = {
+    "simulated": Part(simulated.run, live=False),
     "control": Part(control_cases.narrow),
     "changing": Part(control_cases.changing),
     "trace": Part(control_cases.on_traces),
