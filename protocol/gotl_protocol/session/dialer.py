@@ -9,10 +9,12 @@ from gotl_protocol.wire.handshake import PROLOGUE, Hello, Joiner, RandomBytes, W
 from gotl_protocol.wire.keys import Key
 from gotl_protocol.wire.noise import KEY_BYTES, Initiator
 
-# The wait doubles up to the longest, at which twenty radios take a tenth of their channel and are still all
-# back within 3 s of their receiver.
+# The wait doubles up to the longest.
 FIRST_WAIT_MS = 100.0
 LONGEST_WAIT_MS = 800.0
+# On a crowded channel every other attempt fails. At this pace a radio takes 1.5% of the air, and twenty are
+# back within 3 s of their receiver.
+LONGEST_RADIO_WAIT_MS = 220.0
 _OPEN_ATTEMPTS = 16  # on a slow link the answer to one comes after several more have left
 
 

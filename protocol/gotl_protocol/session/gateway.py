@@ -45,6 +45,8 @@ _SILENT_MS = 1500.0  # of asking without an answer: about six requests
 _SILENT_HEARTBEATS = 3
 _SLOW_HANDSHAKE_MS = 1500.0  # on a modem of 2.4 kbit/s
 _NUDGEABLE_FRAMES = 64
+# A nudged radio that gets no report leaves the air to the handshakes. Not for longer: the nudge may be false.
+_HUSH_MS = 1500.0
 _FIRST_DISTRUST_MS, _LONGEST_DISTRUST_MS = 1000.0, 600_000.0
 _HANDSHAKE_BYTES = 300  # both ways, in small frames
 _COMMANDS_SHARE = 0.5  # of a budget, at most
@@ -98,6 +100,7 @@ class Gateway:
         self._claims: dict[int, None] = dict.fromkeys([THE_NAME] if profile.claims_name else [])
         self._granted: set[int] = set()
         self._claims_changed = self._nudged = False
+        self._hushed_until_ms = -math.inf
         self._tags: deque[bytes] = deque(maxlen=_NUDGEABLE_FRAMES)
         self._trust_nudges_ms, self._distrust_ms = -math.inf, _FIRST_DISTRUST_MS
 
@@ -163,6 +166,9 @@ class Gateway:
             self._say_hello(now_ms)
         if session is None:
             return dialer.due_ms
+        flight = session.path.flight
+        if self._nudged and flight.unanswered_ms + flight.timeout_ms < now_ms < self._hushed_until_ms:
+            return min(dialer.due_ms, self._hushed_until_ms)
         if self._claims_changed:
             self._claims_changed = False
             session.tell(claims=list(self._claims))
@@ -222,7 +228,8 @@ class Gateway:
             return
         lineage = NO_SESSION if self.session is None else self.session.lineage
         first_ms = _SLOW_HANDSHAKE_MS if self.link.half_duplex else dialing.FIRST_WAIT_MS
-        longest_ms = max(dialing.LONGEST_WAIT_MS, (self.profile.heartbeat_ms or self.intake.heartbeat_ms) / 2)
+        usual_ms = dialing.LONGEST_RADIO_WAIT_MS if self.link.contended else dialing.LONGEST_WAIT_MS
+        longest_ms = max(usual_ms, (self.profile.heartbeat_ms or self.intake.heartbeat_ms) / 2)
         hello = Hello(self._boot_id, lineage, now_ms, self.link.max_frame_bytes)
         for frame in self.dialer.hello(hello, (first_ms, longest_ms), now_ms):
             # Twice, for the WELCOME, which is paid for even if it is lost.
@@ -234,6 +241,8 @@ class Gateway:
         if frame[1 : 1 + TAG_BYTES] not in self._tags:
             raise BadFrame("unauthentic")
         if now_ms >= self._trust_nudges_ms:
+            if self.link.contended and not self._nudged and self.session is not None:
+                self._hushed_until_ms, self.session.must_ask = now_ms + _HUSH_MS, True
             self._nudged = True
             # After a restart every radio is nudged at once, and they must not all answer at once.
             self.dialer.dial(now_ms, 2 * dialing.FIRST_WAIT_MS if self.link.contended else 0.0)

@@ -112,6 +112,11 @@ class Outbox:
         """Whether a stream waits for the path, and not just for the user's cap."""
         return bool(self._urgent or self._ordinary)
 
+    @property
+    def has_filled(self) -> bool:
+        """Whether the frame being made has a piece."""
+        return bool(self._filling)
+
     def wake(self, stream: Stream) -> None:
         """Call it after adding to `stream.queued`."""
         if not stream.listed and (stream.again or not stream.is_sent):

@@ -256,7 +256,9 @@ class Session:
         if is_stuck and size_bytes + len(_STUCK) <= path.max_frame_bytes:
             sections.append(_STUCK)
         if has_news:
-            ask = has_messages or packing.wants_ack(path, dispatch.packer, dispatch.loops, size_bytes, now_ms)
+            # On a radio, samples that only follow a message are not worth a report each.
+            ask = self.outbox.has_filled if path.contended else has_messages
+            ask = ask or packing.wants_ack(path, dispatch.packer, dispatch.loops, size_bytes, now_ms)
         elif reports:
             ask = now_ms - path.flight.last_ask_ms >= self._least_ask_gap_ms()
         else:
