@@ -20,15 +20,40 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Loop {{ $labels.loop }} is unhealthy at the {{ $labels.role }}. gotl status says why."
-      - alert: GotlAppSilent
-        # A sensor whose loops are all named has no loop, and so no age, until the first sample.
-        expr: >-
-          gotl_last_sample_age_seconds > 30
-          or (time() - process_start_time_seconds > 30 and on (job, instance)
-              (gotl_healthy{role="sensor"} unless on (job, instance) gotl_last_sample_age_seconds))
+      - alert: GotlUnhealthy
+        # Only the first named loops have series of their own.
+        expr: gotl_healthy == 0 unless on (job, instance) (gotl_loop_healthy == 0 or gotl_link_up == 0)
+        for: 30s
         labels: {severity: critical}
         annotations:
-          summary: "An app at {{ $labels.instance }} has given no sample for 30 s{{ with $labels.loop }} to loop {{ . }}{{ end }}."
+          summary: "The {{ $labels.role }} at {{ $labels.instance }} has a problem. gotl status says which."
+      - alert: GotlAppSilent
+        # The daemon judges silence by each app's own period. The other two terms are for one that never started.
+        expr: >-
+          gotl_loops{role="sensor", reason=~"app_gone|app_silent"} > 0
+          or (gotl_last_sample_age_seconds > 30 and gotl_samples_total == 0)
+          or (gotl_healthy{role="sensor"} unless on (job, instance) gotl_loops)
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "An app at {{ $labels.instance }} has stopped writing, or never began. gotl status names its loops."
+      - alert: GotlBeyondTolerance
+        expr: gotl_loops_beyond_tolerance{role="sensor"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The link or budget of {{ $labels.instance }} cannot hold {{ $value }} loops within their tolerance."
+      - alert: GotlEventsDropped
+        expr: increase(gotl_app_events_dropped_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Events came to {{ $labels.instance }} that no app read."
+      - alert: GotlOverrun
+        expr: rate(gotl_app_lines_shed_total[1m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Apps write faster than {{ $labels.instance }} can read, so it skips old samples."
       - alert: GotlLoopFlapping
         expr: increase(gotl_outages_total[10m]) > 2
         labels: {severity: warning}

@@ -1,6 +1,5 @@
 """The files under deploy/. What needs root and a service manager is in test_under_systemd.py."""
 
-import ctypes
 import json
 import os
 import re
@@ -19,6 +18,7 @@ from gotl.doctor import access
 from gotl.monitoring.metrics import DAEMON_METRICS
 from gotl.runtime import credentials
 from gotl.runtime.keyfile import load_key
+from gotl_models.demo.rig import with_prctl
 from gotl_protocol.errors import GotlError
 from support.daemons import GOTL, PATIENCE_S, Daemon, free_port, wait_for
 from support.programs import need
@@ -74,7 +74,6 @@ def deployed(rig):
     etc, daemons, ports = rig.folder / "etc/tank", [], []
     (etc / "secrets").mkdir(parents=True)
     shutil.copy(rig.key_file, etc / "secrets/tank.key")
-    prctl = ctypes.CDLL(None).prctl
     for role in ("sensor", "receiver"):
         example = (DEPLOY / f"examples/{role}.toml").read_text()
         (etc / f"{role}.toml").write_text(example.replace("serial:///dev/gotl-radio", rig.link))
@@ -89,7 +88,7 @@ def deployed(rig):
         words += ["--socket-group", os.getgid(), "--metrics", ports[-1]]
         if role == "sensor":
             words += ["--max-rate-hz", 20]  # on an idle link the model drops nothing
-        daemons.append(Daemon(words, path, preexec_fn=lambda: prctl(_PR_SET_MDWE, 1, 0, 0, 0)))
+        daemons.append(Daemon(words, path, under=with_prctl(_PR_SET_MDWE, 1)))
     rig.daemons += daemons
     return [daemon.ready() for daemon in daemons], ports
 
@@ -101,8 +100,15 @@ def test_the_example_runs_and_has_every_series_of_the_dashboard_and_the_alerts(r
         stranger.sendto(b"?", ("127.0.0.1", int(rig.link.rpartition(":")[2])))
         wait_for(lambda: daemons[0].loop()["dropped"] and daemons[1].status()["bad_frames"])
     opener, labels = urllib.request.build_opener(urllib.request.ProxyHandler({})), {"job", "instance"}
-    # These two need a broker, and a link that drops.
-    served = {f"gotl_{DAEMON_METRICS[key][0]}" for key in ("fleet.connected", "link.drops")}
+    # These need a broker, a budget, or a link that drops or is full.
+    unserved = (
+        "fleet.connected",
+        "link.drops",
+        "path.rate_bit_s",
+        "budget.used_bytes",
+        "budget.forecast_bytes",
+    )
+    served = {f"gotl_{DAEMON_METRICS[key][0]}" for key in unserved}
     for port in ports:
         with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=PATIENCE_S) as answer:
             for family in text_string_to_metric_families(answer.read().decode()):
@@ -132,7 +138,15 @@ def test_the_alerts_fire_when_they_should_and_the_dashboards_queries_parse(tmp_p
         "GotlDaemonDown": [('up{job="gotl"}', "1+0x20", steady)],
         "GotlLinkDown": [("gotl_link_up", "1+0x20", steady)],
         "GotlLoopUnhealthy": [("gotl_loop_healthy", "1+0x20", steady)],
-        "GotlAppSilent": [("gotl_last_sample_age_seconds", steady, "0+60x20")],
+        "GotlUnhealthy": [("gotl_healthy", "1+0x20", steady)],
+        # An app that writes once in ten minutes is in order until the daemon says otherwise.
+        "GotlAppSilent": [
+            (f'gotl_loops{{{sensor},reason="app_silent"}}', "_x20", "1+0x20"),
+            ("gotl_last_sample_age_seconds", "600+0x20", "600+0x20"),
+        ],
+        "GotlBeyondTolerance": [(f"gotl_loops_beyond_tolerance{{{sensor}}}", steady, "3+0x20")],
+        "GotlEventsDropped": [("gotl_app_events_dropped_total", steady, "0+1x20")],
+        "GotlOverrun": [("gotl_app_lines_shed_total", steady, rising)],
         "GotlLoopFlapping": [("gotl_outages_total", steady, "0+1x20")],
         "GotlHighLoss": [
             (f"gotl_lost_total{{{receiver}}}", "0+600x20", rising),
@@ -149,11 +163,13 @@ def test_the_alerts_fire_when_they_should_and_the_dashboards_queries_parse(tmp_p
     }
     rules = DEPLOY / "prometheus/alerts.yml"
     assert list(cases) == re.findall(r"alert: (\w+)", rules.read_text())
-    started = ("process_start_time_seconds", steady, steady)
-    never_sampled = [
-        started,
+    no_loop = [
         (f"gotl_healthy{{{sensor}}}", "1+0x20", "1+0x20"),
-        ('gotl_last_sample_age_seconds{loop="arm"}', steady, "_x20"),
+        ('gotl_loops{reason="up"}', "1+0x20", "_x20"),
+    ]
+    no_sample = [
+        ("gotl_last_sample_age_seconds", "0+60x20", "0+60x20"),
+        ("gotl_samples_total", "1+0x20", steady),
     ]
     tests = [
         {
@@ -167,7 +183,7 @@ def test_the_alerts_fire_when_they_should_and_the_dashboards_queries_parse(tmp_p
                 }
             ],
         }
-        for alert, series in [*cases.items(), ("GotlAppSilent", never_sampled)]
+        for alert, series in [*cases.items(), ("GotlAppSilent", no_loop), ("GotlAppSilent", no_sample)]
         for bad in (0, 1)
     ]
     (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": [str(rules)], "tests": tests}))

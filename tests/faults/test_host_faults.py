@@ -31,14 +31,12 @@ int clock_gettime(clockid_t id, struct timespec *time) {
 
 
 def test_a_full_disk_stops_no_sample_and_is_reported(rig):
-    def full():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
-
+    full = ("prlimit", "--fsize=0:unlimited")
     saving = ("--record-dir", rig.folder / "traces", "--incident-dir", rig.folder / "incidents")
     with Path("/dev/full").open("wb") as log:
-        receiver = rig.receiver(*saving, wait=False, preexec_fn=full, stderr=log)
+        receiver = rig.receiver(*saving, wait=False, under=full, stderr=log)
     words = ("--policy", "all", "--limits", "-1:1")
-    sensor = rig.sensor(*saving, *words, preexec_fn=full, stderr=subprocess.PIPE)
+    sensor = rig.sensor(*saving, *words, under=full, stderr=subprocess.PIPE)
     with watched(sensor, receiver.ready()) as witness:
         for daemon in (sensor, receiver):
             wait_for(lambda each=daemon: each.status()["recording"]["notes"])

@@ -12,6 +12,7 @@ from gotl_models.demo.fleet import constant_model
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_models.sim.traces import simulated_traces
+from gotl_models.traces.table import SCHEMA
 from gotl_models.trainer import work
 from gotl_models.trainer.archive import Archive
 from gotl_models.trainer.config import TrainerConfig
@@ -19,12 +20,12 @@ from gotl_models.trainer.learner import Learner, has_drifted
 from gotl_models.trainer.registry import Registry
 from gotl_models.trainer.site import Errors, Site, SiteRecord
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.batch import BatchBuilder, BatchId
+from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin
 from gotl_protocol.fleet.messages import Presence
 from gotl_protocol.fleet.probation import Watch
 from gotl_protocol.fleet.topics import Address
 from gotl_protocol.records.trace import Arrival, SensorRow
-from support.probation_trials import SILENT, blocks, probation, scaled
+from support.probation_trials import PROBATION_SAMPLES, SILENT, blocks, probation, scaled
 
 TESTBED = load_network("testbed")
 
@@ -33,7 +34,8 @@ TESTBED = load_network("testbed")
 def test_probation_bears_ordinary_noise_and_soon_ends_a_harmful_model(policy):
     usual, silent = (list(blocks(each, "lqg", 5, TESTBED, range(500, 508))) for each in (policy, SILENT))
     assert sum(probation(run, run) is not None for run in usual) <= 2
-    assert all(probation(*pair) <= 500 for pair in zip(usual, silent, strict=True))
+    took = sorted(probation(*pair) for pair in zip(usual, silent, strict=True))
+    assert took[len(took) // 2] <= 350 and took[-1] <= PROBATION_SAMPLES / 4
     assert [probation(run, scaled(run, 3)) for run in usual].count(None) <= len(usual) / 5
 
 
@@ -148,15 +150,17 @@ def test_drift_is_noticed_in_stored_traces(tmp_path, change, drifted):
     loop = LoopSpec(load_plant("lqg"), Sender(load_policy("threshold,level=3")))
     table = simulated_traces(Scenario(TESTBED.changed(**change), [loop] * 4, seconds=60), [1])
     archive = Archive(tmp_path / "traces.db", 10**8)
-    for seq, rows in enumerate(table.iter_slices(500)):
+    for seq, rows in enumerate(rows for own in table.partition_by("loop") for rows in own.iter_slices(500)):
         builder = BatchBuilder()
-        for row in rows.drop("run", "u").iter_rows(named=True):
+        for row in rows.select(list(SCHEMA)[:15]).drop("run", "u").iter_rows(named=True):
             if delay_steps := row.pop("delay_steps"):
                 age_ms = 10.0 * delay_steps - 5
                 builder.add(Arrival(row["loop"], 1, row["step"], row["time_ms"] + age_ms, [], age_ms, 25))
             builder.add(SensorRow(run=1, **row))
-        batch_id = BatchId(b"sensor-1", seq)
-        archive.add([(Address("default", "gw", "sensor-1"), batch_id, builder.encode(batch_id, "", 0.0))])
+        batch_id = BatchId(b"sensor-%d" % row["loop"], seq)
+        archive.add(
+            [(Address("default", "gw", "sensor-1"), batch_id, builder.encode(batch_id, Origin(""), 0.0))]
+        )
     newest_id, errors = work.check(tmp_path / "traces.db", "default", 0, TESTBED.model_dump(), True)
     assert has_drifted(errors, Errors()) == drifted
     assert work.check(tmp_path / "traces.db", "default", newest_id, TESTBED.model_dump(), False) is None

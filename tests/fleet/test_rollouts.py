@@ -11,7 +11,7 @@ from gotl_models.demo.fleet import constant_model
 from gotl_models.trainer.registry import trainer_key
 from gotl_protocol.fleet.messages import Order, Release, sign
 from gotl_protocol.fleet.topics import model_topic, order_topic
-from gotl_protocol.policies.card import MAX_MODEL_BYTES
+from gotl_protocol.policies.card import MAX_MODEL_BYTES, seal
 from support.broker import Fleet, plants
 from support.daemons import wait_for
 
@@ -188,7 +188,7 @@ def test_on_an_idle_link_a_model_that_gives_nan_still_goes_back_and_named_loops_
         slow = sensor.app()
         slow.ask({"loop": "battery", "value": 0.9})
         with plants(sensor, loop="arm"):
-            offer(fleet, broken.SerializeToString(), 1)
+            offer(fleet, seal(broken.SerializeToString()), 1)
             assert "loop arm: inference failed" in sensor.wait_event("model_rolled_back")["reason"]
             offer(fleet, constant_model("good", admit=True), 2)
             wait_for(lambda: standing(sensor) == (2, "steady"))

@@ -26,6 +26,7 @@ def feed(sensor, steps):
         some = steps[at : at + 50]
         app.write("\n".join(json.dumps({"step": step, "x": step / 8}) for step in some).encode())
         assert [app.read()["step"] for _ in some] == list(some)
+    app.close()
 
 
 def spool_all(sensor, rows):
@@ -59,7 +60,7 @@ def test_both_daemons_record_to_a_folder_that_becomes_one_table(tmp_path):
 def test_named_loops_reach_the_trainer():
     with Fleet() as fleet:
         trainer = fleet.trainer(wait=False)
-        controller = fleet.receiver(*fleet.config("hub")).subscriber()
+        controller = fleet.receiver(*fleet.config("hub")).subscriber("*")
         app = fleet.gateway("robot 7", *fleet.config()).wait_up().app()
         trainer.ready()
         for step in range(5):

@@ -22,12 +22,12 @@ class Stuck:
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_does_not_wait_for_worker_threads(ending, tmp_path):
     (tmp_path / "stuck.py").write_text(STUCK)
+    # A background job ignores SIGINT.
     process = subprocess.Popen(
-        [*GOTL, "simulate", "lqg", "--policy", "stuck:Stuck"],
+        ["env", "--default-signal=INT", *GOTL, "simulate", "lqg", "--policy", "stuck:Stuck"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     )
     try:
         wait_for(lambda: (tmp_path / "busy").exists() or process.poll() is not None, 240)

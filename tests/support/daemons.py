@@ -56,8 +56,8 @@ def scrape(port):
         return [series for family in families for series in family.samples]
 
 
-def run_gotl(*words, **options):
-    command = [*GOTL, *map(str, words)]
+def run_gotl(*words, under=(), **options):
+    command = [*under, *GOTL, *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE_S, **options)
 
 
@@ -104,10 +104,10 @@ class App:
 
 
 class Daemon:
-    def __init__(self, words, path, **popen):
+    def __init__(self, words, path, under=(), **popen):
         self.socket = path
         self.log_file = path.with_suffix(".log")
-        self._command = [*GOTL, *map(str, words)]
+        self._command = [*under, *GOTL, *map(str, words)]
         self._popen = popen
         self._apps = []
         self.start(wait=False)

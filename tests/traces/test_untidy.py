@@ -1,7 +1,5 @@
 """Logs as loggers leave them, and the output of ping."""
 
-import resource
-
 import pytest
 
 from gotl_models.traces import csv_cells
@@ -111,7 +109,7 @@ def test_a_disk_that_takes_no_more_gets_one_line_and_keeps_the_old_table(tmp_pat
     log.write_text("time_ms,x,admitted\n" + "".join(f"{i},{i**0.5},1\n" for i in range(rows)))
     out.write_text("old")
     words = ("traces", "import", log, "--out", out)
-    result = run_gotl(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)))
+    result = run_gotl(*words, under=("prlimit", "--fsize=500"))
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert result.stderr.startswith(f"gotl: {out}: File too large")
     assert out.read_text() == "old" and set(tmp_path.iterdir()) == {log, out}

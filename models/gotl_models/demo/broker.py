@@ -37,11 +37,10 @@ class Mosquitto:
         )
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
-                self._command,
+                [*when_orphaned(signal.SIGKILL), *self._command],
                 stdout=log,
                 stderr=log,
                 process_group=0,
-                preexec_fn=when_orphaned(signal.SIGKILL),
             )
         deadline_s = time.monotonic() + _START_S
         while self.process.poll() is None and time.monotonic() < deadline_s:

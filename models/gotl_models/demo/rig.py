@@ -7,7 +7,6 @@ with Rig() as rig:
     rig.wait_until_up()
 """
 
-import ctypes
 import json
 import os
 import shutil
@@ -17,7 +16,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,9 +30,16 @@ _PR_SET_PDEATHSIG = 1
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
-def when_orphaned(number: signal.Signals) -> Callable[[], object]:
-    """A `preexec_fn` by which the kernel sends the child this signal, even if we are killed outright."""
-    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, number)
+def with_prctl(option: int, value: int) -> list[str]:
+    """The start of a command that runs the rest with this setting. A `preexec_fn` could deadlock beside threads."""
+    setting = f"ctypes.CDLL(None).prctl({option}, {value}, 0, 0, 0)"
+    code = f"import ctypes, os, sys; {setting}; os.execvp(sys.argv[1], sys.argv[1:])"
+    return [sys.executable, "-I", "-S", "-c", code]
+
+
+def when_orphaned(number: signal.Signals) -> list[str]:
+    """The start of a command to which the kernel sends this signal, even if we are killed outright."""
+    return with_prctl(_PR_SET_PDEATHSIG, int(number))
 
 
 class Rig:
@@ -69,13 +74,12 @@ class Rig:
         """Run any gotl command, with its output in `folder`/NAME.out and its log in NAME.log."""
         with (self.folder / f"{name}.out").open("wb") as out, (self.folder / f"{name}.log").open("wb") as log:
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gotl", *map(str, words)],
+                [*when_orphaned(signal.SIGTERM), sys.executable, "-P", "-m", "gotl", *map(str, words)],
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=log,
                 # Ctrl-C reaches only us.
                 process_group=0,
-                preexec_fn=when_orphaned(signal.SIGTERM),
             )
         return self.processes[name]
 

@@ -67,12 +67,11 @@ def _threads(pid: int) -> Iterator[int]:
 
 async def _in_process(trial: Callable[[], T]) -> T:
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__),
+        *(*when_orphaned(signal.SIGTERM), sys.executable, "-P", "-m", __name__),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         process_group=0,
-        preexec_fn=when_orphaned(signal.SIGTERM),
     )
     try:
         output, _ = await process.communicate(pickle.dumps(trial))

@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gotl_models.network.channel import MAX_LOOPS
-from gotl_models.traces.table import ROUND_TRIP
+from gotl_models.traces.table import ROUND_TRIP, STEP_MS
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.sizes import FRAME_BYTES, REPORT_BYTES
 
@@ -121,7 +121,7 @@ def _ticks(table: pl.DataFrame) -> pl.DataFrame:
         pl.col("run").first(),
         # Loops of one daemon share its radio.
         radio=pl.coalesce(pl.col("sender").first(), -1 - pl.col("series").first()),
-        step_ms=pace.median(),
+        step_ms=STEP_MS,
         nominal=(pace.max() - pace.min() < 1e-6).fill_null(False),
     )
     usual_ms = loops["step_ms"].filter(loops["step_ms"] > 0).median()

@@ -15,7 +15,7 @@ import polars as pl
 
 from gotl.fleet.segments import SUFFIX, read_segment
 from gotl_models.traces.records import records_of
-from gotl_models.traces.table import conform
+from gotl_models.traces.table import STEP_MS, conform
 from gotl_models.trainer.archive import FILE_NAME, read_archive
 from gotl_protocol.decision import REASONS
 from gotl_protocol.errors import GotlError
@@ -195,13 +195,12 @@ def _with_arrivals(rows: pl.DataFrame, arrivals: pl.DataFrame) -> pl.DataFrame:
     )
     rows = rows.join(arrivals, "step", "left", maintain_order="left")
     time_ms, heard = pl.col("time_ms"), pl.col("heard")
-    step_ms = (time_ms.diff() / pl.col("step").diff()).median()
     # The receiver's silence proves a loss only where its record has no gap.
     watched = (heard.backward_fill() - heard.forward_fill()).is_between(0, 1)
     missed = pl.when(watched & pl.col("frame_bytes").is_not_null()).then(False)
     rows = rows.with_columns(
         delivered=pl.coalesce(pl.when(heard.is_not_null()).then(True), "delivered", missed),
-        delay_steps=pl.when(step_ms > 0).then((pl.col("age_ms") / step_ms).floor() + 1),
+        delay_steps=pl.when(STEP_MS > 0).then((pl.col("age_ms") / STEP_MS).floor() + 1),
         # On the receiver's clock the loops line up, however wrong their hosts' clocks are.
         time_ms=time_ms + (pl.col("sampled_ms") - time_ms).median().fill_null(0.0),
     )

@@ -46,6 +46,9 @@ SCHEMA = pl.Schema(
 )
 KEY = ("run", "loop", "step")
 REQUIRED = (*KEY, "time_ms", "x", "admitted")
+_PACE = pl.col("time_ms").diff() / pl.col("step").diff()
+STEP_MS = pl.when(_PACE.median() > 0).then(_PACE.median()).otherwise(_PACE.mean())
+"""Of one loop's rows. The mean serves an app that writes several steps at once."""
 ROUND_TRIP = "round_trip"
 """The `reason` of a row from a log of round trips, whose `delivered` tells of both ways together."""
 _WHOLE_X = pl.col("x").list.drop_nulls().list.len() >= pl.col("x").list.len().clip(lower_bound=1)
