@@ -69,4 +69,6 @@ def _path(paths: list[dict[str, Any]], status: Status) -> str:
     text = f"round trip {duration(worst('rtt_ms'))}, queue {duration(worst('queue_ms'))}, loss {loss:.1%}"
     if rates := [path["rate_bit_s"] for path in paths if path["rate_bit_s"]]:
         return f"{text}, capacity {scaled(min(rates), 'bit/s')}"
-    return text + (", full" if worst("price") else "" if "gateways" in status else ", has room")
+    if "gateways" in status:
+        return text
+    return text + (", full" if worst("price") else ", has room")

@@ -23,7 +23,6 @@ __all__ = ["aligned", "printable", "status"]
 _WATCH_S = 1.0
 _MOST_FINDINGS = {"problem": 4, "note": 2}
 _LEAST_LOOPS = 3
-_NAME_COLUMNS = 28
 _CLEAR = "\x1b[H\x1b[2J"
 
 
@@ -60,11 +59,11 @@ _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("outages", "OUTAGES", str),
     ("samples", "SAMPLES", str),
     ("admitted_share", "ADMITTED", "{:.1%}".format),
+    ("bytes", "SENT", lambda size_bytes: scaled(size_bytes, "B")),
     ("delivered", "DELIVERED", str),
     ("lost", "LOST", str),
-    ("bytes", "SENT", lambda size_bytes: scaled(size_bytes, "B")),
-    ("model", "MODEL", printable),
     ("dropped", "DROPPED BY CHOICE", counts),
+    ("model", "MODEL", printable),
 ]
 
 
@@ -75,13 +74,12 @@ def _lines(answer: Status, everything: bool) -> list[str]:
     if not loops:
         return head
     if everything:
-        return [*head, "", *_table(loops, sys.maxsize)]
+        return [*head, "", *_table(loops, sys.maxsize, sys.maxsize)]
     # Besides the loops: a gap, the headings, the last line and the prompt.
     room = max(screen_rows - sum(max(1, math.ceil(width(line) / columns)) for line in head) - 4, _LEAST_LOOPS)
     worst = sorted(loops, key=overview.trouble)[:room]
-    table = _table(worst, _NAME_COLUMNS)
     rest = [f"and {len(loops) - room:,} more, none worse off; see --all"] if len(loops) > room else []
-    return [*head, "", *(clipped(line, columns) for line in table), *rest]
+    return [*head, "", *_table(worst, columns // 3, columns), *rest]
 
 
 def _head(answer: Status, everything: bool) -> Iterator[str]:
@@ -95,6 +93,8 @@ def _head(answer: Status, everything: bool) -> Iterator[str]:
     rows.append(("apps", counts(answer["apps"])))
     if answer["bad_frames"]:
         rows.append(("bad frames", counts(answer["bad_frames"])))
+    if models := dict.fromkeys(loop["model"] for loop in answer["loops"] if "model" in loop):
+        rows.append(("model", ", ".join(models)))
     rows += _shadows(answer["loops"])
     if everything:
         rows += (("gateway", _gateway(gateway)) for gateway in answer.get("gateways", ()))
@@ -119,7 +119,8 @@ def _gateway(gateway: dict[str, Any]) -> str:
     return f"{gateway['name']}: {gateway['state']} at {gateway['address']}, {heard}"
 
 
-def _table(loops: list[Loop], name_columns: int) -> Iterator[str]:
+def _table(loops: list[Loop], name_columns: int, columns: int) -> list[str]:
+    """Less the last columns, if they do not fit."""
     shown = [column for column in _COLUMNS if column[0] in loops[0]]
     rows = [
         [
@@ -129,4 +130,7 @@ def _table(loops: list[Loop], name_columns: int) -> Iterator[str]:
         ]
         for loop in loops
     ]
-    return aligned([["LOOP", "STATE", *(heading for _, heading, _ in shown)], *rows])
+    rows.insert(0, ["LOOP", "STATE", *(heading for _, heading, _ in shown)])
+    while max(map(width, lines := list(aligned(rows)))) > columns and len(rows[0]) > 2:
+        rows = [row[:-1] for row in rows]
+    return lines

@@ -22,6 +22,7 @@ _STRANGERS = {
     "old_peer": "a sensor at {peer} speaks wire version 1; upgrade its gotl, as both ends need the same version",
 }
 _NO_WAY_BACK = "a sensor at {peer} is heard, but does not hear the answers; check the way back to it"
+_SHED = "the daemon fell behind its apps and shed old lines; it was paused, or they write too many"
 
 
 class Reporter:
@@ -98,7 +99,7 @@ class Reporter:
         if not link["up"]:
             problems.insert(0, f"the link is down: {link['detail']}")
         if now_ms - shed_ms < _RECENT_MS / 2:
-            problems.append("the daemon has not kept up with its apps, and shed their old lines; write fewer")
+            problems.append(_SHED)
         for event, (heard_ms, _, fields) in self._callers.items():
             if now_ms - heard_ms < _RECENT_MS:
                 kept = notes if census.states and event in _STRANGERS else problems

@@ -45,6 +45,7 @@ _SWEEP_MS = 1000.0
 _DRAIN_S = 0.05
 _LOOPS_PER_TURN = 64  # of a status, so that one of thousands holds up no sample
 _MOST_SKIPPED_TICKS = 3
+_LOOPS_PER_FREEZE = 500
 
 Loaded = TypeVar("Loaded")
 
@@ -129,7 +130,7 @@ class Service(ABC, Generic[Config, Loaded]):
         self._reload_askers: Counter[Connection] = Counter()
         self._reload_notes: list[str] = []
         self.status_line: Callable[[], bytes | None] = StatusLine(self.survey).advance
-        self._skipped_ticks = 0
+        self._skipped_ticks = self._frozen_loops = 0
         self._watchdog_ms = self._swept_ms = self._reviewed_ms = -math.inf
         self._watchdog_every_ms = systemd.watchdog_every_ms()
         self._waker: asyncio.TimerHandle | None = None
@@ -159,6 +160,9 @@ class Service(ABC, Generic[Config, Loaded]):
 
     def review(self, now_ms: float) -> None:
         return
+
+    def count_loops(self) -> int:
+        return len(self._endpoint.slots)
 
     async def await_peer(self) -> None:
         return
@@ -331,6 +335,10 @@ class Service(ABC, Generic[Config, Loaded]):
         self._endpoint.review(self.desk.read_ms, now_ms)
         self.review(now_ms)
         self.pump()
+        if (loops := self.count_loops()) > self._frozen_loops + _LOOPS_PER_FREEZE:
+            # Loops live on too. A collection that walked 10,000 would hold up every sample for 0.1 s.
+            self._frozen_loops = loops
+            gc.freeze()
         self.desk.subscribers.review(now_ms)
         if now_ms - self._watchdog_ms >= self._watchdog_every_ms:
             self._watchdog_ms = now_ms

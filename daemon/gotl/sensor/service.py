@@ -116,6 +116,9 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         self._unanswered_ms = self._tried_elsewhere_ms = clock_ms() if up else math.inf
         self.pump()
 
+    def count_loops(self) -> int:
+        return len(self.loops) + super().count_loops()
+
     async def await_peer(self) -> None:
         """A moment only. Until the session is up, an app's samples would take each other's place."""
         began_ms = clock_ms()
