@@ -12,8 +12,76 @@ from dataclasses import dataclass, field
 from gotl_protocol.path.delay import Delay, measure
 from gotl_protocol.path.flight import FRAMES, Flight
 
-K0 = {'TARGET_MS': 2.0, 'JITTERS': 0.5, 'QUEUE_MS': 25.0, 'CUT': 0.9, 'EASE': 0.006, 'GROWTH': 0.025, 'HASTE': 0.04, 'SPARE_MS': 60.0, 'FAIR': 0.4, 'TURN_MS': 40.0, 'BURST': 1.15, 'BURST_BYTES': 110.0, 'GOOD_BYTES': 130.0, 'DEPTH_BYTES': 450.0, 'DEPTH_MS': 100.0, 'ASK_MS': 60.0, 'FILL': 0.6, 'LOW': 0.7, 'CALM_MS': 300.0, 'RECUT': 0.7, 'HEADER': 0.4, 'QUEUE_BYTES': 30.0, 'RETURN': 0.08, 'USUAL_MS': 3000.0, 'AHEAD': 1.4, 'FOLLOW': 1.0, 'RAW': 0.3, 'CALM_QUEUE': 3.0, 'DAMP': 0.002,'REGAIN':0.8,'OWN':0.9,'SLOPE_MS':2000.0,'STANDING_MS':1000.0}
-TARGET_MS, JITTERS, QUEUE_MS, CUT, EASE, GROWTH, HASTE, SPARE_MS, FAIR, TURN_MS, BURST, BURST_BYTES, GOOD_BYTES, DEPTH_BYTES, DEPTH_MS, ASK_MS, FILL, LOW, CALM_MS, RECUT, HEADER, QUEUE_BYTES, RETURN, USUAL_MS, AHEAD, FOLLOW, RAW, CALM_QUEUE, DAMP, REGAIN, OWN, SLOPE_MS, STANDING_MS = range(33)
+K0 = {
+    "TARGET_MS": 2.0,
+    "JITTERS": 0.5,
+    "QUEUE_MS": 25.0,
+    "CUT": 0.9,
+    "EASE": 0.006,
+    "GROWTH": 0.025,
+    "HASTE": 0.04,
+    "SPARE_MS": 60.0,
+    "FAIR": 0.4,
+    "TURN_MS": 40.0,
+    "BURST": 1.15,
+    "BURST_BYTES": 110.0,
+    "GOOD_BYTES": 130.0,
+    "DEPTH_BYTES": 450.0,
+    "DEPTH_MS": 100.0,
+    "ASK_MS": 60.0,
+    "FILL": 0.6,
+    "LOW": 0.7,
+    "CALM_MS": 300.0,
+    "RECUT": 0.7,
+    "HEADER": 0.4,
+    "QUEUE_BYTES": 30.0,
+    "RETURN": 0.08,
+    "USUAL_MS": 3000.0,
+    "AHEAD": 1.4,
+    "FOLLOW": 1.0,
+    "RAW": 0.3,
+    "CALM_QUEUE": 3.0,
+    "DAMP": 0.002,
+    "REGAIN": 0.8,
+    "OWN": 0.9,
+    "SLOPE_MS": 2000.0,
+    "STANDING_MS": 1000.0,
+}
+(
+    TARGET_MS,
+    JITTERS,
+    QUEUE_MS,
+    CUT,
+    EASE,
+    GROWTH,
+    HASTE,
+    SPARE_MS,
+    FAIR,
+    TURN_MS,
+    BURST,
+    BURST_BYTES,
+    GOOD_BYTES,
+    DEPTH_BYTES,
+    DEPTH_MS,
+    ASK_MS,
+    FILL,
+    LOW,
+    CALM_MS,
+    RECUT,
+    HEADER,
+    QUEUE_BYTES,
+    RETURN,
+    USUAL_MS,
+    AHEAD,
+    FOLLOW,
+    RAW,
+    CALM_QUEUE,
+    DAMP,
+    REGAIN,
+    OWN,
+    SLOPE_MS,
+    STANDING_MS,
+) = range(33)
 
 _FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, and plenty for most signals
 _LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
@@ -25,7 +93,8 @@ _USUAL_BYTES_PER_MS = 8.0
 _SHORTEST_SPAN_MS = 10.0  # of arrivals from which a rate is worked out
 _MOST_LOSS = 0.35  # the most that is put down to chance, and not to a full buffer
 _DRAINING = 0.85
-_FOREIGN_CUTS = 5
+_YIELDED = 0.25
+_RIVAL_GONE_MS = 300.0
 _STEADY_CUTS = 3
 _REROUTED_MS = 600.0
 _FOREIGN_MS = 2000.0
@@ -47,6 +116,8 @@ class Pace:
     queue_ms: float = 0.0
     delay: Delay = field(default_factory=Delay)
     empty_ms: float = -math.inf  # when a frame last waited no longer than the target
+    full_per_ms: float = 0.0  # the rate then
+    busy_ms: float = -math.inf  # and when one last waited longer
     small_ms: float = -math.inf  # and no longer than the steering copes with
     calm_ms: float = -math.inf  # when the queue was last over its target
     usual_per_ms: float = 0.0  # the rate over the last seconds, to which it returns after a cut
@@ -103,7 +174,12 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     _count(pace, flight, arrival_ms)
     known_per_ms = pace.bytes_per_ms if pace.bytes_per_ms < math.inf else pace.delivered_per_ms
     measure(
-        delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS) / pace.k[OWN], pace.k[SLOPE_MS]
+        delay,
+        sent_ms,
+        arrival_ms,
+        flight.size_bytes[seq % FRAMES],
+        max(known_per_ms, _LEAST_BYTES_PER_MS) / pace.k[OWN],
+        pace.k[SLOPE_MS],
     )
     # One late frame is jitter, or a host that paused. It takes two to make a queue.
     pace.queue_ms = min(delay.wait_ms, before_ms)
@@ -111,18 +187,23 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     turn_ms = flight.least_rtt_ms + pace.k[TURN_MS] + min(gap_ms, 200.0)
     turns = min(gap_ms / turn_ms, 1.0)
     if delay.wait_ms <= target_ms or pace.empty_ms == -math.inf:
-        pace.empty_ms = now_ms
+        pace.empty_ms, pace.full_per_ms = now_ms, min(pace.bytes_per_ms, max(pace.usual_per_ms, pace.delivered_per_ms))
+    else:
+        pace.busy_ms = now_ms
+    if pace.competing and now_ms - pace.busy_ms > _RIVAL_GONE_MS + 4 * flight.least_rtt_ms:
+        pace.competing = False
     # A small queue is left to the steering, unless it never empties.
     allowed_ms = pace.k[QUEUE_MS] + min(pace.k[QUEUE_BYTES] / pace.bytes_per_ms, 100.0)
     small = delay.wait_ms <= target_ms + allowed_ms
     if small:
         pace.small_ms = now_ms
-    if small and (now_ms - pace.empty_ms <= pace.k[STANDING_MS] + 2 * turn_ms or pace.bytes_per_ms == math.inf):
+    if small and (
+        now_ms - pace.empty_ms <= pace.k[STANDING_MS] + 2 * turn_ms or pace.bytes_per_ms == math.inf
+    ):
         if pace.cuts > 0 and not pace.competing:
             # If the line had only paused, the backlog has now come all at once.
             carried = (flight.delivered_bytes - pace.mark_bytes) / max(arrival_ms - pace.mark_ms, 0.25)
             pace.bytes_per_ms = max(pace.bytes_per_ms, min(pace.k[REGAIN] * carried, pace.earlier_per_ms))
-        pace.competing = pace.competing and delay.wait_ms > target_ms
         pace.queued_ms, pace.cuts, pace.steady_cuts = math.inf, 0, 0
     elif pace.queued_ms == math.inf:
         pace.queued_ms, pace.earlier_per_ms = now_ms, pace.bytes_per_ms
@@ -132,7 +213,13 @@ def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: 
     if pace.competing:
         _compete(pace, flight, sent_ms, gap_ms, now_ms)
     else:
-        _steer(pace, pace.queue_ms + pace.k[RAW] * (delay.wait_ms - pace.queue_ms) - target_ms, turns, turn_ms, now_ms)
+        _steer(
+            pace,
+            pace.queue_ms + pace.k[RAW] * (delay.wait_ms - pace.queue_ms) - target_ms,
+            turns,
+            turn_ms,
+            now_ms,
+        )
         _size_window(pace, flight)
     note_bytes_out(pace, flight.bytes_out, now_ms)
 
@@ -158,7 +245,9 @@ def _steer(pace: Pace, excess_ms: float, turns: float, turn_ms: float, now_ms: f
     excess_ms = max(excess_ms, 0.0)
     if pace.usual_per_ms == 0.0:
         pace.usual_per_ms = pace.bytes_per_ms
-    pace.usual_per_ms += (pace.bytes_per_ms - pace.usual_per_ms) * min(turns * turn_ms / pace.k[USUAL_MS], 1.0)
+    pace.usual_per_ms += (pace.bytes_per_ms - pace.usual_per_ms) * min(
+        turns * turn_ms / pace.k[USUAL_MS], 1.0
+    )
     if pace.cuts == 0:
         growth = 0.0
         in_use = pace.bytes_per_ms < pace.k[AHEAD] * pace.delivered_per_ms or pace.tokens < 0.0
@@ -195,16 +284,25 @@ def _cut(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float, now_ms: 
     long_ms = now_ms - pace.small_ms
     share = pace.k[CUT] if pace.cuts == 0 or long_ms == 0.0 else pace.k[RECUT]
     pace.bytes_per_ms = max(share * min(carried, pace.bytes_per_ms), _LEAST_BYTES_PER_MS)
+    if pace.full_per_ms == 0.0:
+        pace.full_per_ms = pace.bytes_per_ms
     pace.tokens, pace.cuts = min(pace.tokens, 0.0), pace.cuts + 1
     if pace.steady_cuts >= _STEADY_CUTS and (long_ms == 0.0 or long_ms > _REROUTED_MS):
         pace.delay.least_way_ms += wait_ms
         pace.empty_ms = now_ms
         flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
-        pace.bytes_per_ms, pace.cuts, pace.delay.wait_ms, pace.queue_ms = pace.earlier_per_ms, 0, 0.0, 0.0
-    elif pace.cuts >= _FOREIGN_CUTS and long_ms > _FOREIGN_MS:
+        pace.bytes_per_ms = max(pace.earlier_per_ms, pace.full_per_ms)
+        pace.cuts, pace.delay.wait_ms, pace.queue_ms = 0, 0.0, 0.0
+    elif _is_foreign(pace, now_ms):
         rival_known = now_ms - pace.competed_ms < _RIVAL_MEMORY_MS
         pace.competing, pace.peak_rtt_ms, pace.known_lost = True, 0.0, flight.lost
         pace.window_bytes = max(pace.rival_window_bytes if rival_known else 0.0, _FIRST_WINDOW_BYTES / 4)
+
+
+def _is_foreign(pace: Pace, now_ms: float) -> bool:
+    """Any gotl on the line has yielded as we have by now, and still the queue has not once been empty."""
+    yielded = pace.bytes_per_ms < _YIELDED * pace.full_per_ms
+    return yielded and pace.queue_ms > pace.k[QUEUE_MS] and now_ms - pace.empty_ms > _FOREIGN_MS
 
 
 def _compete(pace: Pace, flight: Flight, sent_ms: float, gap_ms: float, now_ms: float) -> None:
@@ -220,7 +318,7 @@ def _compete(pace: Pace, flight: Flight, sent_ms: float, gap_ms: float, now_ms: 
     if since_ms > 0.0 and (fallen or lost or since_ms > _RIVAL_TURNS * turn_ms):
         pace.window_bytes = max(pace.window_bytes / 2, _LEAST_WINDOW_BYTES)
         pace.peak_rtt_ms, pace.cut_ms = rtt_ms, now_ms
-    elif since_ms > 0.0 and now_ms - pace.limited_ms < turn_ms:
+    elif since_ms > 0.0 and now_ms - pace.limited_ms < turn_ms and pace.busy_ms == now_ms:
         pace.window_bytes *= 1 + _RIVAL_GROWTH * min(gap_ms / turn_ms, 1.0)
     pace.known_lost, pace.rival_window_bytes = flight.lost, pace.window_bytes
     pace.competed_ms = pace.calm_ms = now_ms
