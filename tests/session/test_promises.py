@@ -19,6 +19,7 @@ SCHEDULES = int(os.environ.get("GOTL_SCHEDULES", 240))
 BATCH = 40
 PERIOD_MS = 100.0
 MAX_DELAY_MS = 1000.0
+ON_CHANGE = {"tolerance": {"level": 0.1}, "ignore": ["tick"], "periodic": False}
 # The last sample may have waited for a second, and been as late again. Then come the 20 periods and a half in
 # which the next is promised, and five heartbeats.
 STALE_WITHIN_MS = 6500.0
@@ -36,6 +37,7 @@ class Schedule:
         self.hung = self.flooding = False
         self.written_ms, self.numbers, self.trusted, self.fresh_ms = {}, {}, {}, {}
         self.receipts, self.delivered = {}, set()
+        self.tags, self.tag_copy = {}, None  # an on-change signal, by the tick of writing
         self.waiting = {True: [], False: []}
         world.delays = self.delays
         self.watch(world.hub)
@@ -48,7 +50,7 @@ class Schedule:
 
     def watch(self, end):
         end.on_event = self.check
-        for loop in ("up", "alarm") if end is self.world.hub else ("down", "stop"):
+        for loop in ("up", "alarm", "tag") if end is self.world.hub else ("down", "stop"):
             self.trusted[loop] = False
 
     def delays(self, frame, up):
@@ -66,6 +68,9 @@ class Schedule:
         if type(event) is not Arrival or event.loop not in self.trusted:
             return
         number = event.value if event.x is None else event.x[0]
+        if event.loop == "tag":
+            number, self.tag_copy = number["tick"], number
+            assert self.is_near(self.tags[number]), "a value is wrong"
         true_age_ms = now_ms - self.written_ms[event.loop, number]
         assert event.age_ms >= true_age_ms - self.allowed_ms, "an age is understated"
         assert number > self.numbers.get(event.loop, -1) or not event.is_event, (
@@ -77,6 +82,10 @@ class Schedule:
         self.fresh_ms[event.loop] = now_ms - true_age_ms
         self.delivered.add((event.loop, number))
 
+    def is_near(self, tag):
+        copy = self.tag_copy
+        return copy is not None and copy["mode"] == tag["mode"] and abs(copy["level"] - tag["level"]) <= 0.1
+
     def write(self, tick):
         """The apps. Their lines wait in the socket while a daemon is frozen."""
         world = self.world
@@ -84,6 +93,13 @@ class Schedule:
             lines = [("up" if up else "down", {"x": [tick]})] * (not self.hung)
             if tick % 3 == 0:
                 lines.append(("alarm" if up else "stop", {"value": tick, "goal": "event", "confirm": True}))
+            if up and (self.rng.random() < 0.1 or self.gateway.endpoint.intake.sources.get("tag") is None):
+                self.tags[tick] = {
+                    "tick": tick,
+                    "level": self.rng.gauss(0, 3),
+                    "mode": self.rng.random() < 0.3,
+                }
+                lines.append(("tag", {"value": self.tags[tick], **ON_CHANGE}))
             for loop, _ in lines:
                 self.written_ms[loop, tick] = world.now_ms
             lines += [(f"n{i}", {"x": [self.rng.random()]}) for i in range(30 * (self.flooding and up))]
@@ -142,7 +158,22 @@ class Schedule:
                 if self.trusted[loop] and world.now_ms > end.frozen_until_ms + 2 * PERIOD_MS:
                     silent_ms = world.now_ms - self.fresh_ms.get(loop, -math.inf)
                     assert silent_ms < STALE_WITHIN_MS, f"{loop} is live without fresh samples"
+            if self.trusted["tag"] and world.now_ms > world.hub.frozen_until_ms + 2 * PERIOD_MS:
+                recent = [
+                    tag for at, tag in self.tags.items() if at * PERIOD_MS > world.now_ms - STALE_WITHIN_MS
+                ]
+                older = [
+                    tag for at, tag in self.tags.items() if at * PERIOD_MS <= world.now_ms - STALE_WITHIN_MS
+                ]
+                assert any(map(self.is_near, older[-1:] + recent)), "tag is live with an old value"
         return tick + ticks
+
+    def is_current(self, loop, tick):
+        return (
+            self.is_near(self.tags[max(self.tags)])
+            if loop == "tag"
+            else self.numbers.get(loop, -9) >= tick - 6
+        )
 
     def run(self):
         rng, world = self.rng, self.world
@@ -158,7 +189,7 @@ class Schedule:
         calm_ms = max(
             *self.free_ms.values(), world.now_ms, self.gateway.frozen_until_ms, world.hub.frozen_until_ms
         )
-        while not all(self.trusted[loop] and self.numbers.get(loop, -9) >= tick - 6 for loop in self.trusted):
+        while not all(self.trusted[loop] and self.is_current(loop, tick) for loop in self.trusted):
             assert world.now_ms < calm_ms + 20_000, f"it has not recovered: {self.trusted}"
             tick = self.play(3, tick)
         for end in (self.gateway, world.hub):
