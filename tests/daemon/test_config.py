@@ -1,8 +1,11 @@
 """Settings, and what stops a daemon from starting."""
 
 import math
+import os
+import re
 import stat
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +13,7 @@ from gotl.runtime.config import ReceiverConfig, SensorConfig, load_config
 from gotl.runtime.keyfile import load_key, load_keyring
 from gotl_protocol.errors import GotlError, UsageError
 from support.daemons import run_gotl
+from support.manual import code_blocks
 
 BASE = 'socket = "s"\nlink = "udp://127.0.0.1:9"\nkey_file = "key"\n'
 
@@ -70,6 +74,8 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         {"link": "serial:///dev/x?baud=fast"},
         {"socket": "s" * 108},
         {"limits": "5"},
+        {"name": os.fsdecode(b"\xff")},
+        {"tolerance": "nan"},
     ],
 )
 def test_a_bad_flag_is_a_usage_error(tmp_path, flags):
@@ -149,6 +155,15 @@ def test_config_check_prints_settings_that_load_again(rig):
     tied = load(rig.folder, BASE + '[[keys]]\nfile = "key"\nname = "robot"', ReceiverConfig)
     printed = run_gotl("config", "check", rig.folder / "gotl.toml").stdout
     assert load(rig.folder, printed, ReceiverConfig).model_dump() == tied.model_dump()
+
+
+def test_the_manual_has_every_key_and_its_examples_load(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    keys = {*SensorConfig.model_fields, *ReceiverConfig.model_fields}
+    assert [key for key in keys if not re.search(rf"`\[?{key}[`.\]]", page)] == []
+    sensor, receiver = code_blocks("configuration.md", "toml")
+    assert load(tmp_path, sensor).for_loop("arm/elbow").priority == 4
+    assert load(tmp_path, receiver, ReceiverConfig, socket="s", link="udp://127.0.0.1:9").keys[0].name == "robot7"
 
 
 def test_keygen_writes_a_private_key_and_never_overwrites(tmp_path):

@@ -1,6 +1,7 @@
 """`gotl config check`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -46,6 +47,7 @@ def check(
             else settings.for_loop(each).model_dump(include=set(LoopConfig.model_fields), exclude_none=True)
             for each, table in settings.loops.items()
         }
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # as TOML and JSON always are
     if as_json:
         import orjson
 

@@ -90,8 +90,9 @@ def _as_tolerance(value: Any) -> Any:
 
 
 def _named(value: str) -> str:
-    if not is_name(value):
-        raise ValueError(f"a name has 1 to {MAX_NAME_BYTES} bytes")
+    # Bytes on the command line that are not UTF-8 come as lone surrogates.
+    if not is_name(value) or re.search(r"[\ud800-\udfff]", value):
+        raise ValueError(f"a name has 1 to {MAX_NAME_BYTES} bytes of UTF-8")
     return value
 
 
