@@ -175,8 +175,8 @@ def test_idle_connections_lock_nobody_out(pair, side):
 def test_past_the_limits_of_a_gateway_an_app_is_refused_and_the_others_are_served(rig):
     sensor = rig.gateway("alone")
     app, event = sensor.app(), {"loop": "log", "goal": "event", "value": "x" * 60_000}
-    wide = [app.ask({"loop": f"wide/{k}", "value": [0] * 30_000}) for k in range(9)]
-    assert ["error" in reply for reply in wide] == [False] * 8 + [True]
+    wide = [app.ask({"loop": f"wide/{k}", "value": [0] * 20_000}) for k in range(14)]
+    assert ["error" in reply for reply in wide] == [False] * 13 + [True]
     assert "262,144 fields" in wide[-1]["error"]
     errors = [app.ask(event).get("error") for _ in range(150)]
     assert errors[0] is None

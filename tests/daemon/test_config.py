@@ -163,7 +163,10 @@ def test_the_manual_has_every_key_and_its_examples_load(tmp_path):
     assert [key for key in keys if not re.search(rf"`\[?{key}[`.\]]", page)] == []
     sensor, receiver = code_blocks("configuration.md", "toml")
     assert load(tmp_path, sensor).for_loop("arm/elbow").priority == 4
-    assert load(tmp_path, receiver, ReceiverConfig, socket="s", link="udp://127.0.0.1:9").keys[0].name == "robot7"
+    assert (
+        load(tmp_path, receiver, ReceiverConfig, socket="s", link="udp://127.0.0.1:9").keys[0].name
+        == "robot7"
+    )
 
 
 def test_keygen_writes_a_private_key_and_never_overwrites(tmp_path):
