@@ -5,6 +5,7 @@ import random
 import pytest
 
 from gotl_protocol.path.flight import FRAMES
+from gotl_protocol.session import slots
 from gotl_protocol.session.session import LinkTraits
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.keys import Keyring
@@ -299,3 +300,18 @@ def test_an_authentic_peer_that_talks_nonsense_cannot_break_the_other_end(seed):
         )
         world.stream(bystander, 1, loop=9)
     assert world.hub.bad["payload"] > 0 and world.hub.steps(9) == list(range(400))
+
+
+def test_a_gateway_that_returns_under_ever_new_names_cannot_fill_the_receiver(monkeypatch):
+    monkeypatch.setattr(slots, "MAX_ORPHANED_BYTES", 2**20)
+    world, value = World(delay_ms=0.1), ["a" * 2000]
+    for number in range(10):
+        gateway = world.connected(name=f"gw{number}")
+        for loop in range(50):
+            gateway.offer(f"n{loop}", value=value)
+        world.run_until(lambda: len(world.hub.arrivals) == 50)
+        world.hub.arrivals.clear()
+        gateway.close()
+        world.run(1)
+    assert 100 < len(world.hub.endpoint.slots) < 2**20 / 3000
+    assert ("gw9", "n0") in world.hub.endpoint.slots

@@ -113,8 +113,7 @@ class Gateway:
         self.intake.reconfigure()
         if self.session is not None:
             self._apply_profile(self.session)
-            for slot in self.session.inbox.recheck():
-                self.slots.mark(slot, STOPPED)
+            self.session.inbox.recheck(STOPPED)
 
     def on_frame(self, frame: bytes, now_ms: float) -> None:
         """Raises `BadFrame`."""
@@ -261,7 +260,7 @@ class Gateway:
                 self._distrust_ms = min(4 * self._distrust_ms, _LONGEST_DISTRUST_MS)
         else:
             if old is not None:
-                old.distrust(LINK)
+                old.inbox.close(LINK)
             clock = FarClock(welcome.clock_ms, now_ms, old.clock.least_rtt_ms if old else math.inf)
             path, inbox = (
                 new_path(self.link, welcome.max_frame_bytes, self.budget),
@@ -320,7 +319,7 @@ class Gateway:
         return (None, loop) if self._accepts(str(loop)) else None
 
     def _end(self, session: Session, cause: str, now_ms: float) -> None:
-        session.distrust(cause)
+        session.inbox.close(cause)
         self.session, self._granted, self.refusals = None, set(), {}
         self.intake.dispatch.attach(new_path(self.link, self.link.max_frame_bytes, self.budget), None)
         if self.state == UP:

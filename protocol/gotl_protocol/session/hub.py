@@ -276,8 +276,6 @@ class Hub:
         if not longest_silent.session.stale:
             raise BadFrame("too_many_gateways")
         self._remove(longest_silent, LINK, now_ms)
-        for slot in longest_silent.session.inbox.slots():
-            self.slots.pop(slot.key, None)
 
     def _set_channels(self, peer: Peer, channels: list[Channel]) -> None:
         for channel in peer.session.channels:
@@ -351,8 +349,7 @@ class Hub:
         for claim in new:
             if isinstance(claim, int):
                 self.slots.expect((None, claim), now_ms)
-        for slot in peer.session.inbox.recheck():
-            self.slots.mark(slot, slot.cause or LINK)
+        peer.session.inbox.recheck(LINK)
         if peer.name in new and peer.name in self.commands:
             self._join_commands(peer, now_ms)
 
@@ -364,7 +361,7 @@ class Hub:
             dispatch.grant(source, now_ms)
 
     def _remove(self, peer: Peer, cause: str, now_ms: float) -> None:
-        peer.session.distrust(cause)
+        peer.session.inbox.close(cause)
         for claim in peer.held:
             if cause == STOPPED and (slot := self.slots.get((None, claim))) is not None:
                 self.slots.mark(slot, cause)

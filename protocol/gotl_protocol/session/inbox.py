@@ -12,7 +12,7 @@ from gotl_protocol.codecs.log import MIN_BITS
 from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session.events import LoopKey
 from gotl_protocol.session.outbox import MAX_UNFINISHED_BYTES
-from gotl_protocol.session.slots import DELAYED, Slot, Slots
+from gotl_protocol.session.slots import DELAYED, STOPPED, Slot, Slots
 from gotl_protocol.wire.frames import BadFrame, read_varint
 from gotl_protocol.wire.messages import (
     FLAG_BITS,
@@ -34,6 +34,7 @@ _PIECE_BYTES = 64  # what holding a piece costs beside its data
 _MOST_HELD_BYTES = 16 * MAX_UNFINISHED_BYTES
 # Streams do not keep in step, so the far end's sums may be passed for a moment.
 _LEEWAY = 4
+_LEAF_BYTES = 50
 _FRESH_MS = 1000.0
 _EXACT: Grid = (0.0, 1.0, False)
 
@@ -98,16 +99,25 @@ class Inbox:
             if stream.due_ms < due_ms and stream.slot is not None and stream.slot.cause is None:
                 self._slots.mark(stream.slot, DELAYED)
 
-    def recheck(self) -> list[Slot]:
-        """Stop delivering the loops that the far end may no longer send, and return them."""
-        dropped = []
+    def recheck(self, cause: str) -> None:
+        """Deliver the loops that the far end may send now. The others go stale for this cause."""
         for stream in self._streams.values():
-            if stream.definition is not None:
-                key = self._key_of(stream.definition.loop)
-                if stream.slot is not None and key is None:
-                    dropped.append(stream.slot)
-                stream.slot = key and (stream.slot or self._slots.open(key))
-        return dropped
+            key = stream.definition and self._key_of(stream.definition.loop)
+            if key:
+                stream.slot = stream.slot or self._slots.open(key)
+            else:
+                self._let_go(stream, cause)
+
+    def close(self, cause: str) -> None:
+        for stream in self._streams.values():
+            self._let_go(stream, cause)
+
+    def _let_go(self, stream: _Stream, cause: str) -> None:
+        if (slot := stream.slot) is not None:
+            if slot.cause is None or cause == STOPPED:
+                self._slots.mark(slot, cause)
+            self._slots.release(slot, stream.size_bytes + _LEAF_BYTES * len(stream.leaves))
+            stream.slot = None
 
     def take_piece(self, body: bytes, passage: Passage) -> None:
         stream_id, at = read_varint(body, 0)
@@ -211,7 +221,9 @@ class Inbox:
         # One that is not the newest still shows a live loop, if it has not been held up.
         fresh = passage.may_revive and head.c is None and (parts.vouched or age_ms < _FRESH_MS)
         if head.s is not None:
-            self._deliver(stream, slot, age_ms, fresh, passage)
+            self._deliver(
+                stream, slot, age_ms, fresh, passage._replace(size_bytes=max(passage.size_bytes, len(data)))
+            )
         if head.c is not None or (fresh and head.s is None):
             self._slots.mark(slot, head.c)
         elif not slot.known:

@@ -204,18 +204,14 @@ class Session:
                 self.dispatch.withdraw_commands()
         if not self.stale and read_ms - self.heard_ms > self._patience_ms:
             self.stale = True
-            self.distrust(
-                DELAYED if self.late_ms > self.heard_ms else LINK, silent_ms=round(read_ms - self.heard_ms)
-            )
+            cause = DELAYED if self.late_ms > self.heard_ms else LINK
+            for slot in self.inbox.slots():
+                if slot.cause is None:
+                    self._slots.mark(slot, cause, silent_ms=round(read_ms - self.heard_ms))
 
     def is_unheard(self, now_ms: float) -> bool:
         """Whether not even a late frame has come. A far end that is only stuck still takes commands."""
         return self.stale and now_ms - self.late_ms > self._patience_ms
-
-    def distrust(self, cause: str, **details: object) -> None:
-        for slot in self.inbox.slots():
-            if slot.cause is None or cause not in (LINK, DELAYED):
-                self._slots.mark(slot, cause, **details)
 
     def poll(self, now_ms: float, mute: bool = False) -> float:
         """Send what is due, and return when to call again. If `mute`, only answer."""

@@ -7,8 +7,10 @@ from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session.events import Change, LoopKey, Output, named
 
 LINK, DELAYED, STOPPED, NEVER_HEARD = "link", "delayed", "stopped", "never_heard"
-MAX_SLOTS = 2**20
+MAX_ORPHANED_BYTES = 64 * 2**20
+"""For the loops of sessions that have ended. The oldest are forgotten first."""
 
+_SLOT_BYTES = 1000
 _FIRST_SAMPLE_MS = 1000.0
 
 
@@ -32,17 +34,28 @@ class Slots(dict[LoopKey, Slot]):
     def __init__(self, out: Output) -> None:
         super().__init__()
         self._out = out
+        self._orphans: dict[LoopKey, int] = {}  # with their sizes
+        self._orphaned_bytes = 0
         self._expected: deque[tuple[float, Slot]] = deque()
 
     def open(self, key: LoopKey) -> Slot:
+        self._orphaned_bytes -= self._orphans.pop(key, 0)
         if key not in self:
-            if len(self) >= MAX_SLOTS:
-                self.forget_ended()
             self[key] = Slot(key)
         return self[key]
 
+    def release(self, slot: Slot, size_bytes: int) -> None:
+        """No session feeds it any more. `size_bytes` is about what its last sample takes."""
+        self._orphaned_bytes += size_bytes + _SLOT_BYTES - self._orphans.pop(slot.key, 0)
+        self._orphans[slot.key] = size_bytes + _SLOT_BYTES
+        while self._orphaned_bytes > MAX_ORPHANED_BYTES:
+            oldest = next(iter(self._orphans))
+            self._orphaned_bytes -= self._orphans.pop(oldest)
+            self.pop(oldest, None)
+
     def expect(self, key: LoopKey, now_ms: float) -> None:
-        self._expected.append((now_ms + _FIRST_SAMPLE_MS, self.open(key)))
+        if key not in self:
+            self._expected.append((now_ms + _FIRST_SAMPLE_MS, self.open(key)))
 
     def review(self, read_ms: float) -> None:
         while self._expected and self._expected[0][0] <= read_ms:
