@@ -16,6 +16,8 @@ from gotl_models.probe_caller import PATIENCE_MS, Caller, Sent
 from gotl_protocol.wire.keys import Key
 from gotl_protocol.wire.sizes import FRAME_BYTES
 
+CAPACITY_PROBE = "capacity probe"
+"""The `model` of its rows."""
 SHARES = (0.03, 0.06, 0.1, 0.15, 0.25, 0.4, 0.65, 1.0)
 _BLOCK_STEPS = 300  # long enough for queues to fill
 _REST_SHARE = 0.1  # of a block, for them to drain
@@ -139,7 +141,8 @@ class Probe:
         return levels
 
     def _write(self, callers: dict[int, Caller], file: Path, name: str) -> None:
-        titles = "run loop step time_ms x admitted frame_bytes ack_requested delivered delay_steps rtt_ms"
+        titles = "run loop step time_ms x admitted frame_bytes ack_requested delivered delay_steps rtt_ms model"
+        model = CAPACITY_PROBE if self.measures_capacity else None
         with file.open("w", newline="") as opened:
             writer = csv.writer(opened)
             writer.writerow(titles.split())
@@ -147,7 +150,7 @@ class Probe:
                 for each in caller.sent:
                     steady = each.delay_ms is not None and not self.measures_capacity
                     delay = math.floor((each.delay_ms or 0) / self.step_ms) + 1 if steady else None
-                    fate = each.delivered, delay, each.rtt_ms and f"{each.rtt_ms:.4f}"
+                    fate = each.delivered, delay, each.rtt_ms and f"{each.rtt_ms:.4f}", model
                     writer.writerow(
                         (name, loop, each.step, f"{each.time_ms:.4f}", 0, True, each.size_bytes, True, *fate)
                     )

@@ -15,6 +15,7 @@ _BLOCKS, _RESAMPLES, _MOST_RESAMPLED = 20, 200, 40_000
 _LOAD_WINDOW_MS = 500.0
 _HEAVY_SHARE = 0.2
 _SPELL_MS = 1000.0
+_OWN_QUEUE_MS = 100.0
 
 _QUANTILES = {"median": 0.5, "90th percentile": 0.9, "99th percentile": 0.99}
 # A model may be this far outside the traces' interval: a share of the value, and an amount by unit.
@@ -111,6 +112,11 @@ class Judge:
         blocks = np.array_split(columns[:, :: 1 + len(sends) // _MOST_RESAMPLED], _BLOCKS, axis=1)
         draws = np.random.default_rng(seed).integers(_BLOCKS, size=(_RESAMPLES, _BLOCKS))
         self._resampled = [self._measure(np.hstack([blocks[index] for index in draw])) for draw in draws]
+
+    @property
+    def queues_with_load(self) -> bool:
+        light_ms, heavy_ms = (self._values.get(f"Round trip at {name} load, median") for name in ("light", "heavy"))
+        return light_ms is not None and heavy_ms is not None and heavy_ms > light_ms + _OWN_QUEUE_MS
 
     def match(self, network: AnyNetwork) -> Match:
         parts = []

@@ -16,6 +16,7 @@ from gotl_models.network.replay import outcome_of
 from gotl_models.network.score import Score, compare
 from gotl_models.network.sends import Sends, sends_of
 from gotl_models.network.spec import AnyNetwork, Network
+from gotl_models.probe import CAPACITY_PROBE
 from gotl_protocol.errors import GotlError, UsageError
 
 __all__ = ["MIN_FRAMES", "Fit", "fit_network"]
@@ -72,6 +73,8 @@ def fit_network(
         kind, why = "radio", "the daemons ran on one"
     elif kind is None and links == {"modem"}:
         kind, why = "ip", "a modem is a line without contention"
+    elif kind is None and table["model"].eq_missing(CAPACITY_PROBE).all():
+        kind, why = "ip", "the probe measured a line"
     elif kind is None and (sign := _sign_of_ip(sends)):
         kind, why = "ip", sign
     _check_support(sends, MIN_ROUND_TRIPS if kind == "ip" else MIN_FRAMES)

@@ -57,7 +57,9 @@ def fit_ip(sends: Sends, judge: Judge, seed: int, assumed_kbit_s: float | None) 
 
     best = tried(traces.roomy(max(assumed_kbit_s or ROOMY_KBIT_S, traces.peak_kbit_s)), False)
     for network in traces.filled():
-        if (fit := tried(network, True)).match.error < best.match.error - _MARGIN:
+        fit = tried(network, True)
+        # Stalls can mimic the spread of our own queue, but would then promise a rate that is not there.
+        if (judge.queues_with_load and not best.rate_measured) or fit.match.error < best.match.error - _MARGIN:
             best = fit
     if not best.rate_measured and assumed_kbit_s is None:
         rate_kbit_s = 1.5 * traces.peak_kbit_s
@@ -91,7 +93,7 @@ class _Traces:
         # Fitted once for all rates, so the time on the line comes off afterwards.
         line_ms = 8 * float(np.median(self._bytes)) * (1 - self._delays.stalled) / rate_kbit_s
         how = "the least that matches" if least else "assumed"
-        rate = f"The rate of {rate_kbit_s:,.0f} kbit/s is {how}: the traces never filled the line"
+        rate = f"The rate of {rate_kbit_s:,.0f} kbit/s is {how}: the traces do not show one"
         values = self._values(self._delays, self._everything, np.array([rate_kbit_s]), None, line_ms)
         return self._network(values, rate_kbit_s, None, rate)
 
