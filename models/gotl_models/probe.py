@@ -25,6 +25,7 @@ _LAST_ACKS_MS = 2000.0
 
 _FIRST_KBIT_S, _RAMP, _OVERLOAD = 8.0, 4.0, 1.5
 _SEARCH_MS, _FULL_MS, _LIGHT_TIME = 600.0, 2500.0, 0.6
+_HURRY = 2.5
 _LEAST_FRAMES = 8
 _LIGHT_BYTES, _LIGHT_GAP_MS, _LIGHT_SHARE = 40, 50.0, 0.1
 _LEAST_LOADED_BYTES, _LOADED_GAP_MS = 128, 20.0
@@ -120,9 +121,14 @@ class Probe:
             )
             gap_ms = 8 * (size_bytes + overhead) / kbit_s
             levels.append(level := Level(1, 1000 / gap_ms, kbit_s))
-            for count in range(max(_LEAST_FRAMES, round(length_ms / gap_ms))):
-                await _sleep_until(began_ms + count * gap_ms)
+            # A line that speeds up would go unmeasured, so the load rises for as long as no queue stands.
+            hurry = min(_HURRY, self.max_kbit_s / kbit_s) if length_ms == _FULL_MS else 1.0
+            due_ms = began_ms
+            while due_ms < began_ms + length_ms or len(level.sent) < _LEAST_FRAMES:
+                await _sleep_until(due_ms)
                 level.sent.append(caller.send(size_bytes))
+                due_ms += gap_ms / (hurry if caller.queue_ms < _QUEUE_MS else 1.0)
+            level.kbit_s *= len(level.sent) * gap_ms / (due_ms - began_ms)
             last, until_ms = len(caller.sent), clock_ms() + PATIENCE_MS
             gap_ms = max(_LIGHT_GAP_MS, 8 * (_LIGHT_BYTES + overhead) / (_LIGHT_SHARE * kbit_s))
             while clock_ms() < until_ms:
@@ -141,7 +147,9 @@ class Probe:
         return levels
 
     def _write(self, callers: dict[int, Caller], file: Path, name: str) -> None:
-        titles = "run loop step time_ms x admitted frame_bytes ack_requested delivered delay_steps rtt_ms model"
+        titles = (
+            "run loop step time_ms x admitted frame_bytes ack_requested delivered delay_steps rtt_ms model"
+        )
         model = CAPACITY_PROBE if self.measures_capacity else None
         with file.open("w", newline="") as opened:
             writer = csv.writer(opened)

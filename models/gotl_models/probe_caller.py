@@ -42,6 +42,8 @@ class Caller:
         self._dialer = dialer.Dialer(key, os.urandom)
         self._session: tuple[frames.Channel, FarClock] | None = None
         self._heard_seq = -1
+        self.queue_ms = 0.0
+        """The newest round trip, less the least."""
 
     async def connect(self) -> None:
         began_ms = tried_ms = clock_ms()
@@ -108,6 +110,7 @@ class Caller:
             arrival_ms = frames.arrival_of(low_arrival, clock.read(newest.time_ms))
             clock.measure(newest.time_ms, arrival_ms, held_ms, now_ms)
             newest.rtt_ms = max(now_ms - newest.time_ms - held_ms, 1e-3)
+            self.queue_ms = newest.rtt_ms - clock.least_rtt_ms
             newest.delay_ms = min(max(arrival_ms - clock.read(newest.time_ms), 0.0), newest.rtt_ms)
 
     def on_done(self, token: int, on_air: bool) -> None:

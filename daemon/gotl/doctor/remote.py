@@ -30,6 +30,7 @@ _PEER_S, _MODEM_PEER_S = 3.5, 8.0  # a frame takes 0.2 s at 2.4 kbit/s
 _ELSEWHERE_MS = 1000.0
 _KNOCKS, _KNOCK_S = 4, 0.25
 _MOST_NAMED = 8
+_GREETING_KEYS = ("socket", "link", "key_file", "codec", "name", "accept")
 # Frames of no session, which a receiver of each wire version answers with a nudge.
 _KNOCK = frames.first_byte(frames.DATA).ljust(27, b"\0")
 _OLD_KNOCK, _OLD_NUDGE = b"\x22", b"\x27"
@@ -77,9 +78,8 @@ async def _try_link(settings: SensorConfig | ReceiverConfig, greet: bool) -> lis
         findings = [Finding(OK if up else FAIL, "link", str(link.describe()["detail"]))]
         if up and greet and isinstance(settings, SensorConfig):
             # A fault in a policy is reported by itself, and is no reason to leave the receiver unasked.
-            plain = settings.model_copy(
-                update={"policy": "all", "shadow": None, "loops": {}, "loop": settings.loop_ids}
-            )
+            kept = {name: getattr(settings, name) for name in _GREETING_KEYS}
+            plain = SensorConfig(**kept, loop=settings.loop_ids, policy="all")
             findings += await visitor.greet(load_files(plain))
         return findings
     finally:

@@ -115,7 +115,9 @@ class Judge:
 
     @property
     def queues_with_load(self) -> bool:
-        light_ms, heavy_ms = (self._values.get(f"Round trip at {name} load, median") for name in ("light", "heavy"))
+        light_ms, heavy_ms = (
+            self._values.get(f"Round trip at {name} load, median") for name in ("light", "heavy")
+        )
         return light_ms is not None and heavy_ms is not None and heavy_ms > light_ms + _OWN_QUEUE_MS
 
     def match(self, network: AnyNetwork) -> Match:

@@ -59,7 +59,9 @@ def fit_ip(sends: Sends, judge: Judge, seed: int, assumed_kbit_s: float | None) 
     for network in traces.filled():
         fit = tried(network, True)
         # Stalls can mimic the spread of our own queue, but would then promise a rate that is not there.
-        if (judge.queues_with_load and not best.rate_measured) or fit.match.error < best.match.error - _MARGIN:
+        if (
+            judge.queues_with_load and not best.rate_measured
+        ) or fit.match.error < best.match.error - _MARGIN:
             best = fit
     if not best.rate_measured and assumed_kbit_s is None:
         rate_kbit_s = 1.5 * traces.peak_kbit_s
