@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gotl.status import connect
+from gotl.client.status import connect
 from gotl_models.bench.latency.process import descriptors, resident_mb
 from gotl_models.bench.latency.relay import BLACKOUT, CLEAN, HOSTILE, Relay
 from gotl_models.bench.latency.witness import Witness, value_at

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gotl.status import connect, fetch_status
+from gotl.client.status import connect, fetch_status
 from gotl_protocol.wire.keys import SECRET_BYTES, format_key
 
 PATIENCE_S = 30.0

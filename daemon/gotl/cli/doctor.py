@@ -53,10 +53,10 @@ def doctor(
 
 
 def _examine(path: Path | None, role: str | None, flags: dict[str, Any]) -> Iterator["Finding"]:
+    from gotl.client.status import fetch_status
     from gotl.doctor import access, host, remote
     from gotl.doctor.finding import FAIL, OK, Finding
     from gotl.runtime.config import SensorConfig
-    from gotl.status import fetch_status
 
     if path is None and not (flags["link"] or flags["key_file"]):
         try:

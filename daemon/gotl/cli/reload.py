@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import orjson
 import typer
 
-from gotl.status import connect, explain_socket_error
+from gotl.client.status import connect, explain_socket_error
 from gotl_protocol.errors import GotlError
 
 _PATIENCE_S = 60.0  # under the 90 s that systemd allows, so that the reason reaches the journal

@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gotl.client.status import fetch_status
 from gotl.doctor.access import UNIT_SOCKETS
 from gotl.doctor.finding import FAIL, OK, WARNING, Finding
 from gotl.links.serial_url import parse_serial_url
 from gotl.runtime.config import ReceiverConfig, SensorConfig
 from gotl.runtime.keyfile import load_key
-from gotl.status import fetch_status
 from gotl_protocol.errors import GotlError
 
 _THIEVES = {

@@ -19,8 +19,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from gotl.client.status import fetch_status
 from gotl.runtime.files import write_atomic
-from gotl.status import fetch_status
 from gotl_protocol.errors import GotlError
 from gotl_protocol.wire.keys import SECRET_BYTES, format_key
 

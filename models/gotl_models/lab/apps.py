@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import orjson
 
-from gotl.status import fetch_status
+from gotl.client.status import fetch_status
 from gotl_models.demo.rig import Rig
 from gotl_protocol.errors import GotlError
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from gotl.status import fetch_status
+from gotl.client.status import fetch_status
 from gotl_models.bench.latency import paths
 from gotl_models.bench.latency.process import Daemon, cpu_s, free_port, resident_mb, udp_url
 from gotl_models.bench.latency.witness import value_at

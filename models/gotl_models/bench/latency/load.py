@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from gotl.client.status import fetch_status
 from gotl.runtime.keyfile import load_key
 from gotl.runtime.pulse import clock_ms
-from gotl.status import fetch_status
 from gotl_models.bench.latency.process import Daemon, cpu_s, free_port, resident_mb, udp_url
 from gotl_models.bench.latency.witness import value_at
 from gotl_models.demo.rig import Rig
