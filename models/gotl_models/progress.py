@@ -22,13 +22,15 @@ def progress(what: str, total: float) -> Iterator[Advance]:
             task = bar.add_task(escape(what), total=total)
             yield lambda amount: bar.advance(task, amount)
         return
-    done, printed_s = 0.0, time.monotonic()
+    done, began_s = 0.0, time.monotonic()
+    printed_s = began_s
 
     def advance(amount: float) -> None:
         nonlocal done, printed_s
         done += amount
         if time.monotonic() - printed_s >= _LINE_EVERY_S:
             printed_s = time.monotonic()
-            print(f"{what}: {done / total:.0%}", file=sys.stderr, flush=True)
+            left = f", about {(printed_s - began_s) * max(total / done - 1, 0):.0f} s left" if done else ""
+            print(f"{what}: {done / total:.0%}{left}", file=sys.stderr, flush=True)
 
     yield advance

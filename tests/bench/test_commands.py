@@ -48,6 +48,22 @@ def test_simulate_counts_violations_and_lost_loops_for_each_state(capsys):
     assert "x[3]" in capsys.readouterr().out
 
 
+def test_a_loop_that_leaves_its_limits_is_lost_however_far_off_the_clip_is(capsys, tmp_path):
+    plant = tmp_path / "tight.toml"
+    plant.write_text("A = 0.9\nB = 1\nprocess_noise = 1\nlimits = 0.5\n[controller]\nkind = 'lqg'\n")
+    (outcome,) = printed(capsys, simulate, str(plant), policy=["all"], loops=2, runs=2, seconds=10)["policies"]
+    assert outcome["lost_loops"] == 4
+
+
+def test_simulate_compares_policies_on_the_same_runs(capsys):
+    policies = ["threshold,level=3", "threshold,level=3.0", "threshold,level=30"]
+    first, same, worse = printed(capsys, simulate, "lqg", policy=policies, runs=3, seconds=20)["policies"]
+    assert first["against_first"] is None
+    assert same["against_first"] == [1, 1, 1]
+    ratio, low, high = worse["against_first"]
+    assert 1 < low < ratio < high
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -90,7 +106,11 @@ def test_the_targets_follow_from_the_results(capsys, monkeypatch, ours, runaways
         return Result(mse, (mse, mse), [mse], mse, runaways, 50, 0.2, None)
 
     monkeypatch.setattr(session, "measure", invented)
-    assert [check["met"] for check in printed(capsys, control, ["headline"], RIVAL)["checks"]] == [met] * 12
+    control(["headline"], RIVAL, as_json=True)
+    shown = capsys.readouterr()
+    found = json.loads(shown.out)
+    assert [check["met"] for check in found["checks"]] == [met] * 12
+    assert shown.err.count("2.50") > 1, "each cell is shown as it finishes"
 
 
 def test_the_authors_files_are_told_apart_by_name(tmp_path):

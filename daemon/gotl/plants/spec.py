@@ -39,6 +39,7 @@ Matrix = Annotated[tuple[Vector, ...], BeforeValidator(_listed)]
 class ControllerSpec(Table):
     kind: Annotated[Literal["lqg", "pid"], BeforeValidator(_lowered)]
     estimator: Annotated[Literal["predict", "hold"], BeforeValidator(_lowered)] = "predict"
+    commands: Annotated[Literal["direct", "link"], BeforeValidator(_lowered)] = "direct"
     Q: Sizes = (1.0,)
     R: Sizes = (1.0,)
     Kp: Matrix | None = None
@@ -105,6 +106,11 @@ class PlantSpec(Table):
     def monitor(self) -> bool:
         """Without a controller the goal is a faithful copy of the signal."""
         return self.controller is None
+
+    @property
+    def remote(self) -> bool:
+        """Whether the controller's commands cross the link too."""
+        return self.controller is not None and self.controller.commands == "link"
 
     @model_validator(mode="before")
     @classmethod

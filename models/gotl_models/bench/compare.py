@@ -1,9 +1,10 @@
 """Policies side by side on one plant, in the figures that an engineer signs off."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import stats
 
 from gotl.plants.spec import PlantSpec
 from gotl.policies import TWIN_RULES, load_policy, parse_spec
@@ -40,6 +41,8 @@ class Outcome:
     admitted_share: float
     delivered_share: float
     states: list[StateOutcome]
+    against_first: tuple[float, float, float] | None = None
+    """Its MSE over the first policy's on the same runs, as a geometric mean, and the ends of the 95% interval."""
 
 
 def usual_policies(plant: PlantSpec) -> list[str]:
@@ -62,7 +65,7 @@ def compare(case: Case, specs: Sequence[str], runs: int, seed: int) -> list[Outc
             raise UsageError(f"policy {spec}: its plant file has another number of states than {group.name}")
         Entrant(spec).scenario(case)
     first = FIRST_REPORTED_SEED + seed * _MAX_RUNS
-    outcomes = []
+    outcomes, logs = [], []
     with progress("simulating", len(specs) * runs) as advance:
         for spec in specs:
             tuned = _tuned(case, spec)
@@ -70,7 +73,19 @@ def compare(case: Case, specs: Sequence[str], runs: int, seed: int) -> list[Outc
             outcomes.append(
                 _outcome(_for_daemon(tuned or spec, group.name), bool(tuned), group.plant, scores)
             )
-    return outcomes
+            logs.append(np.log(scores.mse + 1e-300).mean(axis=1))
+    paired = [replace(o, against_first=_ratio(log - logs[0])) for o, log in zip(outcomes, logs, strict=True)]
+    return outcomes[:1] + paired[1:]
+
+
+def _ratio(differences: np.ndarray) -> tuple[float, float, float] | None:
+    """The loops of a run share its luck, so each run counts once."""
+    if len(differences) < 2:
+        return None
+    mean = differences.mean()
+    margin = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
+    ratio, low, high = np.exp(np.clip([mean, mean - margin, mean + margin], -700, 700))
+    return float(ratio), float(low), float(high)
 
 
 def _tuned(case: Case, spec: str) -> str | None:
@@ -105,7 +120,7 @@ def _outcome(spec: str, tuned: bool, plant: PlantSpec, scores: Scores) -> Outcom
         peak_deviation=float(np.sqrt(tally["peak_squared_error"].max())),
         longest_gap_ms=float(tally["longest_gap_ms"].max()),
         limit_violations=int(tally["violations"].sum()) if plant.limits else None,
-        lost_loops=int((peaks.max(axis=-1) >= plant.clip / 2).sum()),
+        lost_loops=int(((peaks.max(axis=-1) >= plant.clip / 2) | (tally["violations"] > 0)).sum()),
         admitted_share=float(scores.admitted_share.mean()),
         delivered_share=float(tally["delivered"].sum() / max(tally["sent"].sum(), 1)),
         states=[
@@ -141,6 +156,25 @@ def tables(title: str, outcomes: Sequence[Outcome]) -> list[Table]:
         for name, o in zip(names, outcomes, strict=True)
     ]
     found = [Table(title, columns, rows, "Peak, gap and counts are over all loops and runs.")]
+    if paired := [
+        (name, o.against_first) for name, o in zip(names, outcomes, strict=True) if o.against_first
+    ]:
+        rows = [
+            [
+                name,
+                number(ratio),
+                f"{number(low)} to {number(high)}",
+                "better" if high < 1 else "worse" if low > 1 else "no clear difference",
+            ]
+            for name, (ratio, low, high) in paired
+        ]
+        found.append(
+            Table(
+                f"MSE over that of {names[0]}, on the same runs",
+                ["Policy", "Ratio", "95% interval", "Verdict"],
+                rows,
+            )
+        )
     if len(outcomes[0].states) > 1:
         columns = ["Policy", *(f"x[{i}]" for i in range(len(outcomes[0].states)))]
         rows = [

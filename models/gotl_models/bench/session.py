@@ -1,5 +1,6 @@
 """What the suites of one `gotl bench control` share: who is compared, how hard, and the results so far."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,10 +60,13 @@ class Bench:
         new = list({trial: None for row in trials.values() for trial in row if trial not in self._known})
         # One trial keeps the local cores busy, and Ctrl-C then has little to wait for.
         batch = _CLUSTER_BATCH if self.cluster else 1
+        labels = {trial: label for label, row in trials.items() for trial in row}
         with progress(title, len(new)) as advance:
             for start in range(0, len(new), batch):
                 some = new[start : start + batch]
                 self._known.update(zip(some, (self.cluster or map)(measure, some), strict=True))
+                for trial in some:
+                    print(f"{labels[trial]}, {trial.case.name}: {shown(self._known[trial])}", file=sys.stderr)
                 advance(len(some))
         self.records += [(title, t.case, label, self._known[t]) for label, row in trials.items() for t in row]
         return {label: [self._known[trial] for trial in row] for label, row in trials.items()}

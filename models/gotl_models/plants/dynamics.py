@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gotl.plants.controller import fill, new_controller
 from gotl.plants.spec import MAX_SET_POINTS, PlantSpec
-from gotl_protocol.control import MAX_STATES, Controller, act, propagate
+from gotl_protocol.control import MAX_INPUTS, MAX_STATES, Controller, act, propagate
 from gotl_protocol.flat import floats
 from gotl_protocol.rng import Rng, exponential, normal
 
@@ -20,6 +20,11 @@ class Plant:
     disturbance_lasts: int = 1
     disturb_at: int = 0
     calm_at: int = 0
+    steered: bool = False  # the controller has already acted for the next step
+    # If set, the actuator applies `held`, the newest command to have reached it.
+    remote: bool = False
+    held_step: int = 0
+    held: list[float] = floats(MAX_INPUTS)
     rng: Rng = field(default_factory=Rng)
     x: list[float] = floats(MAX_STATES)
     measured: list[float] = floats(MAX_STATES)
@@ -33,6 +38,17 @@ class Plant:
     controller: Controller = field(default_factory=Controller)
 
 
+def steer(plant: Plant) -> None:
+    """The controller works out its next input."""
+    controller = plant.controller
+    if plant.set_point_count > 1:
+        current = controller.step // plant.set_point_steps % plant.set_point_count
+        for i in range(controller.states):
+            controller.reference[i] = plant.set_points[current * controller.states + i]
+    act(controller)
+    plant.steered = True
+
+
 def step_plant(plant: Plant) -> None:
     """One tick: the controller acts on what it has received, the plant moves, and the sensor reads it.
 
@@ -40,12 +56,14 @@ def step_plant(plant: Plant) -> None:
     """
     controller = plant.controller
     n = controller.states
-    if plant.set_point_count > 1:
-        current = controller.step // plant.set_point_steps % plant.set_point_count
-        for i in range(n):
-            controller.reference[i] = plant.set_points[current * n + i]
-    act(controller)
+    if not plant.steered:
+        steer(plant)
+    plant.steered = False
     propagate(controller, plant.x, controller.step)
+    for j in range(controller.inputs if plant.remote else 0):
+        missed = plant.held[j] - controller.u[j]
+        for i in range(n):
+            plant.x[i] += controller.b[i * controller.inputs + j] * missed
     if plant.disturbance_steps > 0.0:
         _disturb(plant, controller.step)
     for i in range(n):

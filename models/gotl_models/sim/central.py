@@ -62,6 +62,8 @@ class Scheduled(Scenario):
     ) -> None:
         if len({loop.plant.period_ms for loop in loops}) > 1:
             raise GotlError("the central scheduler needs loops with one period")
+        if any(loop.plant.remote for loop in loops):
+            raise GotlError("the central scheduler has no link to send commands over")
         super().__init__(network, loops, seconds, warmup_s)
         self._by_age = by_age
 

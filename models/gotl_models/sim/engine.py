@@ -8,7 +8,8 @@ from gotl_models.compiled import lean_kernel
 from gotl_models.network.channel import ARRIVED, DONE
 from gotl_models.plants.dynamics import squared_error, state_error, step_plant
 from gotl_models.sim.brains import PYTHON, Workspace, decide
-from gotl_models.sim.frames import poll, take_frame, take_report
+from gotl_models.sim.commands import make_command, plan_command
+from gotl_models.sim.frames import COMMANDS, poll, take_frame, take_report
 from gotl_models.sim.medium import advance, next_event_ms, seed_medium
 from gotl_models.sim.state import Gateway, Member, Run
 from gotl_protocol.admission.loop import Loop, take_sample
@@ -120,7 +121,15 @@ def _ask_policies(run: Run, gateway: Gateway, first: int, work: Workspace, now_m
         member, loop = run.members[i], run.loops[i]
         if now_ms >= member.switch_ms:
             switch(run, i, now_ms)
-        if member.on and now_ms >= member.tick_ms and tick(member, now_ms, now_ms >= run.warmup_ms):
+        if not member.on or now_ms < member.tick_ms:
+            continue
+        if not gateway.uplink:
+            make_command(run, i, now_ms)
+            continue
+        has_sample = tick(member, now_ms, now_ms >= run.warmup_ms)
+        if member.twin >= 0:
+            plan_command(run, member, now_ms)
+        if has_sample:
             _take(member, loop, now_ms)
             if not needs_policy(gateway.path, loop):
                 _keep(member, Decision(True, False, 0.0, POLICY, 0.0))
@@ -172,6 +181,9 @@ def _next_gateway(run: Run) -> int:
         if now_ms > min(wake_ms[index], run.end_ms):
             return index
         kind, owner, uplink, token, on_air = advance(run.medium)
+        # Frames of the receiver's half go the other way, and belong to the gateway's twin.
+        if token >= COMMANDS:
+            owner, uplink, token = owner + len(run.gateways) // 2, not uplink, token - COMMANDS
         if kind == ARRIVED and uplink:
             take_frame(run, owner, token, now_ms)
             continue

@@ -2,6 +2,7 @@
 
 import math
 
+from gotl_models.sim.commands import take_command
 from gotl_models.sim.medium import submit
 from gotl_models.sim.state import QUEUE_BIN_MS, QUEUE_BINS, REPORTS, Gateway, Run
 from gotl_protocol.control import receive
@@ -21,6 +22,8 @@ from gotl_protocol.path.seen import is_new, mark_seen
 from gotl_protocol.wire.records import TICKS_PER_MS
 from gotl_protocol.wire.sizes import FRAME_BYTES
 
+COMMANDS = 1 << 50
+"""In the token of a frame or report of the way back."""
 _TOO_LATE_MS = 1000.0  # the receiver's default for a frame that took longer than usual
 
 
@@ -51,9 +54,13 @@ def poll(run: Run, index: int, now_ms: float) -> float:
         seq = on_sent(path, size, has_news, ask, now_ms)
         _load(run, index, size, ask, now_ms >= run.warmup_ms)
         commit(packer, loops, seq, ask, now_ms)
-        submit(run.medium, now_ms, index, True, size, seq << 1 | int(ask))
+        submit(run.medium, now_ms, gateway.node, gateway.uplink, size, _token(gateway, seq << 1 | int(ask)))
         if now_ms >= run.warmup_ms:
             _count(run, gateway, size)
+
+
+def _token(gateway: Gateway, number: int) -> int:
+    return number if gateway.uplink else number | COMMANDS
 
 
 def _load(run: Run, index: int, size_bytes: int, ask: bool, scored: bool) -> None:
@@ -76,7 +83,7 @@ def _count(run: Run, gateway: Gateway, size_bytes: int) -> None:
     traffic = gateway.traffic
     traffic.frames += 1
     traffic.sent_bytes += size_bytes + gateway.path.overhead_bytes
-    if len(run.medium.links) > 0 and not run.medium.links[0].stalled:
+    if gateway.uplink and len(run.medium.links) > 0 and not run.medium.links[0].stalled:
         queue_ms = run.medium.links[0].queue_ms
         last = QUEUE_BINS - 1
         traffic.queued[last if math.isnan(queue_ms) else int(min(queue_ms / QUEUE_BIN_MS, last))] += 1
@@ -104,7 +111,9 @@ def take_frame(run: Run, index: int, token: int, now_ms: float) -> None:
         i, cargo = gateway.first + gateway.packer.item_loop[item % ITEMS], run.cargo[index][item % ITEMS]
         member, step = run.members[i], int(cargo[1])
         controller = member.plant.controller
-        if cargo[0] != member.spell:
+        if not gateway.uplink:
+            take_command(run.members[member.twin], cargo[0], step, cargo[3:], now_ms)
+        if cargo[0] != member.spell or not gateway.uplink:
             continue
         member.tally.delivered += scored
         if len(run.log[i]) > 0 and run.log[i][int(cargo[2])].delay_steps == 0:
@@ -117,7 +126,8 @@ def take_frame(run: Run, index: int, token: int, now_ms: float) -> None:
         report = gateway.reports[gateway.report_count % REPORTS]
         report.seq, report.taken, report.held_ms = seen.newest_seq, seen.taken, now_ms - seen.newest_ms
         report.arrival_ms = math.floor(seen.newest_ms * run.far_clock * TICKS_PER_MS) / TICKS_PER_MS
-        submit(run.medium, now_ms, index, False, gateway.report_bytes, gateway.report_count)
+        token = _token(gateway, gateway.report_count)
+        submit(run.medium, now_ms, gateway.node, not gateway.uplink, gateway.report_bytes, token)
         gateway.report_count += 1
         gateway.traffic.report_bytes += (gateway.report_bytes + gateway.path.overhead_bytes) * scored
 

@@ -23,6 +23,7 @@ from gotl_models.sim.medium import Medium
 from gotl_models.sim.sender import LoopSpec, Sender, new_gateway, new_loop
 from gotl_models.sim.state import QUEUE_BIN_MS, Member, Row, Run
 from gotl_models.threads import worker_threads
+from gotl_protocol.admission.loop import Loop
 from gotl_protocol.decision import Decision
 from gotl_protocol.errors import GotlError
 from gotl_protocol.path.packer import ITEMS, LOOPS
@@ -82,7 +83,7 @@ class Outcome:
     tally: Any
     """For each loop."""
     traffic: Any
-    """For each gateway."""
+    """For each gateway; and then, if commands cross the link, for the way back to each."""
     bulk_bytes: int
 
     def queue_ms(self, share: float) -> float:
@@ -135,6 +136,8 @@ class Scenario:
         firsts = [id(loops[first]) for first in self._bounds[:-1]]
         hosts = {key: pack([new_gateway(distinct[key], network)]) for key in set(firsts)}
         self._gateways = [hosts[key] for key in firsts]
+        if any(loop.plant.remote for loop in loops):
+            self._add_way_back(network)
         self._medium = _packed_medium(network)
         self._local = threading.local()
 
@@ -153,20 +156,36 @@ class Scenario:
         return self.outcome(seed, work).tally
 
     def outcome(self, seed: int, work: Workspace | None = None) -> Outcome:
-        run: Any = self._run(seed, work, _NO_LOG[: len(self.loops)])
+        run: Any = self._run(seed, work, _NO_LOG[: len(self._members)])
         bulk_bytes = int(run.medium.links["bulk"]["arrived_bytes"].sum())
-        return Outcome(run.members["tally"].copy(), run.gateways["traffic"].copy(), bulk_bytes)
+        return Outcome(
+            run.members["tally"][: len(self.loops)].copy(), run.gateways["traffic"].copy(), bulk_bytes
+        )
 
     def log(self, seed: int) -> list[Any]:
         """One run's samples: an array of `Row` for each loop."""
-        log = np.zeros((len(self.loops), self.steps), _NO_LOG.dtype)
+        log = np.zeros((len(self._members), self.steps), _NO_LOG.dtype)
         members: Any = self._run(seed, None, log).members
-        return [rows[:count] for rows, count in zip(log, members["rows"], strict=True)]
+        return [rows[:count] for rows, count in zip(log, members["rows"], strict=True)][: len(self.loops)]
+
+    def _add_way_back(self, network: AnyNetwork) -> None:
+        """A twin for each loop and gateway, as `gotl_models.sim.commands` describes."""
+        count, halves = len(self.loops), len(self._gateways)
+        commander = new_gateway(LoopSpec(self.loops[0].plant, Sender(self.loops[0].sender.policy)), network)
+        commander.uplink = False
+        self._members += [pack([Member(on=False)])] * count
+        self._cores += [pack([Loop(monitor=True, restates=True)])] * count
+        self._gateways += [pack([commander])] * halves
+        self._bounds = np.concatenate([self._bounds, self._bounds[1:] + count])
 
     def _start(self, seed: int, log: Any) -> Run:
         members, cores, gateways = map(_joined, (self._members, self._cores, self._gateways))
         gateways["first"], gateways["end"] = self._bounds[:-1], self._bounds[1:]
         members["gateway"] = np.repeat(np.arange(len(gateways)), np.diff(self._bounds))
+        gateways["node"] = np.arange(len(gateways)) % gateways["uplink"].sum()
+        for i in np.flatnonzero([loop.plant.remote for loop in self.loops]):
+            twin = i + len(self.loops)
+            members["twin"][i], members["twin"][twin], members["plant"]["remote"][i] = twin, i, True
         churns = any(loop.churn_s for loop in self.loops)
         fresh = (_joined([members]), _joined([cores])) if churns else (members, cores)
         channels, links, capacity = self._medium
@@ -176,7 +195,9 @@ class Scenario:
                 0, capacity.times_ms[-1] / 1000
             )
         medium = Medium(_joined([channels]), links, capacity)
-        cargo = np.empty((len(gateways), ITEMS, 3 + max(loop.plant.states for loop in self.loops)))
+        cargo = np.empty(
+            (len(gateways), ITEMS, 3 + max(max(loop.plant.states, loop.plant.inputs) for loop in self.loops))
+        )
         wake_ms = np.zeros(len(gateways))
         run = Run(
             members, cores, *fresh, gateways, medium, wake_ms, cargo, log, *self._times_ms, self._far_clock
@@ -190,7 +211,7 @@ class Scenario:
         cores: Any = run.loops
         work = work or self._workspace()
         asked = engine.resume(run, work, engine.FINISHED, Decision(False, False, 0.0, 0, 0.0))
-        python = np.flatnonzero(members["brain"]["kind"] == PYTHON).tolist()
+        python = np.flatnonzero(members["brain"]["kind"][: len(self.loops)] == PYTHON).tolist()
         policies = {i: (self.loops[i].sender.policy.make(), cores.view(np.recarray)[i]) for i in python}
         while asked != engine.FINISHED:
             policy, loop = policies[asked]
@@ -274,4 +295,4 @@ def _joined(arrays: Sequence[Any]) -> Any:
     return np.concatenate([np.asarray(array).view(np.uint8) for array in arrays]).view(arrays[0].dtype)
 
 
-_NO_LOG = np.zeros((MAX_LOOPS, 0), pack([Row()]).dtype)
+_NO_LOG = np.zeros((2 * MAX_LOOPS, 0), pack([Row()]).dtype)

@@ -54,6 +54,8 @@ class Member:
     mean_on_ms: float = math.inf
     mean_off_ms: float = 0.0
     gateway: int = 0
+    twin: int = -1  # if its commands cross the link: the member that sends them, and in that one, this
+    commanded_ms: float = 0.0
     sample_bytes: int = 0  # in a frame of fixed sizes
     single: bool = False  # its values are rounded to 32 bits
     on: bool = True
@@ -105,6 +107,8 @@ class Gateway:
 
     first: int = 0  # its members are those from `first` up to `end`
     end: int = 0
+    node: int = 0  # on the network
+    uplink: bool = True  # false for the receiver's half, which sends commands
     header_bytes: int = 0  # of a frame of fixed sizes; zero for gotl's own frames
     report_bytes: int = 0
     always_ask: bool = False
