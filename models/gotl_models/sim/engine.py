@@ -1,4 +1,4 @@
-"""The simulator's event loop: plants tick, policies decide, and gateways send. It drives the core as a daemon does."""
+"""The simulator's event loop: plants tick, policies decide, gateways send. It drives the core as a daemon does."""
 
 import math
 
