@@ -115,6 +115,11 @@ class Outbox:
         self._owed_ms = min(self._owed_ms, now_ms) if owed else math.inf
         return self._owed_ms
 
+    @property
+    def has_filled(self) -> bool:
+        """Whether the frame being made has a piece."""
+        return bool(self._filling)
+
     def wake(self, stream: Stream) -> None:
         """Call it after adding to `stream.queued`."""
         if not stream.listed and (stream.again or not stream.is_sent):
