@@ -17,7 +17,7 @@ from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session.session import LinkTraits
 from support.endpoints import World
 
-SETTLING_MS = 5000.0
+SETTLING_MS, FIRST_STOP_MS = 5000.0, 10_000.0
 
 
 def traits_of(url):
@@ -93,10 +93,11 @@ class ModemWorld(_Driven):
             self.soon(self.inject, frame, self.gateways[0], up)
 
 
-def overload_modem(air_bps, loops, max_frame=116, seconds=40, seed=0, **modem):
+def overload_modem(air_bps, loops, max_frame=116, seconds=40, seed=0, max_delay_ms=1000, **modem):
     """Random walks, written together at five times what the air carries, while stops go the other way."""
     world = ModemWorld(Modem(air_bps, **modem), max_frame, seed)
-    gateway = world.gateway(loops=range(loops), policy=default_policy(), accept=["stop"], claims_name=True)
+    profile = {"accept": ["stop"], "claims_name": True, "max_delay_ms": max_delay_ms}
+    gateway = world.gateway(loops=range(loops), policy=default_policy(), **profile)
     # A frame has about 23 bytes of its own, and each exact sample takes 9.
     tick_bytes = 9 * loops + 23 * math.ceil(9 * loops / (max_frame - 19))
     period_ms, byte_ms = tick_bytes * 8000 / air_bps / 5, 8000 / air_bps
@@ -120,7 +121,7 @@ def overload_modem(air_bps, loops, max_frame=116, seconds=40, seed=0, **modem):
         gateway.poll()
         if world.now_ms < SETTLING_MS:
             early_bytes = world.medium.counts["overflowed"]
-        elif 2 * SETTLING_MS + 2100 * len(stops_ms) < world.now_ms < 1000 * seconds - 2000:
+        elif FIRST_STOP_MS + 2100 * len(stops_ms) < world.now_ms < 1000 * seconds - max_delay_ms:
             stops_ms.append(world.now_ms)
             world.hub.offer("stop", to="gw", value=len(stops_ms) - 1, goal="event")
         world.run(period_ms)
@@ -133,7 +134,7 @@ def overload_modem(air_bps, loops, max_frame=116, seconds=40, seed=0, **modem):
         used=9 * len(ages_ms) * byte_ms / (1000 * seconds - SETTLING_MS),
         stops=len(stops_ms),
         stop_delays_ms=delays_ms,
-        stale=sum(cause is not None for at_ms, _, cause in world.hub.changes if at_ms > 2 * SETTLING_MS),
+        stale=sum(cause is not None for at_ms, _, cause in world.hub.changes if at_ms > FIRST_STOP_MS),
     )
 
 

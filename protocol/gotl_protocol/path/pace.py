@@ -142,6 +142,7 @@ class Pace:
     rival_window_bytes: float = 0.0
     peak_rtt_ms: float = 0.0  # since the window was last halved
     known_lost: int = 0
+    turn_bytes: int = 0  # on a modem: sent since the last report
 
 
 def refill(pace: Pace, period_ms: float, now_ms: float) -> None:

@@ -256,7 +256,8 @@ def wants_ack(path: Path, packer: Packer, loops: list[Loop], size_bytes: int, no
     for at in range(packer.chosen):
         loop = loops[packer.ready[at]]
         # Off the radio, a model's wish counts for nothing: the path knows best what reports it needs.
-        if loop.waiting_ask and (path.contended or not loop.ranked):
+        # On a modem no policy's does, since each request ends the turn.
+        if loop.waiting_ask and (path.contended or not loop.ranked) and not path.half_duplex:
             return True
     return wants_report(path, size_bytes, now_ms)
 

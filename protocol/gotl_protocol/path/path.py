@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import pace as paces
+from gotl_protocol.path import turns
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.crowd import Crowd, is_radio, note_waits
 from gotl_protocol.path.flight import FRAMES, Flight, mark_lost, record_frame, take_report
@@ -69,6 +70,8 @@ def open_at_ms(path: Path, urgent: bool, now_ms: float) -> float:
         return max(at_ms, free_at_ms(path.radio, flight.loss if path.guarded else 0.0, now_ms))
     if not path.paced:
         return at_ms
+    if path.half_duplex and not urgent and turns.is_theirs(flight):
+        return math.inf
     paces.refill(pace, path.period_ms, now_ms)
     # What is urgent may go one frame ahead of its turn.
     spare = room_bytes(path) + path.overhead_bytes if urgent else 0
@@ -132,6 +135,9 @@ def wants_report(path: Path, size_bytes: int, now_ms: float) -> bool:
     if flight.last_ask_seq < 0 or flight.next_seq - flight.last_ask_seq >= ASK_EVERY_FRAMES:
         return True
     unanswered = flight.fate[flight.last_ask_seq % FRAMES] >= TIMED_OUT
+    if path.half_duplex:
+        size_bytes += path.overhead_bytes
+        return unanswered or turns.is_over(path.pace, flight, size_bytes, path.max_frame_bytes, now_ms)
     if now_ms - flight.last_ask_ms >= (_ASK_AGAIN_MS if unanswered else ASK_EVERY_MS):
         return True
     if path.contended:
@@ -154,6 +160,8 @@ def needs_probe(path: Path) -> bool:
 
 def bare_at_ms(path: Path, now_ms: float) -> float:
     """When a frame is due even if there is nothing to put in it: a heartbeat or a probe."""
+    if path.half_duplex and turns.is_theirs(path.flight):
+        return math.inf
     wait_ms = path.heartbeat_ms
     if needs_probe(path):
         # The probes of an outage come less and less often, but no less than four times a second.
@@ -166,12 +174,18 @@ def bare_at_ms(path: Path, now_ms: float) -> float:
 def least_heartbeat_ms(path: Path) -> float:
     """The shortest that the user's cap and budget can pay for."""
     budget = path.budget
-    return max(1 / budget.frames_per_ms, _BARE_BYTES / _HEARTBEATS_SHARE / max(budget.bytes_per_ms, 1e-9))
+    turn_ms = turns.heartbeat_ms(path.flight) if path.half_duplex else 0.0
+    return max(
+        turn_ms, 1 / budget.frames_per_ms, _BARE_BYTES / _HEARTBEATS_SHARE / max(budget.bytes_per_ms, 1e-9)
+    )
 
 
 def on_sent(path: Path, size_bytes: int, has_news: bool, ask: bool, now_ms: float) -> int:
     """Account for a frame, and return its number."""
     size_bytes += path.overhead_bytes
+    if path.half_duplex and path.pace.bytes_per_ms == math.inf:
+        turns.begin(path.pace, path.flight, now_ms)
+    path.pace.turn_bytes += size_bytes * int(has_news)
     # Nobody reports on a mere report until something else asks, so it must not fill the window.
     seq = record_frame(path.flight, size_bytes if has_news else 0, ask, now_ms)
     budgets.spend(path.budget, size_bytes, int(has_news or ask))
@@ -209,7 +223,10 @@ def on_report(path: Path, seq: int, bitmap: int, arrival_ms: float, held_ms: flo
     if known == 0.0 and not path.contended:
         paces.refill(path.pace, path.period_ms, now_ms)
         before = path.pace.bytes_per_ms
-        paces.on_arrival(path.pace, flight, seq, arrival_ms, now_ms)
+        if path.half_duplex:
+            turns.on_report(path.pace, flight, seq, now_ms)
+        else:
+            paces.on_arrival(path.pace, flight, seq, arrival_ms, now_ms)
         # The price need not wait to find out that the rate has moved.
         if path.price > 0.0 and max(before, path.pace.bytes_per_ms) < path.budget.bytes_per_ms:
             path.price = max(
@@ -243,7 +260,9 @@ def _look_for_radio(path: Path, seq: int, arrival_ms: float, held_ms: float, now
     back_ms = now_ms - held_ms - arrival_ms
     back_wait_ms = max(back_ms - crowd.least_back_ms, 0.0)
     note_waits(crowd, flight.rtt_ms[seq % FRAMES] - flight.least_rtt_ms - back_wait_ms, back_ms, now_ms)
-    path.contended = is_radio(crowd, flight.least_rtt_ms, flight.loss, flight.size_bytes[seq % FRAMES], now_ms)
+    path.contended = is_radio(
+        crowd, flight.least_rtt_ms, flight.loss, flight.size_bytes[seq % FRAMES], now_ms
+    )
     if path.contended:
         path.price = FREE
 

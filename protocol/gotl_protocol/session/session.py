@@ -259,7 +259,9 @@ class Session:
             sections.append(_STUCK)
         if has_news:
             # On a radio, samples that only follow a message are not worth a report each.
-            ask = self.outbox.has_filled if path.contended else has_messages
+            ask = self.outbox.has_filled if path.contended or path.half_duplex else has_messages
+            # On a modem each request ends the turn, so only the last of a run of messages makes one.
+            ask = ask and (self.outbox.is_idle or not path.half_duplex)
             ask = ask or packing.wants_ack(path, dispatch.packer, dispatch.loops, size_bytes, now_ms)
         elif reports:
             ask = now_ms - path.flight.last_ask_ms >= self._least_ask_gap_ms()
