@@ -49,7 +49,8 @@ def test_a_stored_model_opens_and_decides(version):
     policy = load_policy(str(Path(__file__).parents[1] / f"formats/model-{version}.onnx"))
     rule = policy.make()
     assert (policy.card.format, rule.ranks) == (version, version > 1)
-    core = Core(Loop(restates=True, ranked=rule.ranks), contended=True)
+    core = Core(Loop(restates=True, ranked=rule.ranks), delay_ms=15.0, contended=True)
+    core.delay = lambda seq: 15.0 if seq % 3 else None
     answers = core.stream(np.random.default_rng(0).normal(size=300).tolist(), rule, 10.0)
     assert {(True, "policy"), (False, "policy")} <= set(answers)
     assert (True, "fallback") not in answers

@@ -5,7 +5,7 @@ from gotl.plants.spec import PlantSpec, load_plant
 from gotl.policies import load_policy
 from gotl_models.plants.dynamics import new_plant, step_plant
 from gotl_protocol.admission.guard import Guard
-from gotl_protocol.admission.loop import Loop
+from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.control import receive
 from gotl_protocol.decision import FALLBACK
 from gotl_protocol.errors import GotlError
@@ -57,7 +57,7 @@ def test_the_twin_knows_what_the_controller_believes_once_the_acks_are_in(rule, 
     compared = 0
     for _ in range(600):
         link.step()
-        if not link.acks:
+        if not link.core.reports_under_way:
             compared += 1
             assert link.policy.twin.controller.estimate == pytest.approx(link.plant.controller.estimate)
     assert compared > 200
@@ -82,7 +82,7 @@ def test_zero_wait_sends_nothing_while_a_frame_is_under_way():
 
 def test_zero_wait_sends_again_when_a_lost_frame_times_out():
     sent = np.flatnonzero(Link("zero-wait,level=0", WALK, lost=lambda seq: True).run(100))
-    assert set(np.diff(sent)) == {11}
+    assert set(np.diff(sent)) == {10}
 
 
 def test_vou_counts_on_the_frames_under_way():
@@ -105,7 +105,7 @@ def test_acp_starts_at_ten_a_second():
 
 def test_a_signal_that_does_not_fit_the_plant_file_falls_back():
     loop = Loop()
-    take_sample(loop, [1.0, 2.0], 2, 0.0)
+    take_sample(loop, [1.0, 2.0], 2, 0, 0.0)
     decision, error = decide_safely(load_policy("vou,plant=lqg").make(), loop, 0.0)
     assert decision.reason == FALLBACK
     assert "plant file" in str(error)

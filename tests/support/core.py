@@ -26,6 +26,7 @@ class Core:
         self.now_ms = 0.0
         self.frames = []  # time, whether it asked, and the values of each loop in it
         self.arrivals = []  # time, loop, step, values
+        self.reports_under_way = 0
         self._writer, self._seen, self._calls, self._order = Writer(), Seen(), [], itertools.count()
         self._due_ms = math.inf
 
@@ -92,4 +93,9 @@ class Core:
         self.arrivals += [(self.now_ms, index, step, x) for index, (step, x) in samples.items()]
         if ask:
             report = seen.newest_seq, seen.taken, seen.newest_ms, self.now_ms - seen.newest_ms
-            self._after(self.back_ms, lambda: paths.on_report(self.path, *report, self.now_ms))
+            self.reports_under_way += 1
+            self._after(self.back_ms, self._report, *report)
+
+    def _report(self, *report):
+        self.reports_under_way -= 1
+        paths.on_report(self.path, *report, self.now_ms)

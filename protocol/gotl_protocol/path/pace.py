@@ -19,6 +19,8 @@ _FIRST_WINDOW_BYTES = 3000.0  # two seconds of the slowest line that is likely, 
 _LEAST_WINDOW_BYTES = 170.0  # three frames of a lone loop
 _NEAR_MS = 8.0  # a shorter round trip means a LAN, where a host that pauses is likelier than a slow line
 _GRACE_MS = 60.0  # a link that has shown no queue may overrun its window this long, as a burst on a LAN does
+_GRACE_BYTES = 1500  # and by this much, or more once it has carried a lot
+_SMALL_FRAME_BYTES = 150
 _LEAST_BYTES_PER_MS = 0.03
 _FORGET_MS = 10_000.0  # a rate that has held nothing back for this long says nothing of the link any more
 _USUAL_BYTES_PER_MS = 8.0
@@ -91,10 +93,15 @@ def most_tokens(pace: Pace, period_ms: float) -> float:
     return max(pace.k[BURST] * period_ms * pace.bytes_per_ms, pace.k[BURST_BYTES])
 
 
-def is_full(pace: Pace, bytes_out: float, now_ms: float) -> bool:
-    if bytes_out < pace.window_bytes:
+def is_full(pace: Pace, flight: Flight, spare_bytes: int, now_ms: float) -> bool:
+    over_bytes = flight.bytes_out - spare_bytes - pace.window_bytes
+    if over_bytes < 0.0:
         return False
-    return pace.bytes_per_ms < math.inf or now_ms - pace.full_ms >= _GRACE_MS
+    if pace.bytes_per_ms < math.inf or now_ms - pace.full_ms >= _GRACE_MS:
+        return True
+    # Small frames in a row are one loop's samples, of which each would replace the last if it had to wait.
+    small = flight.bytes_out < _SMALL_FRAME_BYTES * (flight.next_seq - flight.settled_seq)
+    return not small and over_bytes > _GRACE_BYTES + min(flight.delivered_bytes / 2, 4 * pace.window_bytes)
 
 
 def note_bytes_out(pace: Pace, bytes_out: int, now_ms: float) -> None:

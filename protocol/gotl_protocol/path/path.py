@@ -78,7 +78,7 @@ def open_at_ms(path: Path, urgent: bool, now_ms: float) -> float:
     # What is urgent may go one frame ahead of its turn.
     spare = room_bytes(path) + path.overhead_bytes if urgent else 0
     if (
-        paces.is_full(pace, flight.bytes_out - spare, now_ms)
+        paces.is_full(pace, flight, spare, now_ms)
         or flight.next_seq - flight.settled_seq > FRAMES - 64
     ):
         at_ms = math.inf
