@@ -103,6 +103,23 @@ def radio_cases(count: int, rng: np.random.Generator) -> list[Case]:
     return cases
 
 
+def core_cases(count: int, rng: np.random.Generator) -> list[Case]:
+    """For the last stretch on radios: mostly the paper's loops, and controllers that hold their last sample."""
+    testbeds, paper = [load_radio("testbed"), load_radio("testbed-strict")], [load_plant("lqg"), load_plant("pid")]
+    cases = radio_cases(count * 2 // 5, rng)
+    while len(cases) < count:
+        network = _pick(rng, testbeds)
+        if rng.random() < 0.65:
+            loops = _pick(rng, (1, 2, 3, 4, 5, 5, 8, 8, 10, 10, 10))
+            cases.append(Case(network, _team([_pick(rng, paper)], loops)))
+            continue
+        controller = {"kind": "pid", "estimator": "hold", "Kp": rng.uniform(0.2, 0.5)}
+        plant = PlantSpec.model_validate({"A": 1.0, "B": 1.0, "noise": 1.0, "controller": controller})
+        network = _varied(network, rng) if rng.random() < 0.3 else network
+        cases.append(Case(network, _team([plant], _pick(rng, (2, 3, 3, 4, 5))), hold=rng.random() < 0.7))
+    return cases
+
+
 def paced_cases(count: int, rng: np.random.Generator) -> list[Case]:
     """What it meets on IP links that carry a tenth to two thirds of what is offered."""
     cases = []
