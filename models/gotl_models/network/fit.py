@@ -68,12 +68,13 @@ def fit_network(
         raise UsageError(f"--kind is {kind}, but --start is of the kind {own}; give one of them")
     sends = sends_of(table, (start or usual_starts()[0]).tick_jitter_ms, seed)
     kind, why = kind or own, "as asked"
+    probed = bool(table["model"].eq_missing(CAPACITY_PROBE).all())
     links = set(table["link"].drop_nulls().unique())
     if kind is None and links == {"radio"}:
         kind, why = "radio", "the daemons ran on one"
     elif kind is None and links == {"modem"}:
         kind, why = "ip", "a modem is a line without contention"
-    elif kind is None and table["model"].eq_missing(CAPACITY_PROBE).all():
+    elif kind is None and probed:
         kind, why = "ip", "the probe measured a line"
     elif kind is None and (sign := _sign_of_ip(sends)):
         kind, why = "ip", sign
@@ -94,7 +95,7 @@ def fit_network(
         return as_radio(why)
     if isinstance(start, IpNetwork):
         assumed_kbit_s = assumed_kbit_s or mean_kbit_s(capacity_of(start))
-    ip = fit_ip(sends, judge, seed, assumed_kbit_s)
+    ip = fit_ip(sends, judge, seed, assumed_kbit_s, probed)
     if kind is None:
         # Loops that lose frames may have collided, so then an IP link has to match clearly better.
         radio_like = sends["loop"].max() > 0 and np.nanmean(sends["delivered"]) < 1 - _CONTENDED_LOSS

@@ -48,7 +48,7 @@ class _Full:
         return float(np.average(self.kbit_s, weights=self.seconds))
 
 
-def fit_ip(sends: Sends, judge: Judge, seed: int, assumed_kbit_s: float | None) -> IpFit:
+def fit_ip(sends: Sends, judge: Judge, seed: int, assumed_kbit_s: float | None, probed: bool) -> IpFit:
     """Where the line was never full it gets `assumed_kbit_s`, or else the least rate that matches the traces."""
     traces = _Traces(sends, seed)
 
@@ -60,7 +60,7 @@ def fit_ip(sends: Sends, judge: Judge, seed: int, assumed_kbit_s: float | None) 
         fit = tried(network, True)
         # Stalls can mimic the spread of our own queue, but would then promise a rate that is not there.
         if (
-            judge.queues_with_load and not best.rate_measured
+            (probed or judge.queues_with_load) and not best.rate_measured
         ) or fit.match.error < best.match.error - _MARGIN:
             best = fit
     if not best.rate_measured and assumed_kbit_s is None:
