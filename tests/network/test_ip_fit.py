@@ -85,6 +85,12 @@ def test_a_line_that_was_filled_gives_its_rate_and_buffer(name, frame_bytes):
     assert found.buffer_bytes == pytest.approx(truth.buffer_bytes, rel=0.1)
 
 
+def test_a_line_that_is_busy_but_never_overrun_gives_its_rate_by_its_short_queue():
+    fit = fit_network(replay(pattern(4, 6000, 0.35), NARROW.changed(jitter_ms=0.5)), assumed_kbit_s=10_000)
+    assert fit.close and "explains" in fit.network.description
+    assert fit.network.rate_kbit_s == pytest.approx(NARROW.rate_kbit_s, rel=0.05)
+
+
 def test_training_gets_no_more_room_than_the_traces_show():
     fit = fit_network(replay(pattern(1, 12_000), NARROW))
     assert fit.close and 30 < fit.network.rate_kbit_s <= NARROW.rate_kbit_s

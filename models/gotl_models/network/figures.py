@@ -166,7 +166,9 @@ class Judge:
         if len(timed := _finite(rtt_ms)):
             found = np.quantile(timed, list(_QUANTILES.values()))
             values = {f"Round trip, {name}": each for name, each in zip(_QUANTILES, found, strict=True)}
-        shares = {"Lost": lost, "Slow again a second later": again}
+        shares = {"Lost": lost}
+        if self._sends.open_loop:  # a sender that gives way ends a slow spell, and its replay does not
+            shares["Slow again a second later"] = again
         for name, chosen in zip(self._loads, loads, strict=True):
             shares[f"Lost at {name} load"] = lost[chosen > 0]
             if len(timed := _finite(rtt_ms[chosen > 0])) >= _BLOCKS:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ _LEAST_PIECES, _MOST_PIECES = 3, 3000
 _OVERLOAD = 1.1
 _LIGHT_WAIT_MS = 2.0
 _BURST_LAGS = 4
+_RATE_STEP, _RATES_TRIED = 1.3, 41
+_EXPLAINED = 0.7  # of the spread, at most, may be left
 # A bolder reading must lower the error by this much.
 _MARGIN = 0.02
 
@@ -63,14 +65,17 @@ def fit_ip(sends: Sends, judge: Judge, seed: int, assumed_kbit_s: float | None, 
             (probed or judge.queues_with_load) and not best.rate_measured
         ) or fit.match.error < best.match.error - _MARGIN:
             best = fit
+    if not best.rate_measured and (paced := traces.paced()):
+        return tried(paced, True)
     if not best.rate_measured and assumed_kbit_s is None:
-        rate_kbit_s = 1.5 * traces.peak_kbit_s
+        # A sensor that has too much to send holds the line just full, with no queue to show for it.
+        rate_kbit_s = 1.02 * traces.peak_kbit_s
         while rate_kbit_s < ROOMY_KBIT_S:
             if (
                 fit := tried(traces.roomy(rate_kbit_s, least=True), False)
             ).match.error < best.match.error + _MARGIN:
                 return fit
-            rate_kbit_s *= 2
+            rate_kbit_s *= _RATE_STEP
     return best
 
 
@@ -99,15 +104,39 @@ class _Traces:
         values = self._values(self._delays, self._everything, np.array([rate_kbit_s]), None, line_ms)
         return self._network(values, rate_kbit_s, None, rate)
 
+    def paced(self) -> IpNetwork | None:
+        """A sensor keeps a full line's queue short. The rate is the one whose queue explains the delays."""
+        sizes = self._bytes * (self._delivered != 0)
+
+        def rest_ms(kbit_s: float) -> Floats:
+            line_ms = 8 * sizes / kbit_s
+            return np.asarray(self._rtt_ms - _waits_ms(self._at_ms, line_ms) - line_ms)[self._timed]
+
+        def spread_ms(kbit_s: float) -> float:
+            rest = rest_ms(kbit_s)
+            return float(np.abs(rest - np.median(rest)).mean())
+
+        kbit_s = self.peak_kbit_s
+        for span in (4.0, 1.1):
+            kbit_s = float(min(kbit_s * np.geomspace(1 / span, span, _RATES_TRIED), key=spread_ms))
+        if self._sends.round_trips or spread_ms(kbit_s) >= _EXPLAINED * spread_ms(np.inf):
+            return None
+        # No stalls: the sensor gave way to any that there were, and a replay of its frames would not.
+        delays = fit_delays(rest_ms(kbit_s).clip(0))
+        delays = replace(delays, shares=0 * delays.shares)
+        kbit_s /= max(0.2, float(np.nanmean(self._delivered)))
+        rate = f"A line of {kbit_s:,.0f} kbit/s explains how the round trip follows the load"
+        return self._network(
+            self._values(delays, self._everything, np.array([kbit_s]), None), kbit_s, None, rate
+        )
+
     def filled(self) -> Iterator[IpNetwork]:
         """If the traces filled the line: a link of its mean rate, and one whose rate moves as the line's did."""
         full = None if self._sends.round_trips else self._full()
         if full is None:
             return
         line_ms = 8 * self._bytes / full.mean_kbit_s
-        slow_ms = 8 * self._bytes / np.quantile(full.kbit_s, 0.02)
-        before_ms = slow_ms.cumsum() - slow_ms
-        wait_ms = before_ms + np.maximum.accumulate(self._at_ms - before_ms) - self._at_ms
+        wait_ms = _waits_ms(self._at_ms, 8 * self._bytes / np.quantile(full.kbit_s, 0.02))
         light = wait_ms <= max(_LIGHT_WAIT_MS, np.sort(wait_ms[self._timed])[:MIN_ROUND_TRIPS][-1])
         delays = fit_delays((self._rtt_ms - line_ms)[light & self._timed].clip(0))
         # What was lost on the way had used the line too.
@@ -192,6 +221,12 @@ class _Traces:
         size_bytes = int(np.clip(buffer_bytes or 125 * kbit_s * deep_s, *_BUFFER_BYTES))
         text = f"Fitted to {len(self._sends):,} frames, at loads up to {self.peak_kbit_s:,.1f} kbit/s. {rate}"
         return IpNetwork(description=text, buffer_bytes=size_bytes, **values)
+
+
+def _waits_ms(at_ms: Floats, line_ms: Floats) -> Floats:
+    """For a line that is first in, first out, of frames that each hold it for so long."""
+    before_ms = line_ms.cumsum() - line_ms
+    return np.asarray(before_ms + np.maximum.accumulate(at_ms - before_ms) - at_ms)
 
 
 def _stages(
