@@ -22,7 +22,7 @@ def cross(codec, values):
     world = World()
     world.restart_hub(codec=codec.name)
     gateway = world.connected(loops=[1], codec=codec.name, settings={"codec": codec})
-    for x in ([1] * len(values), values):
+    for x in (*[[1] * len(values)] * 2, values):
         gateway.offer(x=x)
         world.run(50)
     return world.hub.values()[-1], gateway.endpoint.intake.sources[1].loop.bits

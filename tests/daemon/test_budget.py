@@ -53,7 +53,8 @@ class Metered:
         """Return the bytes that passed."""
         before = self.metered_bytes
         for tick in range(4 * seconds):
-            if (claim := self.month.review(self.wall_s + self.world.now_ms / 1000)) is not None:
+            wall_s, loops = self.wall_s + self.world.now_ms / 1000, len(self.end.endpoint.intake.sources)
+            if (claim := self.month.review(wall_s, loops)) is not None:
                 self.stored = self.month.name, claim
                 self.month.on_saved(claim)
             with contextlib.suppress(SampleError):
@@ -75,6 +76,14 @@ def test_a_signal_that_wants_more_is_paced_over_the_month(total_mb):
     share = site.run(seconds) / (total_mb * MB * seconds / (28 * 86_400))
     assert 0.7 < share < 1.05
     assert site.world.hub.cause("signal", "gw") is None
+
+
+def test_new_loops_need_not_wait_for_the_pace_to_appear():
+    site = Metered(FEBRUARY_S, total_bytes=500 * MB)
+    for k in range(300):
+        site.end.offer(f"area{k // 30}/tag{k}", value=k + 0.5, tolerance=0.1, periodic=False, poll=False)
+    assert site.run(20, value=1) < 66_000
+    assert len(site.world.hub.endpoint.slots) == 301
 
 
 def test_a_flood_of_events_and_crashes_never_exceed_it_and_the_next_month_starts_afresh():

@@ -16,7 +16,7 @@ class Controller:
     """Stands in for a connection. While `unsent` is true its socket is full."""
 
     def __init__(self):
-        self.unsent = self.listens = self.has_spoken = False
+        self.unsent = self.listens = self.has_spoken = self.deaf = False
         self.got = []
 
     def write(self, data):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 
 import pytest
 
@@ -130,6 +131,19 @@ def test_events_wait_out_a_blackout_and_a_late_subscriber_and_come_once(site):
     assert [(line["step"], line["goal"]) for line in kept] == [(step, "event") for step in range(5)]
     assert min(line["age_ms"] for line in kept) > 300
     assert receiver.subscriber("alarm/*").greeting == []
+
+
+def test_an_event_is_not_lost_on_a_subscriber_that_has_just_gone(site):
+    receiver, sensor, relay = site
+    leaving, app = receiver.subscriber("alarm/late"), sensor.app()
+    with receiver.frozen():
+        before = relay.counts["bytes"]
+        app.ask({"loop": "alarm/late", "value": "x" * 500, "confirm": True})
+        wait_for(lambda: relay.counts["bytes"] > before + 500)
+        time.sleep(0.05)  # the relay counts a frame just before it passes it on
+        leaving.close()
+    assert app.read()["confirmed"]
+    assert [line["step"] for line in receiver.subscriber("alarm/late").greeting if "value" in line] == [0]
 
 
 def test_a_line_that_wants_no_reply_gets_only_its_error(site):

@@ -61,6 +61,8 @@ class Connection:
         """While lines are late, the last sample of each loop among them."""
         self.unsent = bytearray()
         self.has_spoken = self.closed = False
+        self.deaf = False
+        """Whether a write has found the app gone."""
         self.listens = False
         """Whether an app that has finished writing still has something to wait for."""
         self._socket = opened
@@ -69,7 +71,7 @@ class Connection:
         self._pulse = pulse
         self._loop = asyncio.get_running_loop()
         self._partial = b""
-        self._skipping = self._ended = self._deaf = self._serving = self._told_end = False
+        self._skipping = self._ended = self._serving = self._told_end = False
         self._unwritten = self._waiting_bytes = 0
         self._emptied_ms = pulse.polled_ms
         self._kept_up = True  # the socket was empty after the last read, and is being watched
@@ -85,7 +87,7 @@ class Connection:
         return math.inf if self._kept_up or self._ended else self._emptied_ms
 
     def write(self, data: bytes, lines: int = 1) -> None:
-        if self._deaf:
+        if self.deaf:
             return
         if not self.unsent:
             sent = self._send(data)
@@ -116,12 +118,12 @@ class Connection:
         if self._ended and not self.lines and not self.closed:
             self._end()
             self._send(b"")
-            if self._deaf or not (self.listens or self.unsent):
+            if self.deaf or not (self.listens or self.unsent):
                 self.close()
 
     def close(self) -> None:
         if not self.closed:
-            self.closed = self._deaf = True
+            self.closed = self.deaf = True
             self.lines.clear()
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
@@ -233,7 +235,7 @@ class Connection:
             return 0
         except OSError:
             # The lines that the app wrote before it left still count.
-            self._deaf = True
+            self.deaf = True
             return len(data)
 
     def _flush(self) -> None:

@@ -102,10 +102,9 @@ class Untaken:
 class Subscriber:
     """While its socket is full it has a backlog."""
 
-    def __init__(self, connection: Connection, untaken: Untaken) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.wants: Callable[[LoopKey], bool] = _nothing
-        self._untaken = untaken
         self.greeted = self.parked = self.pulsed = self.owed_pulse = False
         self.timer: asyncio.TimerHandle | None = None
         self.backlog: deque[Item] = deque()
@@ -122,10 +121,7 @@ class Subscriber:
         if self.written.get(key) is item or not self.wants(key):
             return b""
         self.written[key] = item
-        line = sample_line(item, max_age_ms, now_ms)
-        if line and item.is_event:
-            self._untaken.remove(item)
-        return line
+        return sample_line(item, max_age_ms, now_ms)
 
     def _tell(self, change: Change) -> bytes:
         if self.stale.get(change.key) == change.cause:
@@ -153,7 +149,7 @@ class Subscribers:
 
     def add(self, connection: Connection) -> None:
         """It gets every loop, unless it says otherwise at once."""
-        subscriber = self._of[connection] = Subscriber(connection, self._untaken)
+        subscriber = self._of[connection] = Subscriber(connection)
         connection.listens, subscriber.wants = True, Wish()
         self._routes.clear()
         wait_s = _GREETING_WITH_EVENTS_S if self._untaken.events else _GREETING_S
@@ -172,7 +168,7 @@ class Subscribers:
     def subscribe(self, connection: Connection, request: dict[str, Any]) -> None:
         wish = Wish(request["subscribe"], request.get("from"))
         if connection not in self._of:
-            self._of[connection] = Subscriber(connection, self._untaken)
+            self._of[connection] = Subscriber(connection)
         subscriber = self._of[connection]
         connection.listens = connection.listens or request["subscribe"] != []
         subscriber.pulsed = subscriber.owed_pulse = bool(request.get("pulse"))
@@ -239,10 +235,7 @@ class Subscribers:
                 connection.write(json_line({"error": text, "loop": None}))
                 subscriber.events_dropped = 0
             elif backlog:
-                count = min(len(backlog), _LINES_PER_WRITE)
-                subscriber.backlog_left -= count
-                lines = [subscriber.line(backlog.popleft(), self.max_age_ms, now_ms) for _ in range(count)]
-                connection.write(b"".join(lines))
+                self._write_some(subscriber, now_ms)
             elif subscriber.parked:
                 subscriber.parked, subscriber.owed_pulse = False, subscriber.pulsed
                 self._queue_states(subscriber, _nothing)
@@ -256,6 +249,18 @@ class Subscribers:
             self._park(subscriber)
         if subscriber.backlog_left <= 0:
             subscriber.backlog_ms, subscriber.backlog_left = now_ms, len(backlog)
+
+    def _write_some(self, subscriber: Subscriber, now_ms: float) -> None:
+        backlog = subscriber.backlog
+        items = [backlog.popleft() for _ in range(min(len(backlog), _LINES_PER_WRITE))]
+        subscriber.backlog_left -= len(items)
+        lines = [subscriber.line(item, self.max_age_ms, now_ms) for item in items]
+        subscriber.connection.write(b"".join(lines))
+        # An app may have hung up a moment ago, and its events are then for the next.
+        if self._untaken.events and not subscriber.connection.deaf:
+            for item, line in zip(items, lines, strict=True):
+                if line and isinstance(item, Arrival):
+                    self._untaken.remove(item)
 
     def _park(self, subscriber: Subscriber) -> None:
         samples = [item for item in subscriber.backlog if isinstance(item, Arrival)]

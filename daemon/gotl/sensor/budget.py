@@ -18,7 +18,7 @@ import orjson
 from gotl.runtime.config import SensorConfig
 from gotl.runtime.files import write_atomic
 from gotl_protocol.errors import GotlError
-from gotl_protocol.path.budget import Budget
+from gotl_protocol.path.budget import Budget, most_tokens
 
 FORMAT = 1
 
@@ -30,6 +30,8 @@ _MARGIN = 0.01
 _RESERVE = 0.02
 # The file claims ten minutes ahead, or a thousandth of the month within these bounds if that is more.
 _CLAIM_S, _CLAIM_SHARE, _CLAIM_BYTES = 600.0, 1e-3, (6_000, 64_000)
+# A loop's name and shape cross once a session. At the pace, a few hundred would take many minutes to appear.
+_INTRODUCTION_BYTES = 200
 _FRAME_DEBT_BYTES = (
     3000.0  # the largest frame, with a heartbeat and their reports, is always paid for by waiting
 )
@@ -49,6 +51,7 @@ class Month:
         self.name, self.claimed_bytes = name, spent_bytes
         self._budget, self._total_bytes = budget, total_bytes
         self._base_bytes = spent_bytes - budget.used_bytes
+        self._advanced_bytes = 0.0
         budget.saved_ms, budget.credit_bytes, budget.left_bytes = _SAVED_MS, _RESERVE * total_bytes, 0.0
 
     @property
@@ -59,8 +62,11 @@ class Month:
     def is_spent(self) -> bool:
         return self.used_bytes > (1 - _MARGIN) * self._total_bytes - 2000
 
-    def review(self, wall_s: float) -> int | None:
-        """Set the pace. If the file should claim more, return how much in all, and then call `on_saved`."""
+    def review(self, wall_s: float, introductions: int) -> int | None:
+        """Set the pace. If the file should claim more, return how much in all, and then call `on_saved`.
+
+        `introductions` counts each loop once for each session so far.
+        """
         budget, (name, left_s) = self._budget, month_of(wall_s)
         # A clock that was set back, as on a board that boots without one, begins no new month.
         if name > self.name:
@@ -75,6 +81,10 @@ class Month:
             if spare_bytes > 0
             else min(budget.tokens, -1e3)
         )
+        owed_bytes = min(introductions * _INTRODUCTION_BYTES - self._advanced_bytes, spare_bytes)
+        advance_bytes = max(min(owed_bytes, most_tokens(budget) - budget.tokens), 0.0)
+        budget.tokens += advance_bytes
+        self._advanced_bytes += advance_bytes
         self.on_saved(self.claimed_bytes)
         least_bytes = min(max(_CLAIM_SHARE * self._total_bytes, _CLAIM_BYTES[0]), _CLAIM_BYTES[1])
         step_bytes = max(min(_CLAIM_S, left_s / 20) * 1000 * budget.bytes_per_ms, least_bytes)
@@ -94,10 +104,15 @@ class Allowance:
     name = "budget"
 
     def __init__(
-        self, config: SensorConfig, budget: Budget, dearest: Callable[[], list[dict[str, Any]]]
+        self,
+        config: SensorConfig,
+        budget: Budget,
+        dearest: Callable[[], list[dict[str, Any]]],
+        introductions: Callable[[], int],
     ) -> None:
         assert config.budget is not None
         self._limit, self._budget, self._dearest = config.budget, budget, dearest
+        self._introductions = introductions
         self._started_s = time.monotonic()
         self._month: Month | None = None
         self._problem = ""
@@ -157,7 +172,7 @@ class Allowance:
             await self._review(month)
 
     async def _review(self, month: Month) -> None:
-        if (claim_bytes := month.review(time.time())) is not None:
+        if (claim_bytes := month.review(time.time(), self._introductions())) is not None:
             await self._save(month, claim_bytes)
             # Also if that failed: a full disk is no reason to leave a plant without its samples.
             month.on_saved(claim_bytes)

@@ -58,10 +58,13 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         super().__init__(read_config, config, link, self.gateway, rows)
         self.loops = self.gateway.intake.sources
         if config.budget is not None:
-            self.extensions.append(Allowance(config, self.gateway.budget, self._dearest))
+            self.extensions.append(
+                Allowance(config, self.gateway.budget, self._dearest, self._count_introductions)
+            )
         self._summaries = health.Summaries()
         self._unanswered_ms = self._tried_elsewhere_ms = math.inf
         self._is_missing = False
+        self._introduced = (0, 0, 0)  # in earlier sessions; the number of the last session, and in that one
         self._flight, self._earlier_timeouts = self.gateway.intake.dispatch.path.flight, 0
         self._take_up(self.files)
 
@@ -201,6 +204,13 @@ class SensorService(Service[SensorConfig, SensorFiles]):
     def _dearest(self) -> list[dict[str, Any]]:
         sources = heapq.nlargest(_DEAREST, self.loops.values(), key=lambda source: source.tally.bits)
         return [{"loop": source.id, "bytes": source.tally.bits // 8} for source in sources]
+
+    def _count_introductions(self) -> int:
+        earlier, number, count = self._introduced
+        if (session := self.gateway.session) is not None:
+            earlier, count = earlier + count * (session.number != number), len(self.loops)
+            self._introduced = earlier, session.number, count
+        return earlier + count
 
     def _shared(self, now_ms: float) -> dict[str, Any]:
         """The figures of the path, which each loop repeats."""
