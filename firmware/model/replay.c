@@ -35,6 +35,7 @@ extern __typeof__(copy_on_new_peer) gotl_on_new_peer;
 #include "meter.h"
 
 enum { START, TAKE, POLL, ACK, DONE, NEW_PEER };
+enum { WAIT_SLACK_US = 50 }; /* tokens are floats, whose rounding adds up while a cap binds */
 
 /* What the fields hold for each type is in tests/support/recording.py. */
 static struct event {
@@ -52,14 +53,15 @@ static void start(const struct event *e) {
     gotl_init(&loop, e->now_us);
     loop.monitor = e->a;
     loop.hold = e->b;
-    loop.max_silence = e->c;
+    loop.may_stretch = e->c;
     loop.heartbeat_us = e->m;
+    if (loop.monitor) loop.max_silence = UINT32_MAX;
     memcpy(&loop.max_rate_hz, &e->n, sizeof e->n);
     memcpy(loop.low, e->x, sizeof e->x);
     memcpy(loop.high, e->y, sizeof e->y);
 }
 
-static void differ(void) {
+static void count_difference(void) {
     different += !step_differs;
     step_differs = true;
 }
@@ -75,8 +77,7 @@ SHARED void follow_verdict(const struct event *e) {
 SHARED void follow_frame(const struct event *e) {
     loop = before;
     set_clock(&loop, e->now_us);
-    if (e->a == GOTL_NO_FRAME) return;
-    plan_frame(&loop);
+    attend(&loop);
     record_frame(&loop, (gotl_frame){e->a, e->b, 0});
 }
 
@@ -104,7 +105,7 @@ SHARED void replay(size_t count) {
         } else if (e->type == POLL) {
             gotl_frame frame = gotl_next_frame(&loop, e->now_us);
             if (frame.kind != e->a || frame.ask_ack != e->b || frame.seq != e->m) correct = follow_frame;
-            else if (gotl_wait_us(&loop) != e->n) differ();
+            else if (gotl_wait_us(&loop) + WAIT_SLACK_US - e->n > 2 * WAIT_SLACK_US) count_difference();
         } else if (e->type == ACK) {
             gotl_on_ack(&loop, (uint16_t)e->m, e->n, e->now_us);
         } else if (e->type == DONE) {
@@ -115,7 +116,7 @@ SHARED void replay(size_t count) {
             start(e);
         }
         if (correct) {
-            differ();
+            count_difference();
             MEASURE_STACK();
             correct(e);
             paint_stack();

@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from support import c_export
 from support.programs import need
 
 DEFAULT = load_policy("default")
+FORMAT_1 = Path(__file__).parents[1] / "formats" / "model-1.onnx"
 
 
 @pytest.fixture(autouse=True)
@@ -56,8 +58,8 @@ def assert_footprint_is_a_close_bound(policy, components, folder, replay):
 
 
 def test_the_recording_reaches_every_part_of_the_guard_and_every_kind_of_frame(recording):
-    wanted = {"policy", "max_rate", "limits", "out_of_range", "max_silence", "replace", "repeat", "keepalive"}
-    assert wanted <= recording[1].keys()
+    wanted = {"policy", "max_rate", "limits", "out_of_range", "max_silence", "replace", "unchanged", "step"}
+    assert wanted | {"sample", "repeat", "keepalive"} <= recording[1].keys()
 
 
 def test_it_decides_as_the_daemon_does_on_the_host(folders):
@@ -67,14 +69,16 @@ def test_it_decides_as_the_daemon_does_on_the_host(folders):
 def test_it_decides_as_the_daemon_does_on_a_cortex_m3_and_fits(folders, cortex_m3):
     replays = {components: c_export.on_cortex_m3(folder) for components, folder in folders.items()}
     assert_agreement(replays.values(), 100_000)
-    assert c_export.flash_bytes(folders[1]) < 8192
+    assert c_export.flash_bytes(folders[1]) < 10 * 1024
     assert replays[1].state_bytes + replays[1].stack_bytes < 1024
     for components, replay in replays.items():
         assert_footprint_is_a_close_bound(DEFAULT, components, folders[components], replay)
         assert from_onnx(DEFAULT.model).layers[0].weight.size < replay.mean_instructions
 
 
-@pytest.mark.parametrize("constant", ["SCALE_UP_GROWTH", "LOSS_GAIN", "RATE_AT_HALF_LOSS_HZ"])
+@pytest.mark.parametrize(
+    "constant", ["SIGNAL_SCALE_UP_GROWTH", "FLIGHT_LOSS_GAIN", "RADIO_RATE_AT_HALF_LOSS_HZ", "RADIO_GAIN"]
+)
 def test_the_comparison_notices_a_constant_that_is_a_fifth_off(constant, recording, tmp_path):
     header = c_export.export(DEFAULT, 1, tmp_path, recording[0][1]) / "gotl_model.h"
     header.write_text(header.read_text().replace(f"#define {constant} ", f"#define {constant} 1.2f * "))
@@ -101,7 +105,15 @@ def quantised_default():
     return load_model(to_onnx(quantise(mlp, states), DEFAULT.card), "quantised")
 
 
-@pytest.mark.parametrize("make", [lambda: load_policy("paper-lqg"), like_the_authors, quantised_default])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: load_policy("paper-lqg"),
+        lambda: load_policy(str(FORMAT_1)),
+        like_the_authors,
+        quantised_default,
+    ],
+)
 def test_other_kinds_of_model_export_too(make, tmp_path, cortex_m3):
     policy = make()
     events, kinds = c_export.record_runs(policy, 4000)

@@ -10,6 +10,7 @@ from gotl_models.compress import ladder
 from gotl_models.compress.shrink import quantise, truncate
 from gotl_models.mlp import Layer, Mlp, from_onnx, to_onnx
 from gotl_protocol.errors import GotlError, UsageError
+from gotl_protocol.policies.observation.ranked import PACED_INPUTS
 
 DEFAULT = load_policy("default")
 WEIGHTS = from_onnx(DEFAULT.model)
@@ -45,9 +46,17 @@ def test_a_quantised_file_is_smaller_and_reads_the_same_in_daemon_and_simulator(
     data = to_onnx(quantise(WEIGHTS, STATES), DEFAULT.card)
     assert len(data) < len(to_onnx(WEIGHTS, DEFAULT.card)) / 2
     _, infer = open_model(data, "quantised")
-    live = np.array([infer(state) for state in STATES.tolist()])
+    live = np.array(infer(STATES.tolist()))
     assert live == pytest.approx(from_onnx(data)(STATES), abs=1e-3)
-    assert (live.argmax(axis=1) == WEIGHTS(STATES).argmax(axis=1)).mean() > 0.97
+    assert (live[:, :3].argmax(axis=1) == WEIGHTS(STATES)[:, :3].argmax(axis=1)).mean() > 0.97
+
+
+def test_a_smaller_model_gives_the_same_worth_on_links_that_have_a_price():
+    paced = STATES * np.isin(range(STATES.shape[1]), PACED_INPUTS)
+    worth, narrow = WEIGHTS(paced)[:, 3], truncate(WEIGHTS, 0.25, STATES)
+    assert narrow.widths[1] < WEIGHTS.widths[1]
+    assert narrow(paced)[:, 3] == pytest.approx(worth, abs=1e-4)
+    assert abs(quantise(narrow, STATES)(paced)[:, 3] - worth).mean() < 0.02 * worth.std()
 
 
 def test_compress_writes_a_model_within_the_size_that_the_daemon_loads(answer, tmp_path):
@@ -80,7 +89,7 @@ def test_advice_follows_the_budget_and_the_load(answer, tmp_path):
     tiny = answer(advise, ram="500", **crowded)
     assert load_policy(tiny["advised"]).model is None
     assert tiny["on_other_seeds"]["median_mse"] > roomy["on_other_seeds"]["median_mse"]
-    assert answer(advise, ram="1KiB", flash="8KiB", **crowded)["advised"] == roomy["advised"]
+    assert answer(advise, ram="1KiB", flash="10KiB", **crowded)["advised"] == roomy["advised"]
     # Alone on the channel there is nothing for a model to gain.
     assert load_policy(answer(advise, chip="RW612", loops=1)["advised"]).model is None
 

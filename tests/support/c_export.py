@@ -40,18 +40,21 @@ def runs():
     testbed, standard = load_network("testbed"), load_network("ieee802154")
     bursty, lossy = standard.changed(burst_share=0.2, burst_ms=80.0), standard.changed(loss=0.3)
     far = standard.changed(delay_ms=40.0, jitter_ms=20.0, loss=0.05)
+    outages = standard.changed(burst_share=0.2, burst_ms=1000.0)
     jumps = {"size": 10.0, "every_s": 1.5}
     return [
         (plant("lqg"), testbed, 5, 0.08, {}),
         (plant("lqg", A=0.9), standard.changed(loss=0.45), 2, 0.04, {"limits": [(-0.5, 0.5)]}),
         (plant("lqg", period_ms=2, A=1.03, B=0.2), standard, 3, 0.05, {}),
         (plant("lqg", A=1.05), far, 1, 0.05, {"hold": False}),
-        (plant("lqg"), standard.changed(loss=0.1), 1, 0.1, {"hold": False}),
+        (plant("lqg"), standard.changed(loss=0.1), 1, 0.05, {"hold": False}),
+        (plant("lqg", A=0.9), outages, 2, 0.03, {"mishaps": 0.01, "heartbeat_ms": 1000.0}),
+        (plant(A=1.0, noise=1.0), outages, 2, 0.02, {"mishaps": 0.01, "max_rate_hz": 8.0}),
         (plant("pid"), bursty, 3, 0.1, {"limits": [(-6.0, 9.0)]}),
         (plant("lqg", A=1.05, noise=1e-3), far, 2, 0.06, {"max_rate_hz": 15.0}),
         (plant("lqg", set_point={"values": [0.0, 20.0], "every_s": 2.0}), lossy, 2, 0.07, {}),
         (plant("lqg", period_ms=500, sensor={"quantum": 3.0}), standard.changed(loss=0.15), 2, 0.05, {}),
-        (plant("lqg", period_ms=1000), standard.changed(loss=0.05), 2, 0.02, {}),
+        (plant("lqg", period_ms=1000), standard.changed(loss=0.05), 2, 0.02, {"may_stretch": False}),
         (plant(A=1.0, noise=1000.0), testbed, 8, 0.1, {}),
         (plant(A=1.0, noise=0.0, disturbance=jumps), lossy, 2, 0.05, {}),
         (plant(A=0.9, noise=0.01, disturbance=jumps), testbed, 3, 0.03, {}),

@@ -8,6 +8,7 @@ from gotl.policies import load_model
 from gotl_models.bench.case import FIRST_TUNING_SEED, Case, Entrant
 from gotl_models.compress.models import Model
 from gotl_models.compress.shrink import quantise, truncate
+from gotl_models.export.parts import deciding_part
 from gotl_models.mlp import Floats, Mlp, to_onnx
 from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.progress import progress
@@ -50,7 +51,7 @@ def score(entrant: Entrant, case: Case, runs: int, first_seed: int = FIRST_TUNIN
 
 def climb(model: Model, case: Case, runs: int) -> list[tuple[Model, Score]]:
     """The model as it is, and then at each width with floats and with 8 bits. All meet the same noise."""
-    states, shares = _states(model, case), _shares(model.mlp)
+    states, shares = _states(model, case), _shares(deciding_part(model.mlp))
     rungs = []
     with progress("compressing", len(shares)) as advance:
         for share in shares:

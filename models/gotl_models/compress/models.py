@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gotl.policies import load_policy
+from gotl_models.export.parts import deciding_part
 from gotl_models.mlp import Mlp, from_onnx
 from gotl_protocol.errors import UsageError
 from gotl_protocol.policies.card import ModelCard
@@ -16,7 +17,8 @@ class Model:
 
     @property
     def hidden(self) -> str:
-        return "+".join(map(str, self.mlp.widths[1:-1])) or "0"
+        """The units that count on a radio."""
+        return "+".join(map(str, deciding_part(self.mlp).widths[1:-1])) or "0"
 
     @property
     def bits(self) -> int:

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from gotl_models.export.parts import deciding_part, joined, worth_part
 from gotl_models.mlp import Floats, Layer, Mlp, row_steps
+from gotl_protocol.policies.observation.ranked import PACED_INPUTS
 
 Doubles = NDArray[np.float64]
 
@@ -16,11 +18,19 @@ _NOTHING_NEW = 1e-9
 
 def quantise(mlp: Mlp, states: Floats) -> Mlp:
     """Weights of 8 bits, with a step for each unit. Biases and layer norms stay floats."""
-    *hidden, last = mlp.layers
+    *hidden, last = deciding_part(mlp).layers
     # What all Q-values share decides nothing, and would use up the bits.
     last = Layer(last.weight - last.weight.mean(axis=0), last.bias - last.bias.mean())
+    deciding = _quantised(Mlp((*hidden, last)), states)
+    if (worth := worth_part(mlp)) is None:
+        return deciding
+    # Where the worth counts the other inputs are zero, so they cannot make up for any rounding.
+    return joined(deciding, _quantised(worth, states * np.isin(range(states.shape[1]), PACED_INPUTS)))
+
+
+def _quantised(mlp: Mlp, states: Floats) -> Mlp:
     layers: list[Layer] = []
-    for layer in (*hidden, last):
+    for layer in mlp.layers:
         layers.append(_rounded(layer, _units(layers, states) if layers else states.astype(np.float64)))
     return Mlp(tuple(layers))
 
@@ -46,8 +56,11 @@ def _ridge(gram: Doubles) -> Doubles:
 def truncate(mlp: Mlp, share: float, states: Floats) -> Mlp:
     """Keep this share of each hidden layer: the units that tell the next layer most, on these inputs.
 
-    What a dropped unit added to the next layer is taken over by the kept ones, by least squares.
+    What a dropped unit added to the next layer is taken over by the kept ones, by least squares. The units
+    behind a worth all stay: states from a radio say nothing of the links on which they count.
     """
+    if (worth := worth_part(mlp)) is not None:
+        return joined(truncate(deciding_part(mlp), share, states), worth)
     layers = [replace(layer, step=None) for layer in mlp.layers]
     for i in range(len(layers) - 1):
         wanted = Mlp(mlp.layers[: i + 2])(states).astype(np.float64)

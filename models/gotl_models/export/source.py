@@ -9,16 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from gotl_models.export.parts import deciding_part
 from gotl_models.mlp import NORM_EPSILON, Mlp, from_onnx, row_steps
 from gotl_protocol import decision, window
-from gotl_protocol.admission import guard, loop, signal
+from gotl_protocol.admission import guard, loop, response, signal
 from gotl_protocol.errors import GotlError
+from gotl_protocol.path import budget, flight, packer, path, radio
 from gotl_protocol.policies.card import ModelCard, model_id
 from gotl_protocol.policies.observation import extended, paper
 from gotl_protocol.policies.qnetwork import OBSERVATIONS
 
-# A bitmap's 32 frames, and six more on their way. The paper's state looks back over 100 steps instead.
-_EXTENDED_FRAMES = 38
+FRAME_KINDS = ("NO_FRAME", "SAMPLE", "REPEAT", "KEEPALIVE")
+
+_REASONS = ("policy", "max_rate", "limits", "out_of_range", "max_silence", "replace", "unchanged", "step")
+_PORTED = (guard, loop, response, signal, budget, flight, packer, path, radio, extended, paper)
+_FRAMES_UNDER_WAY = 6  # beyond those of a bitmap
 # With inputs of 30 bits, a row's sum then fits in 64.
 _MOST_BITS, _MOST_UNITS = 23, 2048
 _LARGEST_INPUT = 1e6
@@ -27,16 +32,22 @@ _LARGEST_OUTPUT = 1e30
 
 def c_files(model: bytes, card: ModelCard, components: int) -> dict[str, str]:
     """The text of each file, by name."""
-    runtime = {path.name: path.read_text() for path in files(__package__).joinpath("c").iterdir()}
+    runtime = {file.name: file.read_text() for file in files(__package__).joinpath("c").iterdir()}
+    network = _network(deciding_part(from_onnx(model)), card)
     banner = f"/* Written by `gotl model export` for the model {model_id(model)}. */\n\n"
     return runtime | {
         "gotl_config.h": banner + _config(model, card, components),
-        "gotl_model.h": banner + _constants("".join(runtime.values())) + _network(from_onnx(model), card),
+        "gotl_model.h": banner + _constants("".join(runtime.values())) + network,
     }
 
 
+def keeps_history(card: ModelCard) -> bool:
+    """The paper's state looks back over 100 steps, at each frame's age and round trip."""
+    return card.observation in ("paper", "published")
+
+
 def frames_kept(card: ModelCard) -> int:
-    return _EXTENDED_FRAMES if card.observation == "extended" else window.RING
+    return window.RING if keeps_history(card) else flight.BITMAP_BITS + _FRAMES_UNDER_WAY
 
 
 def scratch_words(mlp: Mlp) -> int:
@@ -55,13 +66,15 @@ def weight_bits(mlp: Mlp, card: ModelCard) -> int:
 
 def _config(model: bytes, card: ModelCard, components: int) -> str:
     codes = {name.upper(): code for name, (code, _, _) in OBSERVATIONS.items()}
-    kinds = {name: getattr(loop, name) for name in ("NO_FRAME", "SAMPLE", "REPEAT", "KEEPALIVE")}
-    reasons = {name.upper(): i for i, name in enumerate(decision.REASONS) if i != decision.FALLBACK}
+    kinds = {name: code for code, name in enumerate(FRAME_KINDS)}
+    reasons = {name.upper(): decision.REASONS.index(name) for name in _REASONS}
     own = {
         "MODEL_ID": f'"{model_id(model)}"',
         "COMPONENTS": components,
         "FRAMES": frames_kept(card),
         "OBSERVATION": f"GOTL_{card.observation.upper()}",
+        "KEEPS_HISTORY": int(keeps_history(card)),
+        "AGES": response.AGES,
     }
     groups: dict[str, dict[str, Any]] = {
         "This export": own,
@@ -73,13 +86,14 @@ def _config(model: bytes, card: ModelCard, components: int) -> str:
 
 
 def _constants(runtime: str) -> str:
-    """Those of the daemon's constants that the runtime names."""
+    """Those of the daemon's constants that the runtime names, each after its module."""
     known = {
-        name.lstrip("_"): value
-        for module in (guard, loop, signal, window, extended, paper)
+        f"{module.__name__.rpartition('.')[2].upper()}_{name.lstrip('_')}": value
+        for module in _PORTED
         for name, value in vars(module).items()
     }
-    known |= {f"{name}_GROWTH": known[name] - 1 for name in ("SCALE_UP", "SCALE_DOWN")}
+    known |= {f"{name}_GROWTH": known[name] - 1 for name in ("SIGNAL_SCALE_UP", "SIGNAL_SCALE_DOWN")}
+    known["EXTENDED_INPUTS"] = extended.EXTENDED_INPUTS
     named = set(re.findall(r"\b[A-Z][A-Z_]+\b", runtime))
     return _defines({name: known[name] for name in sorted(named & known.keys())}) + "\n"
 

@@ -21,6 +21,8 @@ static float from_bits(int32_t bits) { return (word){.whole = bits}.real; }
 static float size_of(float value) { return from_bits(bits_of(value) & SIZE_BITS); }
 static bool is_positive(float value) { return bits_of(value) > 0; }
 static uint32_t at_most(uint32_t count, uint32_t limit) { return count < limit ? count : limit; }
+SHARED uint32_t no_less(uint32_t count, uint32_t floor) { return count > floor ? count : floor; }
+static float flag(bool set) { return from_bits(set * ONE_BITS); }
 
 /* Floats that are not negative are in the order of their bits. */
 static bool smaller(float size, float other) { return bits_of(size) < bits_of(other); }
@@ -32,9 +34,11 @@ SHARED float cut(float value, float limit) {
 }
 
 /* For a `floor` that is not negative. */
-static float at_least(float value, float floor) { return smaller(value, floor) ? floor : value; }
+SHARED float at_least(float value, float floor) { return smaller(value, floor) ? floor : value; }
 
 SHARED float distance(float a, float b) { return size_of(a - b); }
+static bool differ(float a, float b) { return is_positive(distance(a, b)); }
+SHARED void reduce(float *size, float amount) { *size = at_least(*size - amount, 0); }
 SHARED float affine(float value, float gain, float offset) { return value * gain + offset; }
 SHARED float to_ms(uint32_t us) { return (float)us / 1000; }
 SHARED void follow(float *mean, float value, float gain) { *mean += (value - *mean) * gain; }
