@@ -135,15 +135,15 @@ def test_events_wait_out_a_blackout_and_a_late_subscriber_and_come_once(site):
 
 def test_an_event_is_not_lost_on_a_subscriber_that_has_just_gone(site):
     receiver, sensor, relay = site
-    leaving, app = receiver.subscriber("alarm/late"), sensor.app()
+    leaving, app = receiver.subscriber("farewell"), sensor.app()
     with receiver.frozen():
         before = relay.counts["bytes"]
-        app.ask({"loop": "alarm/late", "value": "x" * 500, "confirm": True})
+        app.ask({"loop": "farewell", "goal": "event", "value": "x" * 500, "confirm": True})
         wait_for(lambda: relay.counts["bytes"] > before + 500)
         time.sleep(0.05)  # the relay counts a frame just before it passes it on
         leaving.close()
     assert app.read()["confirmed"]
-    assert [line["step"] for line in receiver.subscriber("alarm/late").greeting if "value" in line] == [0]
+    assert [line["step"] for line in receiver.subscriber("farewell").greeting if "value" in line] == [0]
 
 
 def test_a_line_that_wants_no_reply_gets_only_its_error(site):
