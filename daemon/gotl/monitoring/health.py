@@ -31,7 +31,7 @@ _APP_FINDINGS = {
 _CAUSES = _APP_FINDINGS | {
     intake.APP_GONE: "the app that wrote it has gone; start it, or reload this daemon to forget the loop",
     slots.LINK: "its sender is not heard; check that daemon and the link",
-    slots.DELAYED: "its frames come too late to be used; the link has a long queue",
+    slots.DELAYED: "its frames come too late; the link has a long queue, or this daemon is overloaded",
     slots.STOPPED: "its sender was stopped; start it, or reload this daemon to forget the loop",
     slots.NEVER_HEARD: "no app has written a sample yet",
 }
