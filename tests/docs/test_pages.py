@@ -13,7 +13,8 @@ from support.manual import DOCS
 
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
-NOT_COMMANDS = {"gotl bridge", "gotl 1 "}  # the firmware's name, and a label of the key derivation
+# The firmware's name, and labels in the derivation of keys.
+NOT_COMMANDS = {"gotl bridge", "gotl 1 key id", "gotl 2 psk", "gotl 2"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
