@@ -171,13 +171,15 @@ def test_errors_grow_evenly_in_tolerances_and_by_priority():
         loop.signal.components[0].tolerance = tolerance
     noise, walks, squares = random.Random(3), [0.0] * 40, [0.0] * 4
     for tick in range(700):
-        for index, loop in enumerate(core.loops):
+        for index in range(40):
             walks[index] += noise.gauss(0, tolerances[index] * (1 + index % 2))
             core.offer(walks[index], index=index, poll=False)
         core.poll()
         core.run(20)
         for index, loop in enumerate(core.loops):
-            squares[index % 4] += (tick > 100) * ((walks[index] - loop.signal.components[0].mirror) / tolerances[index]) ** 2
+            squares[index % 4] += (tick > 100) * (
+                (walks[index] - loop.signal.components[0].mirror) / tolerances[index]
+            ) ** 2
     slow, fast, large, preferred = (math.sqrt(total / 6000) for total in squares)
     assert slow > 1 and [fast, large] == pytest.approx([slow, slow], rel=0.2)
     assert preferred < 0.45 * fast

@@ -59,7 +59,9 @@ def test_a_stored_model_opens_and_decides(version):
 @pytest.mark.parametrize("link", ["radio", "paced"])
 def test_the_default_model_sees_and_answers_what_it_did_when_it_was_trained(link):
     """After retraining, or a deliberate change of the inputs, run `python -m support.golden` in tests/."""
-    assert np.array(decisions(link)) == pytest.approx(np.array(json.loads(GOLDEN.read_text())[link]), abs=2e-4)
+    assert np.array(decisions(link)) == pytest.approx(
+        np.array(json.loads(GOLDEN.read_text())[link]), abs=2e-4
+    )
 
 
 @pytest.mark.parametrize("contended", [False, True])

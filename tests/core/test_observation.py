@@ -75,7 +75,13 @@ def test_it_is_seen_whether_the_controller_holds_its_last_sample(holds, low, hig
             super().decide(loop, now_ms)
             return Decision(True, worth=1.0 if loop.signal.tick % 6 == 0 else -1.0)
 
-    core, observer, x, held, taken = Core(Loop(ranked=True, restates=True), contended=True), Rarely(), 0.0, 0.0, 0
+    core, observer, x, held, taken = (
+        Core(Loop(ranked=True, restates=True), contended=True),
+        Rarely(),
+        0.0,
+        0.0,
+        0,
+    )
     for w in noise(2000):
         fresh = len(core.arrivals) > taken
         taken, held = len(core.arrivals), core.arrivals[-1][3][0] if fresh else held

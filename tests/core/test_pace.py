@@ -51,7 +51,9 @@ def test_a_host_that_pauses_is_not_taken_for_a_slow_link(pause_ms, period_ms):
     assert len(core.frames_since(began_ms)) == 300
 
 
-@pytest.mark.parametrize(("delay_ms", "jitter_ms", "loss"), [(300, 0, 0), (10, 2, 0.3), (8, 15, 0.15), (1, 0, 0.3)])
+@pytest.mark.parametrize(
+    ("delay_ms", "jitter_ms", "loss"), [(300, 0, 0), (10, 2, 0.3), (8, 15, 0.15), (1, 0, 0.3)]
+)
 def test_distance_jitter_and_random_loss_are_not_congestion(delay_ms, jitter_ms, loss):
     core, chance = ranked(delay_ms=delay_ms), random.Random(4)
 

@@ -17,6 +17,7 @@ from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_protocol.admission.loop import Loop
 from gotl_protocol.path.crowd import Crowd
 from gotl_protocol.path.pace import Pace
+from gotl_protocol.path.packer import Packer
 from gotl_protocol.policies.base import NamedPolicy
 from gotl_protocol.radio.bridge import Outcome
 from gotl_protocol.session.session import LinkTraits
@@ -26,6 +27,7 @@ DEFAULT = load_policy("default")
 # The controller has no effect, so that both sides can be given the same samples.
 PLANT = PlantSpec.model_validate({"A": 0.9, "B": 1.0, "noise": 1.0, "controller": {"kind": "pid", "Kp": 0.0}})
 SEED, BEGIN_MS, END_MS = 5, 1000.0, 4000.0
+FIRST_STEP = 30
 
 
 def padded(state, like):
@@ -44,13 +46,15 @@ class Resumed(Scenario):
     def take_over(self, session, seen):
         self._cores = [pack([padded(loop, Loop())]) for loop in session.dispatch.loops]
         self._gateways[0]["path"] = pack([copy.deepcopy(session.path)])
+        assert session.dispatch.packer.ready_count == 0
+        self._gateways[0]["packer"] = pack([padded(session.dispatch.packer, Packer())])
         self._gateways[0]["seen"] = pack([seen])
-        self._gateways[0]["packer"]["swept_ms"] = session.dispatch.packer.swept_ms
 
     def _start(self, seed, log):
         self.run = run = super()._start(seed, log)
         for times in (run.members["grid_ms"], run.members["tick_ms"], run.gateways["tick_ms"], run.wake_ms):
             times += BEGIN_MS
+        run.members["plant"]["controller"]["step"] = FIRST_STEP - 1
         return run
 
 
@@ -68,7 +72,9 @@ def carry_over(world, gateway, channel):
 
         up = sender is gateway
         reports = [done] if up and isinstance(channel, Air) else []
-        channel.send(world.now_ms, 0, up, len(frame.data), lambda: world.inject(frame.data, gateway, up), *reports)
+        channel.send(
+            world.now_ms, 0, up, len(frame.data), lambda: world.inject(frame.data, gateway, up), *reports
+        )
         world.at(world.now_ms, wake)
 
     booked, world.launch = set(), launch
@@ -83,18 +89,26 @@ def carry_over(world, gateway, channel):
     ids=["radio", "ip"],
 )
 def test_the_simulator_and_real_endpoints_send_the_same_frames(network, loops, link, model):
-    world = World(link=link)
+    world = World(link=link, delay_ms=2.0)
     world.hub.offset_ms = 0.0
     gateway = world.gateway(policy=NamedPolicy(DEFAULT.name, DEFAULT.make), heartbeat_ms=200.0)
     gateway.offset_ms = 0.0
-    world.run(BEGIN_MS - 150)
-    for loop in range(loops):
-        gateway.offer(loop, x=[0.0], step=0)
-    world.run(150)
-    session, (far_end,) = gateway.endpoint.session, (peer.session for peer in world.hub.endpoint._by_boot.values())
+    world.run(BEGIN_MS - 10 * FIRST_STEP - 5)
+    for step in range(FIRST_STEP):
+        for loop in range(loops):
+            gateway.offer(loop, x=[math.sin(step + loop)], step=step, poll=False)
+        gateway.poll()
+        world.run(10)
+    # A probe settles all that is under way.
+    gateway.endpoint.session.must_ask = True
+    gateway.poll()
+    world.run(5)
+    session, (far_end,) = (
+        gateway.endpoint.session,
+        (peer.session for peer in world.hub.endpoint._by_boot.values()),
+    )
     path, first = session.path, session.path.flight.next_seq
     path.pace, path.crowd, path.radio.hold = Pace(), Crowd(), model is Air
-    assert path.flight.bytes_out == 0
 
     scenario = Resumed(network, [LoopSpec(PLANT, Sender(DEFAULT))] * loops, END_MS / 1000, 0, gateways=1)
     scenario.take_over(session, far_end._seen)
@@ -102,7 +116,7 @@ def test_the_simulator_and_real_endpoints_send_the_same_frames(network, loops, l
 
     def write(tick):
         for loop, rows in enumerate(logs):
-            gateway.offer(loop, x=[float(rows["x"][tick, 0])], step=tick + 1, poll=False)
+            gateway.offer(loop, x=[float(rows["x"][tick, 0])], step=tick + FIRST_STEP, poll=False)
         gateway.poll()
 
     carry_over(world, gateway, model(network, SEED))
@@ -118,5 +132,8 @@ def test_the_simulator_and_real_endpoints_send_the_same_frames(network, loops, l
     assert real.asked[frames] == simulated["asked"][frames].tolist()
     assert real.sent_ms[frames] == pytest.approx(simulated["sent_ms"][frames], abs=1e-3)
     for loop, rows in enumerate(logs):
-        assert sorted(set(world.hub.steps(loop)) - {0}) == rows["step"][rows["delay_steps"] > 0].tolist()
-    assert real.lost > 0 and 0.1 < np.mean([rows["sent"].mean() for rows in logs]) < 0.8
+        assert (
+            sorted(set(world.hub.steps(loop)) - set(range(FIRST_STEP)))
+            == rows["step"][rows["delay_steps"] > 0].tolist()
+        )
+    assert real.lost > 0 and 0.1 < np.mean([rows["sent"].mean() for rows in logs]) < 0.95

@@ -8,7 +8,14 @@ import pytest
 from gotl.plants.spec import PlantSpec, load_plant
 from gotl.policies import load_policy
 from gotl_models.lab.links import simulated_tables as tables
-from gotl_models.lab.links.simulated_runs import BY_HAND, best_threshold, by_scaled_error, gotl, score, sending_all
+from gotl_models.lab.links.simulated_runs import (
+    BY_HAND,
+    best_threshold,
+    by_scaled_error,
+    gotl,
+    score,
+    sending_all,
+)
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 
@@ -40,7 +47,8 @@ def test_the_network_ranks_better_than_the_scaled_error():
 
 
 @pytest.mark.parametrize(
-    ("changes", "most"), [({}, 1.01), ({"loss": 0.3}, 1.1), ({"jitter_ms": 30, "reorder": True}, 1.03), ({"delay_ms": 300}, 1.03)]
+    ("changes", "most"),
+    [({}, 1.01), ({"loss": 0.3}, 1.1), ({"jitter_ms": 30, "reorder": True}, 1.03), ({"delay_ms": 300}, 1.03)],
 )
 def test_where_the_link_has_room_it_is_as_good_as_sending_everything(changes, most):
     load = SETUP.load(10, growth=1.02, rate_kbit_s=5000, **changes)

@@ -72,7 +72,9 @@ class Core:
             ask = ask or (not packer.chosen and paths.needs_probe(path))
             seq = paths.on_sent(path, size, packer.chosen > 0, ask, now_ms)
             signals = {index: loops[index].signal for index in packer.ready[: packer.chosen]}
-            samples = {i: (s.step, [part.pending for part in s.components[: s.count]]) for i, s in signals.items()}
+            samples = {
+                i: (s.step, [part.pending for part in s.components[: s.count]]) for i, s in signals.items()
+            }
             packing.commit(packer, loops, seq, ask, now_ms)
             self.frames.append((now_ms, ask, {index: x for index, (_, x) in samples.items()}))
             if (delay_ms := self.delay(seq)) is not None:

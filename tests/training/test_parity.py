@@ -82,7 +82,9 @@ def test_the_live_daemon_and_the_trainers_compiled_core_agree(tmp_path):
 
 def test_the_compiled_simulator_and_the_trainer_agree(tmp_path):
     def loop(policy):
-        return LoopSpec(load_plant("lqg"), Sender(load_policy(policy), guard=False, hold=False, heartbeat_ms=np.inf))
+        return LoopSpec(
+            load_plant("lqg"), Sender(load_policy(policy), guard=False, hold=False, heartbeat_ms=np.inf)
+        )
 
     scenario = Scenario(load_network("testbed"), [loop("parity_spy:Spy"), loop("random")], seconds=20)
     table = simulated_traces(scenario, [0]).filter(loop=1)

@@ -54,9 +54,14 @@ def test_training_beats_the_rule_that_it_starts_from():
     # A ranking that mostly looks at the wrong thing, on a line that carries a third of the samples.
     poor = ranking_rule({"change_since_sent": 1.0, "spread": 1.0}, units=4)
     rule = load_model(to_model(Genes(first_genes().radio, poor), "rule", {}), "rule")
-    plant, narrow = load_plant("lqg").model_copy(update={"period_ms": 50}), load_network("narrow").changed(rate_kbit_s=14)
+    plant, narrow = (
+        load_plant("lqg").model_copy(update={"period_ms": 50}),
+        load_network("narrow").changed(rate_kbit_s=14),
+    )
     table = traces(*["lqg"] * 12).filter(pl.col("step") < 10)
-    trained = train_custom(table, network=narrow, plants=[plant], start=rule, rival=rule, effort=0.04, name="new")
+    trained = train_custom(
+        table, network=narrow, plants=[plant], start=rule, rival=rule, effort=0.04, name="new"
+    )
     assert trained.better and trained.gain > 1.05
     assert load_model(trained.model, "new").card.training["against"] == rule.name
 

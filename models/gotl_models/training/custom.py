@@ -33,7 +33,7 @@ from gotl_protocol.errors import GotlError
 
 _RADIO = Settings(generations=500, trials=72, sigma=0.07, learning_rate=0.03)
 _CORE = Settings(generations=200, trials=72, sigma=0.06, learning_rate=0.022)
-_PACED = Settings(generations=120, trials=72, sigma=0.12, learning_rate=0.04)
+_PACED = Settings(generations=120, trials=72, sigma=0.12, learning_rate=0.02)
 _FINE = Settings(generations=250, trials=96, sigma=0.06, learning_rate=0.025)
 _GENERAL_CASES, _OWN_CASES = 800, 48
 _TEST_RUNS = 200
@@ -62,7 +62,11 @@ class Trained:
 def train_general(*, effort: float = 1.0, seed: int = 0, name: str, mapper: Mapper = in_parallel) -> bytes:
     """The default model: each half on its own family of plants and networks."""
     genes, notes = first_genes(), dict[str, JsonValue]()
-    for stage, family, settings in (("radio", radio_cases, _RADIO), ("core", core_cases, _CORE), ("paced", paced_cases, _PACED)):
+    for stage, family, settings in (
+        ("radio", radio_cases, _RADIO),
+        ("core", core_cases, _CORE),
+        ("paced", paced_cases, _PACED),
+    ):
         cases = family(_GENERAL_CASES, np.random.default_rng(seed))
         genes, notes[stage] = _train(genes, cases, settings, effort, seed, mapper)
     return to_model(genes, name, {"cases": "general families of radios and IP links", **notes})

@@ -105,7 +105,10 @@ def radio_cases(count: int, rng: np.random.Generator) -> list[Case]:
 
 def core_cases(count: int, rng: np.random.Generator) -> list[Case]:
     """For the last stretch on radios: mostly the paper's loops, and controllers that hold their last sample."""
-    testbeds, paper = [load_radio("testbed"), load_radio("testbed-strict")], [load_plant("lqg"), load_plant("pid")]
+    testbeds, paper = (
+        [load_radio("testbed"), load_radio("testbed-strict")],
+        [load_plant("lqg"), load_plant("pid")],
+    )
     cases = radio_cases(count * 2 // 5, rng)
     while len(cases) < count:
         network = _pick(rng, testbeds)
@@ -121,12 +124,12 @@ def core_cases(count: int, rng: np.random.Generator) -> list[Case]:
 
 
 def paced_cases(count: int, rng: np.random.Generator) -> list[Case]:
-    """What it meets on IP links that carry a tenth to two thirds of what is offered."""
+    """What it meets on IP links that carry a fifth to three fifths of what is offered."""
     cases = []
     for _ in range(count):
         period_ms = _pick(rng, (10.0, 20.0, 20.0, 50.0))
         delay_ms = float(np.exp(rng.uniform(0, np.log(120))))
-        if rng.random() < 0.3:
+        if rng.random() < 0.45:
             growth = _pick(rng, (1.0, 1.05, 1.05, 1.1)) ** min(1.0, 2 * period_ms / delay_ms)
             controller = {"kind": "lqg", "R": _pick(rng, (1e-6, 1e-6, 1.0))}
             values = {"period_ms": period_ms, "A": growth, "B": 1.0, "noise": 1.0, "controller": controller}
@@ -134,9 +137,9 @@ def paced_cases(count: int, rng: np.random.Generator) -> list[Case]:
         else:
             kinds = [_changed(any_plant(rng), period_ms=period_ms) for _ in range(_pick(rng, (1, 1, 2)))]
             delay_ms = min(delay_ms, 1.5 * period_ms)  # their controllers are not made for more
-        gateways, each = _pick(rng, ((1, 16), (1, 16), (1, 24), (1, 8), (2, 8), (1, 1), (4, 1)))
+        gateways, each = _pick(rng, ((1, 16), (1, 24), (1, 40), (1, 8), (3, 12), (1, 1), (4, 1)))
         offered_bytes = gateways * (45 + 9 * each * kinds[0].states)
-        rate_kbit_s = 8 * offered_bytes / period_ms * rng.uniform(0.25, 0.65)
+        rate_kbit_s = 8 * offered_bytes / period_ms * rng.uniform(0.2, 0.6)
         rates = [rate_kbit_s * factor for factor in rng.uniform(0.7, 1.5, 4)]
         network = IpNetwork(
             schedule=tuple((3.0, rate) for rate in rates) if rng.random() < 0.3 else ((1.0, rate_kbit_s),),

@@ -12,7 +12,7 @@ _SAVED_FRAMES = 2.0
 @dataclass(slots=True)
 class Budget:
     bytes_per_ms: float = math.inf
-    saved_ms: float = 100.0  # how much of the rate may be saved up
+    saved_ms: float = 2000.0  # how much of the rate may be saved up, for the moments when a signal moves
     credit_bytes: float = 0.0  # what may be borrowed on top of the usual credit
     left_bytes: float = math.inf  # nothing at all is sent beyond this
     frames_per_ms: float = math.inf  # for frames without samples; each loop's guard caps the others
@@ -24,6 +24,8 @@ class Budget:
 
 def refill(budget: Budget, now_ms: float) -> None:
     passed_ms = now_ms - budget.filled_ms
+    if passed_ms == math.inf and budget.left_bytes == math.inf:
+        passed_ms = _LEAST_CREDIT_BYTES / budget.bytes_per_ms + 1.0  # a plain rate starts with nothing saved
     if passed_ms > 0.0:
         budget.tokens = min(budget.tokens + passed_ms * budget.bytes_per_ms, most_tokens(budget))
         budget.frame_tokens = min(budget.frame_tokens + passed_ms * budget.frames_per_ms, _SAVED_FRAMES)

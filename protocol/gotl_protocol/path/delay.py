@@ -6,7 +6,8 @@ from dataclasses import dataclass
 _DRIFT = 5e-4  # the least delay may creep up this fast, which outruns two crystals that are 200 ppm apart
 _BARE_BYTES = 43  # a frame without content counts as empty in flight, but takes its time on the line
 _TELLING_BYTES = 30  # a smaller difference in size is lost in the jitter
-_SLOPE_MEMORY_MS = 1000.0
+_SLOPE_MEMORY_MS = 2400.0
+_LINE_SHARE = 0.93  # of the line that we are taken to use at most, so that our queue cannot pass for slowness
 _JITTER_GAIN = 1 / 16
 _LARGEST_JITTER_MS = 40.0  # a greater change between two frames is a stall, or a queue that builds
 
@@ -34,9 +35,7 @@ def note_way_back(delay: Delay, back_ms: float) -> None:
     delay.back_ms = back_ms
 
 
-def measure(
-    delay: Delay, sent_ms: float, arrival_ms: float, size_bytes: int, bytes_per_ms: float, memory_ms: float
-) -> None:
+def measure(delay: Delay, sent_ms: float, arrival_ms: float, size_bytes: int, bytes_per_ms: float) -> None:
     """Set `wait_ms` for a frame. The line is known to be no slower than `bytes_per_ms`."""
     way_ms = arrival_ms - sent_ms
     passed_ms = min(max(arrival_ms - delay.arrival_ms, 0.0), 1e6)
@@ -46,11 +45,13 @@ def measure(
         delay.least_way_ms, delay.least_bytes = way_ms, size_bytes
     wait_ms, extra_bytes = way_ms - delay.least_way_ms, size_bytes - delay.least_bytes
     if extra_bytes >= _TELLING_BYTES:
-        if arrival_ms - delay.span_ms > memory_ms:
+        if arrival_ms - delay.span_ms > _SLOPE_MEMORY_MS:
             delay.older_byte_ms, delay.byte_ms, delay.span_ms = delay.byte_ms, math.inf, arrival_ms
         delay.byte_ms = min(delay.byte_ms, wait_ms / extra_bytes)
     if extra_bytes > 0:
-        wait_ms -= min(wait_ms, extra_bytes * min(delay.byte_ms, delay.older_byte_ms, 1 / bytes_per_ms))
+        wait_ms -= min(
+            wait_ms, extra_bytes * min(delay.byte_ms, delay.older_byte_ms, _LINE_SHARE / bytes_per_ms)
+        )
     change_ms = min(abs(wait_ms - delay.wait_ms), _LARGEST_JITTER_MS)
     delay.jitter_ms += (change_ms - delay.jitter_ms) * _JITTER_GAIN
     delay.wait_ms, delay.arrival_ms = wait_ms, arrival_ms

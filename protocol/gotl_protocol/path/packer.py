@@ -23,7 +23,6 @@ from gotl_protocol.admission.loop import (
 from gotl_protocol.decision import Decision
 from gotl_protocol.flat import floats, ints, sort_by
 from gotl_protocol.path.flight import FRAMES, expire, next_news, next_timeout_ms
-from gotl_protocol.path.pace import HEADER
 from gotl_protocol.path.path import (
     FREE,
     TICK_MS,
@@ -44,12 +43,13 @@ from gotl_protocol.wire.sizes import FRAME_BYTES
 LOOPS = 512
 ITEMS = 4096
 
-_SWEEP_MS = 50.0
+_SWEEP_MS = 50.0  # how often the samples that were refused are looked at again
 _LATE_TICK = 1.5  # periods after which the next sample is not waited for
-_USUAL_BITS = 72
-_FEW_LOOPS = 4
+_USUAL_BITS = 72  # of an exact scalar
+_FEW_LOOPS = 4  # with fewer, waiting finds no company
+_HEADER_SHARE = 0.43  # under one, since what waits a tick loses only part of its worth
 _SILENT_MS = 400.0  # without a report for this long the link is down, which no price would mend
-_TOP_WORTH_FALL = 0.01
+_TOP_WORTH_FALL = 0.01  # for each sample, so the top is that of the last few hundred
 
 
 @dataclass(slots=True)
@@ -307,11 +307,15 @@ def _is_too_thin(path: Path, packer: Packer, loops: list[Loop]) -> bool:
     """Whether what waits is not worth a header, when one tick later more loops could share it."""
     if path.price <= 0.0 or path.contended or path.period_ms >= TICK_MS or packer.held_until_ms > -math.inf:
         return False
-    lacking = path.pace.k[HEADER] * 8 * (FRAME_BYTES + path.overhead_bytes)
+    lacking = _HEADER_SHARE * 8 * (FRAME_BYTES + path.overhead_bytes)
     for at in range(packer.ready_count):
         loop = loops[packer.ready[at]]
         if loop.waiting:
-            lacking -= loop.bits * (math.exp(min(loop.worth - path.price, 5.0)) - 1) if loop.worth < URGENT else math.inf
+            lacking -= (
+                loop.bits * (math.exp(min(loop.worth - path.price, 5.0)) - 1)
+                if loop.worth < URGENT
+                else math.inf
+            )
             if lacking <= 0.0:
                 return False
     return packer.ready_count + packer.parked_count >= _FEW_LOOPS

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import pace as paces
-from gotl_protocol.path import turns
+from gotl_protocol.path import steering, turns
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.crowd import Crowd, is_radio, note_waits
 from gotl_protocol.path.delay import note_way_back
 from gotl_protocol.path.flight import FRAMES, Flight, mark_lost, record_frame, take_report
-from gotl_protocol.path.pace import ASK_MS, DEPTH_BYTES, DEPTH_MS, FILL, FOLLOW, GOOD_BYTES, LOW, Pace
+from gotl_protocol.path.pace import Pace
 from gotl_protocol.path.radio import Radio, free_at_ms, hand_over, note_done
 from gotl_protocol.window import IN_FLIGHT, TIMED_OUT, Window
 
@@ -26,12 +26,18 @@ TICK_MS = 60.0
 
 _ASK_AGAIN_MS = 250.0
 _ASK_EVERY_BYTES = 360  # over six reports with their headers
+_ASK_WHILE_FULL_MS = 45.0
 _HEARTBEATS_SHARE = 0.25  # of a budget, at most
 _BARE_BYTES = 120  # a heartbeat and its ACK, with their headers
 _LOSSY = 0.04  # from here on a full link has every frame ask, or lost reports would shut its window
 _FIRST_FRAMES = 12  # all ask, since nothing is known of the link yet
 _LEAST_PROBE_WAIT_MS = 30.0
 _PRICED_MS = 200.0  # after anything had to wait, samples are ranked for this long at least
+# These come from a search for the least error over a family of simulated links.
+_GOOD_FRAME_BYTES = 142.0  # with its headers; it may run up a debt of tokens
+_DEPTH_BYTES, _DEPTH_MS = 540.0, 72.0
+_LEAST_DRAIN, _DRAIN_FOR_TOKENS = 0.65, 0.58
+_FOLLOWED = 0.9  # of a change in the logarithm of the rate, by the price
 
 
 @dataclass(slots=True)
@@ -77,10 +83,7 @@ def open_at_ms(path: Path, urgent: bool, now_ms: float) -> float:
     paces.refill(pace, path.period_ms, now_ms)
     # What is urgent may go one frame ahead of its turn.
     spare = room_bytes(path) + path.overhead_bytes if urgent else 0
-    if (
-        paces.is_full(pace, flight, spare, now_ms)
-        or flight.next_seq - flight.settled_seq > FRAMES - 64
-    ):
+    if paces.is_full(pace, flight, spare, now_ms) or flight.next_seq - flight.settled_seq > FRAMES - 64:
         at_ms = math.inf
     elif pace.tokens + spare < -1e-6:
         at_ms = max(at_ms, now_ms - (pace.tokens + spare) / pace.bytes_per_ms)
@@ -96,7 +99,7 @@ def room_bytes(path: Path) -> int:
     tokens = math.inf if path.budget.bytes_per_ms == math.inf else path.budget.tokens
     if path.pace.bytes_per_ms < math.inf and path.paced:
         tokens = min(tokens, path.pace.tokens)
-    return int(min(path.max_frame_bytes, max(tokens, path.pace.k[GOOD_BYTES]) - path.overhead_bytes))
+    return int(min(path.max_frame_bytes, max(tokens, _GOOD_FRAME_BYTES) - path.overhead_bytes))
 
 
 def note_wait(path: Path, now_ms: float) -> None:
@@ -120,10 +123,10 @@ def lower_price(path: Path, now_ms: float) -> None:
     # It drains faster while tokens go unused, and slower while they are short.
     if pace.bytes_per_ms < math.inf:
         paces.refill(pace, path.period_ms, now_ms)
-        rate = pace.bytes_per_ms * _haste(path, pace.tokens / paces.most_tokens(pace, path.period_ms))
+        rate = pace.bytes_per_ms * _haste(pace.tokens / paces.most_tokens(pace, path.period_ms))
     if budget.bytes_per_ms < rate:
         budgets.refill(budget, now_ms)
-        rate = min(rate, budget.bytes_per_ms * _haste(path, budget.tokens / budgets.most_tokens(budget)))
+        rate = min(rate, budget.bytes_per_ms * _haste(budget.tokens / budgets.most_tokens(budget)))
     elif path.price > 0.0:
         pace.limited_ms = now_ms
     fall = math.inf if rate == math.inf else rate * (now_ms - path.priced_ms) / _depth_bytes(path)
@@ -147,10 +150,10 @@ def wants_report(path: Path, size_bytes: int, now_ms: float) -> bool:
     unasked_bytes = path.unasked_bytes + size_bytes + path.overhead_bytes
     if unanswered or unasked_bytes >= min(_ASK_EVERY_BYTES, path.pace.window_bytes / 2):
         return True
-    if flight.next_seq < _FIRST_FRAMES or path.pace.queued_ms < math.inf:
+    if flight.next_seq < _FIRST_FRAMES or path.pace.backlog.since_ms < math.inf:
         return True
     if now_ms - path.pace.limited_ms < _PRICED_MS:  # the pace is steered by reports, however few the bytes
-        return flight.loss > _LOSSY or now_ms - flight.last_ask_ms >= path.pace.k[ASK_MS]
+        return flight.loss > _LOSSY or now_ms - flight.last_ask_ms >= _ASK_WHILE_FULL_MS
     # No later frame is in sight to ask for this one, and a probe would cost more.
     return path.price == FREE and max(now_ms - path.last_frame_ms, path.gap_ms) >= _probe_wait_ms(path)
 
@@ -228,12 +231,10 @@ def on_report(path: Path, seq: int, bitmap: int, arrival_ms: float, held_ms: flo
         if path.half_duplex:
             turns.on_report(path.pace, flight, seq, now_ms)
         else:
-            paces.on_arrival(path.pace, flight, seq, arrival_ms, now_ms)
+            steering.on_arrival(path.pace, flight, seq, arrival_ms, now_ms)
         # The price need not wait to find out that the rate has moved.
         if path.price > 0.0 and max(before, path.pace.bytes_per_ms) < path.budget.bytes_per_ms:
-            path.price = max(
-                path.price + path.pace.k[FOLLOW] * math.log(before / path.pace.bytes_per_ms), 0.0
-            )
+            path.price = max(path.price + _FOLLOWED * math.log(before / path.pace.bytes_per_ms), 0.0)
     return known == 0.0
 
 
@@ -291,12 +292,12 @@ def _depth_bytes(path: Path) -> float:
     pace = path.pace
     if path.budget.bytes_per_ms < pace.bytes_per_ms:
         return max(
-            pace.k[DEPTH_BYTES],
+            _DEPTH_BYTES,
             budgets.most_tokens(path.budget) / 4,
-            pace.k[DEPTH_MS] * path.budget.bytes_per_ms,
+            _DEPTH_MS * path.budget.bytes_per_ms,
         )
-    return max(pace.k[DEPTH_BYTES], pace.k[DEPTH_MS] * pace.bytes_per_ms)
+    return max(_DEPTH_BYTES, _DEPTH_MS * pace.bytes_per_ms)
 
 
-def _haste(path: Path, fill: float) -> float:
-    return path.pace.k[LOW] + path.pace.k[FILL] * max(fill, 0.0)
+def _haste(fill: float) -> float:
+    return _LEAST_DRAIN + _DRAIN_FOR_TOKENS * max(fill, 0.0)

@@ -1,0 +1,203 @@
+"""Congestion control: moves the pace so that the link's queue stays short. See docs/congestion.md.
+
+The rate is unlimited until the link shows a backlog. Then it falls at once to what the line delivers, and from
+there on moves in small steps around a target delay. A backlog that outlasts several cuts is not ours: if it is
+steady, the route has grown longer; if not, a rival fills the buffer. Loss alone is never taken for congestion.
+
+Constants marked "searched" come from a search for the least error over a family of simulated links.
+"""
+
+import math
+
+from gotl_protocol.path import rival as rivals
+from gotl_protocol.path.delay import measure
+from gotl_protocol.path.flight import FRAMES, Flight
+from gotl_protocol.path.pace import (
+    USUAL_BYTES_PER_MS,
+    Pace,
+    count_delivered,
+    note_bytes_out,
+    size_window,
+    with_losses,
+)
+
+_LEAST_BYTES_PER_MS = 0.03
+_FORGET_MS = 10_000.0  # a rate that has held nothing back for this long says nothing of the link any more
+
+# The target delay: a least value, and shares of the jitter each way. Searched.
+_TARGET_MS, _JITTER_SHARE, _BACK_JITTER_SHARE = 1.0, 0.38, 1.35
+# Beyond it by this time, and by that of so many bytes at our rate, a queue is a backlog. Searched.
+_BACKLOG_MS, _BACKLOG_BYTES = 16.0, 23.0
+_FIRST_BACKLOG_MS = 25.0  # while the rate is unlimited, a host's hiccup is the likelier cause
+_STANDING_MS = 1300.0  # a small queue that never empties counts too, or the least delay would creep up on it
+
+# Small steps, as shares of the rate in a turn: a round trip, the gap between reports, and this. All searched.
+_TURN_MS = 44.0
+_EASE = 0.8  # down, by the excess delay over a turn's length
+_DAMPING = 0.085  # and likewise by its rise
+_NEWEST_SHARE = 0.33  # of the last frame's wait, against the lesser of the last two
+_GROWTH, _FAIRNESS = 0.009, 0.3  # up; the slower of two gateways grows by the greater share
+_HASTE, _CALM_MS, _CALM_EXCESS_MS = 0.03, 460.0, 2.3  # and by the square of the time that it has been calm
+_RETURN, _USUAL_MS = 0.15, 3700.0  # and towards the rate of the last seconds
+_AHEAD = 1.2  # but not beyond this times what is delivered
+_MOST_GROWTH, _MOST_EASE, _MOST_DAMPING = 0.6, 0.4, 0.2
+
+# Cuts, to shares of what the line delivered: the first, later ones, and when the backlog has gone. Searched.
+_CUT, _FURTHER_CUT, _REGAINED = 0.9, 0.73, 0.85
+_SHORTEST_SPAN_MS = 10.0  # of arrivals from which a rate is worked out
+_DRAINING = 0.85  # of the wait at the last cut; no further one is needed
+_AFTER_STALL = 0.12  # of the usual rate: what a stalled line delivered says nothing once it moves again
+_PAUSED = 3.0  # a backlog that comes this much faster than we ever sent was held up by a pause
+_TRUSTED_MS = 2300.0  # of a spell with room that counts as calm after a backlog. Searched
+_FOREIGN_CUTS = 3  # that change nothing, before a backlog is put down to another cause
+_REROUTED_MS = 600.0
+_RIVAL_MS = 2000.0  # by when any gotl on the line has yielded too
+_RIVAL_AGAIN_MS = 15_000.0
+_YIELDED = 0.25  # of the rate before
+
+
+def on_arrival(pace: Pace, flight: Flight, seq: int, arrival_ms: float, now_ms: float) -> None:
+    """Frame `seq` arrived at `arrival_ms` on the far clock."""
+    delay, rival, sent_ms = pace.delay, pace.rival, flight.sent_ms[seq % FRAMES]
+    before_ms, gap_ms = delay.wait_ms, arrival_ms - delay.arrival_ms
+    if gap_ms < 0.0:
+        return  # a report that was overtaken
+    count_delivered(pace, flight, arrival_ms)
+    known_per_ms = pace.bytes_per_ms if pace.bytes_per_ms < math.inf else pace.delivered_per_ms
+    measure(
+        delay, sent_ms, arrival_ms, flight.size_bytes[seq % FRAMES], max(known_per_ms, _LEAST_BYTES_PER_MS)
+    )
+    # One late frame is jitter, or a host that paused. It takes two to make a queue.
+    pace.queue_ms = min(delay.wait_ms, before_ms)
+    target_ms = _TARGET_MS + _JITTER_SHARE * delay.jitter_ms + _BACK_JITTER_SHARE * delay.back_jitter_ms
+    turn_ms = flight.least_rtt_ms + _TURN_MS + min(gap_ms, 200.0)
+    if now_ms - pace.limited_ms > turn_ms:
+        pace.room_ms += min(gap_ms, turn_ms)
+    if rival.present:
+        rivals.note_queue(rival, delay.wait_ms <= target_ms, flight.least_rtt_ms, now_ms)
+    if not _is_backlog(pace, delay.wait_ms - target_ms, turn_ms, now_ms):
+        _end_backlog(pace, flight, arrival_ms, now_ms)
+    elif pace.backlog.since_ms == math.inf:
+        _begin_backlog(pace, flight, sent_ms, arrival_ms, now_ms)
+    elif not rival.present and sent_ms > pace.backlog.cut_ms and before_ms - delay.wait_ms < gap_ms:
+        _cut(pace, flight, sent_ms, arrival_ms, now_ms)
+    if rival.present:
+        pace.backlog.cuts, pace.empty_ms = 0, now_ms  # so that a later backlog is judged afresh
+        rtt_ms = max(flight.least_rtt_ms + pace.queue_ms, 1.0)
+        rivals.compete(rival, rtt_ms, flight.lost, sent_ms, gap_ms, pace.limited_ms, now_ms)
+        pace.window_bytes, pace.bytes_per_ms, pace.calm_ms = (
+            rival.window_bytes,
+            rival.window_bytes / rtt_ms,
+            now_ms,
+        )
+    else:
+        if pace.bytes_per_ms < math.inf:
+            wait_ms = pace.queue_ms + _NEWEST_SHARE * (delay.wait_ms - pace.queue_ms)
+            _step(pace, max(wait_ms - target_ms, 0.0), min(gap_ms, turn_ms), turn_ms, now_ms)
+        size_window(pace, flight)
+    note_bytes_out(pace, flight.bytes_out, now_ms)
+
+
+def _is_backlog(pace: Pace, excess_ms: float, turn_ms: float, now_ms: float) -> bool:
+    if excess_ms <= 0.0:
+        pace.empty_ms, pace.hasty = now_ms, False
+        pace.empty_per_ms = min(pace.bytes_per_ms, max(pace.usual_per_ms, pace.delivered_per_ms))
+    unlimited = pace.bytes_per_ms == math.inf
+    if excess_ms > (
+        _FIRST_BACKLOG_MS if unlimited else _BACKLOG_MS + min(_BACKLOG_BYTES / pace.bytes_per_ms, 100.0)
+    ):
+        return True
+    pace.small_ms = now_ms
+    return not unlimited and now_ms - pace.empty_ms > _STANDING_MS + 2 * turn_ms
+
+
+def _begin_backlog(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float, now_ms: float) -> None:
+    backlog = pace.backlog
+    backlog.since_ms, backlog.earlier_per_ms = now_ms, pace.bytes_per_ms
+    backlog.room_ms, pace.room_ms, pace.hasty = min(pace.room_ms, _TRUSTED_MS), 0.0, False
+    _mark(pace, flight, sent_ms, arrival_ms)
+
+
+def _end_backlog(pace: Pace, flight: Flight, arrival_ms: float, now_ms: float) -> None:
+    backlog = pace.backlog
+    if backlog.cuts > 0 and not pace.rival.present:
+        carried = (flight.delivered_bytes - backlog.mark_bytes) / max(arrival_ms - backlog.mark_ms, 0.25)
+        paused = carried > _PAUSED * max(pace.empty_per_ms, pace.bytes_per_ms)
+        regained = backlog.earlier_per_ms if paused else min(_REGAINED * carried, backlog.earlier_per_ms)
+        pace.bytes_per_ms = max(pace.bytes_per_ms, regained, _AFTER_STALL * pace.usual_per_ms)
+        # After a long time with room it may have been a passing upset, so the rate grows back quickly.
+        pace.calm_ms, pace.hasty = now_ms - backlog.room_ms, backlog.room_ms > 0.0
+        pace.excess_ms = pace.queue_ms = 0.0
+    backlog.since_ms, backlog.cuts, backlog.steady_cuts = math.inf, 0, 0
+
+
+def _mark(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float) -> None:
+    backlog = pace.backlog
+    backlog.mark_ms, backlog.mark_sent_ms, backlog.mark_bytes = arrival_ms, sent_ms, flight.delivered_bytes
+
+
+def _cut(pace: Pace, flight: Flight, sent_ms: float, arrival_ms: float, now_ms: float) -> None:
+    """The line has been busy since the mark, so what it delivered since is our share of it."""
+    backlog, delay = pace.backlog, pace.delay
+    span_ms = arrival_ms - backlog.mark_ms
+    if span_ms < _SHORTEST_SPAN_MS:
+        return
+    carried = with_losses(flight, flight.delivered_bytes - backlog.mark_bytes) / span_ms
+    if pace.bytes_per_ms < math.inf:
+        # A few frames of a bursty signal say little of a rate, but their spreading out does.
+        carried = max(carried, 0.7 * pace.bytes_per_ms * (sent_ms - backlog.mark_sent_ms) / span_ms)
+    draining = backlog.cuts > 0 and delay.wait_ms < _DRAINING * backlog.cut_wait_ms
+    steady = backlog.cuts > 0 and abs(delay.wait_ms - backlog.cut_wait_ms) < 2 * _TARGET_MS + delay.jitter_ms
+    backlog.steady_cuts = backlog.steady_cuts + 1 if steady else 0
+    backlog.cut_ms, backlog.cut_wait_ms = now_ms, delay.wait_ms
+    _mark(pace, flight, sent_ms, arrival_ms)
+    if draining:
+        return
+    small = pace.small_ms == now_ms
+    share = _CUT if backlog.cuts == 0 or small else _FURTHER_CUT
+    pace.bytes_per_ms = max(share * min(carried, pace.bytes_per_ms), _LEAST_BYTES_PER_MS)
+    pace.tokens, backlog.cuts = min(pace.tokens, 0.0), backlog.cuts + 1
+    if pace.empty_per_ms == 0.0:
+        pace.empty_per_ms = pace.bytes_per_ms
+    if backlog.cuts >= _FOREIGN_CUTS:
+        _find_cause(pace, flight, now_ms)
+
+
+def _find_cause(pace: Pace, flight: Flight, now_ms: float) -> None:
+    """Of a backlog that our cuts have not touched."""
+    backlog, delay = pace.backlog, pace.delay
+    large, busy_ms = pace.queue_ms > _FIRST_BACKLOG_MS, now_ms - pace.empty_ms
+    steady = backlog.steady_cuts >= _FOREIGN_CUTS and not 0.0 < now_ms - pace.small_ms < _REROUTED_MS
+    yielded = pace.bytes_per_ms < _YIELDED * pace.empty_per_ms or busy_ms > 2 * _RIVAL_MS
+    # Routes seldom grow twice in a row, but the queue of a rival on a fast line grows slowly enough to look steady.
+    if steady and not (large and now_ms - backlog.rerouted_ms < _RIVAL_AGAIN_MS):
+        delay.least_way_ms += delay.wait_ms
+        flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
+        pace.bytes_per_ms, pace.empty_ms = max(backlog.earlier_per_ms, pace.empty_per_ms), now_ms
+        backlog.rerouted_ms = now_ms if large else backlog.rerouted_ms
+        backlog.cuts, backlog.steady_cuts, delay.wait_ms, pace.queue_ms = 0, 0, 0.0, 0.0
+    elif large and yielded and busy_ms > _RIVAL_MS:
+        rivals.meet(pace.rival, flight.lost, now_ms)
+
+
+def _step(pace: Pace, excess_ms: float, passed_ms: float, turn_ms: float, now_ms: float) -> None:
+    rate = pace.bytes_per_ms
+    if excess_ms > _CALM_EXCESS_MS and not pace.hasty:
+        pace.calm_ms = now_ms
+    pace.usual_per_ms += (rate - pace.usual_per_ms) * (
+        passed_ms / _USUAL_MS if pace.usual_per_ms > 0.0 else 1.0
+    )
+    if pace.backlog.cuts == 0:
+        growth = 0.0
+        if now_ms - pace.limited_ms < 2 * turn_ms and (
+            rate < _AHEAD * pace.delivered_per_ms or pace.tokens < 0.0
+        ):
+            growth = _GROWTH * (USUAL_BYTES_PER_MS / rate) ** _FAIRNESS
+            growth += _HASTE * (min(now_ms - pace.calm_ms, 1e6) / (_CALM_MS + 3 * turn_ms)) ** 2
+            growth += _RETURN * math.log(max(pace.usual_per_ms / rate, 1.0))
+        change = min(growth, _MOST_GROWTH) - min(_EASE * excess_ms / turn_ms, _MOST_EASE)
+        damping = max(-_MOST_DAMPING, min(_DAMPING * (excess_ms - pace.excess_ms) / turn_ms, _MOST_DAMPING))
+        pace.bytes_per_ms = max(rate * math.exp(change * passed_ms / turn_ms - damping), _LEAST_BYTES_PER_MS)
+    pace.excess_ms = excess_ms
+    if now_ms - max(pace.limited_ms, pace.calm_ms) > _FORGET_MS:
+        pace.bytes_per_ms, pace.usual_per_ms = math.inf, 0.0
