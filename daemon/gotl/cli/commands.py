@@ -6,6 +6,7 @@ _MODELS = "gotl_models.commands."
 # Command: (module:function, one line for the list in --help).
 COMMANDS: dict[str, tuple[str, str]] = {
     "demo": (_MODELS + "demo:demo", "Run control loops through real daemons and an emulated radio."),
+    "preview": (_MODELS + "preview:preview", "See what gotl would save on your own recording."),
     "keygen": (_CLI + "keygen:keygen", "Write a new key file."),
     "sensor": (_CLI + "daemons:sensor", "Run the daemon beside a sensor."),
     "receiver": (_CLI + "daemons:receiver", "Run the daemon beside the controllers."),
