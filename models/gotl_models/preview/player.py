@@ -135,6 +135,9 @@ class Player:
         self._poll_gateway()
         self._step_until(lambda: len(self._arrivals) == len(recording.series) and self._is_at_rest())
         self._arrivals = {name: ([-math.inf], values[-1:]) for name, (_, values) in self._arrivals.items()}
+        for source in gateway.intake.sources.values():
+            # However long all that took, it is no gap between two samples.
+            source.loop.signal.sample_ms = source.life.heard_ms = self._now_ms
         if self._month is not None:
             # What a new daemon has saved up would pay for much of a short recording, but not of a month.
             budgets.refill(gateway.budget, self._now_ms)
@@ -208,7 +211,9 @@ class Player:
         self.work_us += _POLL_US
         if self._month is not None and now_ms >= self._month_ms:
             self._month_ms = now_ms + _MONTH_REVIEW_MS
-            if (claim_bytes := self._month.review(_APRIL_S + (now_ms + self._skipped_ms) / 1000)) is not None:
+            # No advance for the loops' names, since what is left of it would pay for samples.
+            wall_s = _APRIL_S + (now_ms + self._skipped_ms) / 1000
+            if (claim_bytes := self._month.review(wall_s, introductions=0)) is not None:
                 self._month.on_saved(claim_bytes)
         self.gateway.review(now_ms, now_ms)
         self.hub.review(now_ms, now_ms)
