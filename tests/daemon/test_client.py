@@ -59,7 +59,7 @@ async def test_the_asyncio_clients(pair):
 def test_a_client_fails_safe_and_reconnects(rig):
     receiver, sensor = rig.pair("--policy", "all")
     with gotl.Sensor(sensor.socket, timeout_s=PATIENCE_S) as app, gotl.Receiver(receiver.socket) as inbox:
-        app.send(1)
+        app.send(1, periodic=False)
         wait_for(lambda: not inbox.is_stale(1))
         receiver.kill()
         assert inbox.is_stale(1)
