@@ -23,8 +23,9 @@ def cross(codec, values):
     world.restart_hub(codec=codec.name)
     gateway = world.connected(loops=[1], codec=codec.name, settings={"codec": codec})
     for x in (*[[1] * len(values)] * 2, values):
-        gateway.offer(x=x)
+        step = gateway.offer(x=x)["step"]
         world.run(50)
+        world.run_until(lambda step=step: step in world.hub.steps())
     return world.hub.values()[-1], gateway.endpoint.intake.sources[1].loop.bits
 
 
