@@ -43,6 +43,11 @@ class Clock:
                 self._due_s += 0.0 if self._catches_up else late_s
             last_s = now_s
             yield tick
+            # Being held up within a tick must not take away the time that its samples have to arrive.
+            over_s = time.monotonic() - now_s - self._period_s / 4
+            if over_s > 0 and not self._catches_up:
+                self._held_s += over_s
+                self._due_s += over_s
 
     @property
     def held_share(self) -> float:
