@@ -53,24 +53,14 @@ async def test_tuning_finds_the_best_level_gap_and_settings_or_says_that_it_has_
     assert not (await tune(score, start, [], rounds=2)).settled
 
 
-def test_a_recording_is_its_moving_columns(tmp_path):
-    (tmp_path / "a.csv").write_bytes(b'\xef\xbb\xbftime,a,b,c\r\n12:00,"1.5",7,-2\r\n\r\n12:01,2.5,7,3e2\r\n')
-    np.testing.assert_equal(recordings([tmp_path / "a.csv"], 0)[0].values, [[1.5, -2], [2.5, 300]])
+def test_a_recording_is_its_moving_numbers_held_over_gaps(tmp_path):
+    (tmp_path / "a.csv").write_text("time_s;a;b;c;mode\n0;1,5;7;;on\n1;;7;-2;off\n2;2,5;7;300;on\n")
+    np.testing.assert_equal(recordings([tmp_path / "a.csv"], 0)[0].values, [[1.5, -2], [1.5, -2], [2.5, 300]])
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("t,a\n0,1\n1,nan\n", "line 3"),
-        ("t,a\n0,1,5\n1,2,5\n", "line 2"),
-        ("t;a\n0;1,5\n1;2,5\n", "between commas"),
-        ("t,a\n0,1\n1,1\n", "ever changes"),
-        ("", "too few"),
-    ],
-)
-def test_a_recording_that_could_be_misread_is_refused(tmp_path, text, message):
-    (tmp_path / "a.csv").write_text(text)
-    with pytest.raises(GotlError, match=message):
+def test_a_recording_in_which_nothing_moves_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("time_s,a\n0,1\n1,1\n")
+    with pytest.raises(GotlError, match="ever changes"):
         recordings([tmp_path / "a.csv"], 0)
 
 

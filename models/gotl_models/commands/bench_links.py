@@ -31,7 +31,7 @@ def links(
     ] = None,
     trace_scale: Annotated[float, Option(help="A factor on the traces' rates.")] = 0.125,
     recording: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="A CSV file of time and signals. Repeat for more.")
+        list[Path] | None, Option(metavar="FILE", help="Signals, as for `gotl preview`. Repeat for more.")
     ] = None,
     seconds: Annotated[float | None, Option(help="Length of a run. Default: 28.")] = None,
     seed: Annotated[int, Option(min=0, max=2**31, help="Of the noise.")] = 1,

@@ -1,8 +1,7 @@
 """The signals that the monitoring cases replay."""
 
-import csv
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,25 +23,25 @@ def recordings(paths: Sequence[Path], seed: int) -> list[Recording]:
     return [_read(path) for path in paths] or [_synthetic(seed)]
 
 
+@cache
 def _read(path: Path) -> Recording:
-    """A header, then rows of a time and numbers, between commas. Rows are replayed evenly, whatever their times."""
-    form = "give a header, then rows of a time and numbers with decimal points, between commas"
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = [(number, row) for number, row in enumerate(csv.reader(file), 1) if "".join(row).strip()]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise GotlError(f"{path} is not CSV in UTF-8; {form}") from error
-    if len(rows) < 3 or (width := len(rows[0][1])) < 2:
-        raise GotlError(f"{path} has too few rows or columns; {form}")
-    values = np.full((len(rows) - 1, width - 1), np.nan)
-    for numbers, (line, cells) in zip(values, rows[1:], strict=True):
-        with suppress(ValueError):
-            numbers[:] = list(map(float, cells[1:])) if len(cells) == width else np.nan
-        if not np.isfinite(numbers).all():
-            raise GotlError(f"{path}, line {line} is not a time and {width - 1} finite numbers; {form}")
-    if not (moving := np.ptp(values, axis=0) > 0).any():
-        raise GotlError(f"no column of {path} ever changes")
-    return Recording(path.name, values[:, moving])
+    """A row for each time at which any signal has a sample. The others hold their values."""
+    from gotl_models.preview.recording import MAX_VALUES
+    from gotl_models.preview.sources import read_recording
+    from gotl_models.preview.times import Timing
+
+    recording, columns = read_recording(path, Timing(), []), []
+    if len(recording.ticks_ms) * sum(len(each.paths) for each in recording.series) > MAX_VALUES:
+        raise GotlError(f"{path} makes a table of over {MAX_VALUES:,} values; give a part of it")
+    for series in recording.series:
+        for numbers in series.numbers.T:
+            known = np.isfinite(numbers)
+            if known.any() and np.ptp(numbers[known]) > 0:
+                rows = np.searchsorted(series.time_ms[known], recording.ticks_ms, side="right") - 1
+                columns.append(numbers[known][rows.clip(0)])
+    if not columns:
+        raise GotlError(f"no number in {path} ever changes")
+    return Recording(path.name, np.column_stack(columns))
 
 
 def _synthetic(seed: int) -> Recording:
