@@ -15,7 +15,8 @@ def folder(tmp_path):
 
 def test_the_manuals_policy_runs_in_the_simulator(folder):
     (command,) = (block for block in code_blocks("policies.md") if "trend:Trend" in block)
-    done = run_gotl(*shlex.split(command)[1:], "--json", cwd=folder)
+    # It may be the first to compile the simulator.
+    done = run_gotl(*shlex.split(command)[1:], "--json", cwd=folder, timeout=240)
     assert done.returncode == 0, done.stderr
     trend, everything = json.loads(done.stdout)["policies"]
     assert trend["median_mse"] < 10

@@ -56,9 +56,9 @@ def scrape(port):
         return [series for family in families for series in family.samples]
 
 
-def run_gotl(*words, under=(), **options):
+def run_gotl(*words, under=(), timeout=2 * PATIENCE_S, **options):
     command = [*under, *GOTL, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE_S, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 class App:
