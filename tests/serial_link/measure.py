@@ -33,7 +33,7 @@ def modems():
 
 
 def crowd():
-    took_ms = [crowd_before_receiver(20, seed) for seed in range(100, 120)]
+    took_ms = [crowd_before_receiver(20, seed) for seed in range(100, 112)]
     for name, times_ms in zip(("start", "restart"), zip(*took_ms, strict=True), strict=True):
         print(f"Twenty gateways live after their receiver's {name}, ms:", *sorted(map(round, times_ms)))
 

@@ -154,7 +154,7 @@ def crowd_before_receiver(gateways=20, seed=0, network="re-mote"):
     world.run(2500)
     took_ms = []
     for _ in range(2):
-        live = set()
+        live, world.hub.running = set(), False
         world.restart_hub().on_event = lambda event, live=live: (
             isinstance(event, Arrival) and live.add(event.loop)
         )
