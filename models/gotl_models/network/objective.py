@@ -76,7 +76,7 @@ class Objective:
         )
         self._inputs = inputs_of(sends)
         recorded = np.array([sends[name] for name in OUTCOME], float)
-        self._known = recorded[0]
+        self._known = np.where(chosen, recorded[0], np.nan)
         self._idle = (idle(blocks) & chosen).to_numpy()
         self._idle_rtt_ms = _median(recorded[2, self._idle])
         everything = Batch(
