@@ -1,6 +1,7 @@
 """What the two daemons share: they join an endpoint to a link, the apps and the clock."""
 
 import asyncio
+import errno
 import faulthandler
 import gc
 import math
@@ -388,4 +389,7 @@ class Service(ABC, Generic[Config, Loaded]):
 
 
 def _log_fault(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # aiomqtt asks for its socket to be watched a turn late, by when a dying broker may have closed it.
+    if "add_writer" in context["message"] and getattr(context.get("exception"), "errno", None) == errno.EBADF:
+        return
     log.error("internal_error", detail=context["message"], exc_info=context.get("exception"))
