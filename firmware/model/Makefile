@@ -16,9 +16,10 @@ size: $(EXPORT)/alone.elf
 $(EXPORT)/m3.o: $(SOURCES)
 	$(M3) -ffreestanding -c $(EXPORT)/gotl.c -o $@
 
-# Every function and the compiler's float helpers, with no C library to lean on.
+# Every function and the compiler's float helpers, with no C library to lean on. Sections are collected as in
+# any firmware; otherwise the linker keeps two copies of libgcc's multiplication.
 $(EXPORT)/alone.elf: $(EXPORT)/m3.o
-	$(M3) -nostdlib -Wl,-e,gotl_init $< -lgcc -o $@
+	$(M3) -nostdlib -Wl,-e,gotl_init,--gc-sections $< -lgcc -o $@
 
 # For QEMU's mps2-an385.
 $(EXPORT)/replay.elf: $(EXPORT)/m3.o replay.c mps2.c meter.h

@@ -69,7 +69,7 @@ def test_it_decides_as_the_daemon_does_on_the_host(folders):
 def test_it_decides_as_the_daemon_does_on_a_cortex_m3_and_fits(folders, cortex_m3):
     replays = {components: c_export.on_cortex_m3(folder) for components, folder in folders.items()}
     assert_agreement(replays.values(), 100_000)
-    assert c_export.flash_bytes(folders[1]) < 10 * 1024
+    assert c_export.flash_bytes(folders[1]) < 10_000
     assert replays[1].state_bytes + replays[1].stack_bytes < 1024
     for components, replay in replays.items():
         assert_footprint_is_a_close_bound(DEFAULT, components, folders[components], replay)
@@ -135,6 +135,37 @@ def test_the_example_holds_its_plant_and_survives_a_second_export(tmp_path):
     export("paper-pid", out=tmp_path, components=3)
     assert (tmp_path / "example.c").read_text() == "mine"
     assert "GOTL_COMPONENTS 3" in (tmp_path / "gotl_config.h").read_text()
+
+
+def test_a_program_for_the_first_release_still_works(tmp_path):
+    c_export.export(DEFAULT, 1, tmp_path)
+    (tmp_path / "first.c").write_text("""
+        #include <assert.h>
+        #include "gotl.h"
+        int main(void) {
+            assert(GOTL_POLICY == 0 && GOTL_MAX_RATE == 1 && GOTL_LIMITS == 2 && GOTL_OUT_OF_RANGE == 3);
+            assert(GOTL_MAX_SILENCE == 4 && GOTL_REPLACE == 6 && GOTL_NOT_FINITE == 255);
+            assert(GOTL_NO_FRAME == 0 && GOTL_SAMPLE == 1 && GOTL_REPEAT == 2 && GOTL_KEEPALIVE == 3);
+            assert(GOTL_EXTENDED == 0 && GOTL_PAPER == 1 && GOTL_PUBLISHED == 2 && GOTL_FRAMES == 38);
+            gotl_loop loop;
+            gotl_init(&loop, 0);
+            assert(loop.may_stretch && loop.heartbeat_us == 200000 && loop.max_silence == 20);
+            loop.monitor = loop.hold = true;
+            loop.max_rate_hz = 50, loop.low[0] = -1, loop.high[0] = 1;
+            float x[GOTL_COMPONENTS] = {2};
+            gotl_verdict verdict = gotl_sample(&loop, x, 0, 0);
+            assert(verdict.admit && verdict.reason == GOTL_LIMITS && gotl_wait_us(&loop) == 0);
+            gotl_frame frame = gotl_next_frame(&loop, 0);
+            assert(frame.kind == GOTL_SAMPLE && frame.ask_ack);
+            gotl_on_done(&loop, true, 4000);
+            gotl_on_ack(&loop, frame.seq, 0, 8000);
+            assert(gotl_wait_us(&loop) == 192000 && gotl_next_frame(&loop, 200000).kind == GOTL_KEEPALIVE);
+            gotl_on_new_peer(&loop);
+            assert(gotl_next_frame(&loop, 200000).kind == GOTL_REPEAT);
+        }
+    """)
+    c_export.run("cc", "first.c", "gotl.c", "-o", "first", cwd=tmp_path)
+    c_export.run(tmp_path / "first")
 
 
 def test_wild_samples_stray_acks_and_months_of_uptime_do_no_harm(tmp_path):

@@ -89,7 +89,9 @@ def test_advice_follows_the_budget_and_the_load(answer, tmp_path):
     tiny = answer(advise, ram="500", **crowded)
     assert load_policy(tiny["advised"]).model is None
     assert tiny["on_other_seeds"]["median_mse"] > roomy["on_other_seeds"]["median_mse"]
-    assert answer(advise, ram="1KiB", flash="10KiB", **crowded)["advised"] == roomy["advised"]
+    whole = roomy["options"][0]
+    assert whole["ram_bytes"] <= 1024 and whole["flash_bytes"] <= 10_000
+    assert answer(advise, ram="1KiB", flash="8KiB", **crowded)["advised"].endswith("8bit")
     # Alone on the channel there is nothing for a model to gain.
     assert load_policy(answer(advise, chip="RW612", loops=1)["advised"]).model is None
 

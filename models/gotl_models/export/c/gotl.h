@@ -43,7 +43,7 @@ typedef struct {
     /* Settings. gotl_init gives them the daemon's defaults; change them before the first sample. */
     bool monitor;          /* the goal is a faithful copy of the signal, not a plant at its set point */
     bool hold;             /* keep a sample back while the radio is busy; needs calls to gotl_on_done */
-    bool may_stretch;      /* a slow loop's heartbeat follows its period, up to three times this: */
+    bool may_stretch;      /* a slow loop's heartbeat follows its period, up to 3 * heartbeat_us */
     uint32_t heartbeat_us; /* up to five minutes */
     uint32_t max_silence;  /* in samples */
     float max_rate_hz;
