@@ -1,6 +1,6 @@
 """Simulated probations: a loop's past under one policy, then its samples under another.
 
-Run as a program, it prints the false alarms and the time to roll back that docs/fleet.md quotes.
+Run as a program, it prints the false alarms and the time to roll back.
 """
 
 import numpy as np
