@@ -31,6 +31,8 @@ _APP = "recording"
 _LINE_BYTES = 24  # besides the value
 _REVIEW_MS, _MONTH_REVIEW_MS = 40.0, 250.0
 _LEAST_STEP_MS = 0.05
+# A daemon's timer is about a millisecond late, so a sample that falls due with a heartbeat goes in its place.
+_TIMER_LATE_MS, _FAR_TIMER_MS = 1.0, 20.0
 _QUIET_MS, _QUIET_LATENESS = 1000.0, 0.1
 _MOST_SETUP_US = 8e6
 _TICKS_PER_ADVANCE = 64
@@ -233,7 +235,8 @@ class Player:
             due_ms = max(due_ms, now_ms + _QUIET_LATENESS * quiet_ms * (quiet_ms > _QUIET_MS))
         if due_ms == math.inf:  # the month's budget is spent, and a review will find the next month
             due_ms = now_ms + LONGEST_HEARTBEAT_MS
-        self._gateway_ms = max(due_ms, now_ms + _LEAST_STEP_MS)
+        is_far = due_ms - now_ms > _FAR_TIMER_MS
+        self._gateway_ms = max(due_ms + _TIMER_LATE_MS * is_far, now_ms + _LEAST_STEP_MS)
         if self._medium.done:
             self._take_from_medium()
 
