@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from gotl.cli.layout import clipped, printable
 from gotl_models.preview.player import Copy
@@ -37,7 +37,7 @@ def draw(study: Study, title: str, path: Path) -> None:
         if row == 0:
             close.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0)
         if row == len(shown) - 1 and study.played.share < 1:
-            whole.set_xlabel(excerpt_words(study.played))
+            whole.set_xlabel(f"{excerpt_words(study.played)}, joined at the dotted lines")
     _draw_curves(figure.add_subplot(grid[-1, :]), study)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script is drawn as boxes
@@ -70,7 +70,10 @@ def _draw_signal(
         close.set_xlim(near[0], near[-1])
     whole.axvspan(near[0], near[-1], color="gold", alpha=0.4)
     close.locator_params("x", nbins=4)
+    joints = [] if series.scored is None else time[1:][series.scored[:-1] & ~series.scored[1:]]
     for axes in (whole, close):
+        for joint in joints:
+            axes.axvline(joint, color="0.5", linewidth=0.6, linestyle=":")
         axes.xaxis.set_major_formatter(f"{{x:g}} {unit}")
 
 
@@ -89,7 +92,7 @@ def _draw_curves(axes: Axes, study: Study) -> None:
         points = [(each.bytes_per_month, 100 * each.overall.rms) for each in study.curves[method]]
         if method == EVERYTHING:
             axes.axvline(points[0][0], color=colour, linestyle="--", label=LABELS[method])
-        elif points := sorted(point for point in points if min(point) > 0):
+        elif points := [point for point in points if min(point) > 0]:
             axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4, label=LABELS[method])
             drawn = True
     if (ours := study.scores[GOTL]).overall.rms and ours.bytes_per_month:
@@ -97,6 +100,10 @@ def _draw_curves(axes: Axes, study: Study) -> None:
         axes.plot(*point, "*", color=_COLOURS[GOTL], markersize=16, label="gotl with these settings")
     if drawn:
         axes.set(xscale="log", yscale="log")
+        low, high = axes.get_xlim()
+        wider = max(10 * low / high, 1) ** 0.5
+        axes.set_xlim(low / wider, high * wider)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
         axes.xaxis.set_minor_formatter(NullFormatter())
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.yaxis.set_major_formatter("{x:g}%")

@@ -36,7 +36,7 @@ _TIMER_LATE_MS, _FAR_TIMER_MS = 1.0, 20.0
 _QUIET_MS, _QUIET_LATENESS = 1000.0, 0.1
 _MOST_SETUP_US = 8e6
 _TICKS_PER_ADVANCE = 64
-# What each step takes on the machine of docs/preview.md. Counted and not timed, so that a preview repeats exactly.
+# What each step takes on one core of a small server. Counted and not timed, so that a preview repeats exactly.
 _SAMPLE_US, _RANKING_US, _NUMBER_US, _ARRIVAL_US = 8.0, 10.0, 1.5, 9.0
 _POLL_US, _PRICED_POLL_US, _FRAME_US, _MODELLED_FRAME_US, _MEDIUM_US = 15.0, 25.0, 40.0, 30.0, 3.0
 

@@ -19,6 +19,7 @@ MAX_VALUES = 20_000_000
 
 _MOST_STRETCHES, _LEAST_STRETCH_TICKS = 20, 200
 _UNSCORED_SHARE = 0.1
+_HUGE = 1e150
 
 
 class Signal(NamedTuple):
@@ -63,15 +64,15 @@ class Series:
 
 
 def numbers_of(values: Sequence[Any], paths: list[str]) -> Floats:
+    """Cut to a size whose differences cannot overflow, since some drivers write the largest float for "unknown"."""
     if paths == [""]:
-        return np.array(values, float).reshape(-1, 1)
+        return np.array(values, float).reshape(-1, 1).clip(-_HUGE, _HUGE)
     rows = (
         {path: leaf for path, leaf in fields(value) if type(leaf) in NUMBER_TYPES} if paths else {}
         for value in values
     )
-    return np.array([[row.get(path) for path in paths] for row in rows], float).reshape(
-        len(values), len(paths)
-    )
+    numbers = np.array([[row.get(path) for path in paths] for row in rows], float)
+    return numbers.reshape(len(values), len(paths)).clip(-_HUGE, _HUGE)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ from gotl.runtime.config import ByteLimit
 from gotl_models.preview.player import MONTH_S
 from gotl_models.preview.recording import Recording
 from gotl_models.preview.study import EVERYTHING, GOTL, ON_CHANGE, THROTTLE, Score, Study
+from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS
 
 FORMAT = 1
 LABELS = {GOTL: "gotl", EVERYTHING: "everything", THROTTLE: "throttle", ON_CHANGE: "MQTT on change"}
 
 _MOST_ROWS, _NAME_WIDTH = 30, 40
-_ROUNDING = 1 + 1e-9
+_ROUNDING, _SAME_BYTES = 1 + 1e-9, 1.1
+_SHORT_MS, _SHORT_TICKS = 300_000.0, 300
 
 
 def to_json(study: Study, limit: ByteLimit | None) -> dict[str, Any]:
@@ -66,7 +68,8 @@ def to_lines(study: Study, limit: ByteLimit | None) -> Iterator[str]:
     samples = len(recording.time_ms) - len(recording.series)
     for method, score in study.scores.items():
         per_month, exceeds = _per_month(study, method, limit), _exceeds(study, method, limit)
-        label = f"throttle, every {span(study.throttle_ms)}" if method == THROTTLE else LABELS[method]
+        is_timed = method == THROTTLE and study.throttle_ms > recording.usual_gap_ms
+        label = LABELS[method] + (f", every {span(study.throttle_ms)}" if is_timed else "")
         sizes = [scaled(per_month, "B"), scaled(8 * per_month / MONTH_S, "bit/s")]
         shares = map(_percent, (min(score.samples_sent / max(samples, 1), 1), *score.overall))
         rows.append([label, *sizes, *shares, f"over the {' and the '.join(exceeds)}" if exceeds else ""])
@@ -100,6 +103,10 @@ def _notes(study: Study, limit: ByteLimit | None) -> Iterator[str]:
     recording, ours = study.recording, study.scores[GOTL]
     if study.played.share < 1:
         yield f"The figures are from {excerpt_words(study.played)}; --whole plays it all."
+    if recording.usual_gap_ms > DEFAULT_HEARTBEAT_MS and (
+        recording.duration_ms < _SHORT_MS or len(recording.ticks_ms) < _SHORT_TICKS
+    ):
+        yield "The recording is short, so the quick heartbeats of a daemon's start make gotl's month look dearer."
     if still := [signal.name for signal in recording.signals if not signal.span]:
         yield f"These never change: {_some(still)}."
     if states := [series.name for series in recording.series if not series.signals]:
@@ -131,8 +138,10 @@ def _allowed(limit: ByteLimit | None) -> float:
 
 def _exceeds(study: Study, method: str, limit: ByteLimit | None) -> list[str]:
     most = {"link": 125 * study.link_kbit_s * MONTH_S, "budget": _allowed(limit)}
-    # gotl fits itself to both, and the throttle is given gotl's bytes.
-    per_month = 0 if method in (GOTL, THROTTLE) else study.scores[method].bytes_per_month
+    # gotl fits itself to both, and so does a throttle that has its bytes.
+    per_month = study.scores[method].bytes_per_month
+    if method in (GOTL, THROTTLE) and per_month < _SAME_BYTES * study.scores[GOTL].bytes_per_month:
+        return []
     return [name for name, size_bytes in most.items() if per_month > size_bytes]
 
 

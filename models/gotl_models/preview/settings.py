@@ -38,7 +38,7 @@ def read_rules(texts: list[str]) -> list[Rule]:
             number = float(size.removesuffix("%"))
         except ValueError:
             number = math.nan
-        if not 0 <= number < 1e300:
+        if not 0 <= number < 1e100:
             raise UsageError(
                 f"--tolerance {text!r:.60}: write 0.5 in the signal's units, 1% of its range, or NAME=0.5"
             )

@@ -8,7 +8,7 @@ import polars as pl
 
 from gotl_models.preview import times
 from gotl_models.preview.csv_log import read_log
-from gotl_models.preview.recording import MAX_VALUES, Floats, Series, Signal, spread
+from gotl_models.preview.recording import MAX_VALUES, Floats, Series, Signal, numbers_of, spread
 from gotl_models.preview.times import Timing
 from gotl_models.traces.table import say
 from gotl_protocol.errors import GotlError
@@ -181,14 +181,11 @@ def _loop_name(title: str, taken: dict[str, Series]) -> str:
 
 def _series(name: str, time_ms: Floats, column: pl.Series) -> Series:
     column = _whole(column)
+    values = column.to_list()
     payload_bytes = column.cast(pl.String).str.len_bytes().cast(pl.Int64).to_numpy()
     if not column.dtype.is_numeric():
         states = column.rle_id().cast(pl.Int64).to_numpy()
-        return Series(
-            name, time_ms, column.to_list(), payload_bytes, np.empty((len(column), 0)), [], [], states
-        )
-    numbers = column.cast(pl.Float64).to_numpy().reshape(-1, 1)
+        return Series(name, time_ms, values, payload_bytes, np.empty((len(column), 0)), [], [], states)
+    numbers = numbers_of(values, [""])
     signals = [Signal(name, "", [0], float(np.ptp(numbers)))]
-    return Series(
-        name, time_ms, column.to_list(), payload_bytes, numbers, [""], signals, np.zeros(len(column), int)
-    )
+    return Series(name, time_ms, values, payload_bytes, numbers, [""], signals, np.zeros(len(column), int))
