@@ -70,7 +70,7 @@ def _draw_signal(
         close.set_xlim(near[0], near[-1])
     whole.axvspan(near[0], near[-1], color="gold", alpha=0.4)
     close.locator_params("x", nbins=4)
-    joints = [] if series.scored is None else time[1:][series.scored[:-1] & ~series.scored[1:]]
+    joints = time[:0] if series.scored is None else time[1:][series.scored[:-1] & ~series.scored[1:]]
     for axes in (whole, close):
         for joint in joints:
             axes.axvline(joint, color="0.5", linewidth=0.6, linestyle=":")
