@@ -23,6 +23,7 @@ from gotl_protocol.session.samples import EVENT
 from gotl_protocol.session.source import Source, States, Told, encode_message
 from gotl_protocol.window import CONFIRMED, note_fate
 from gotl_protocol.wire.frames import EARLY, section, varint
+from gotl_protocol.wire.messages import FRESH_MS
 from gotl_protocol.wire.reader import to_bytes
 from gotl_protocol.wire.records import MAX_DOUBLES, Writer, clear, rounded, size_bits, write_record
 from gotl_protocol.wire.sizes import FRAME_BYTES
@@ -79,9 +80,13 @@ class _Letter:
         return paid or take_token(self.source.loop.guard, True, now_ms)
 
     def vouches(self, now_ms: float) -> bool:
-        source, stream = self.source, self.source.stream
-        trusted = source.life.cause is None and now_ms < source.silent_at_ms()
-        return trusted and not stream.queued and stream.begun[-1].message is self
+        source, stream, loop = self.source, self.source.stream, self.source.loop
+        if stream.queued or stream.begun[-1].message is not self:
+            return False
+        trusted = self.cause is None and source.life.cause is None and now_ms < source.silent_at_ms()
+        is_newest = self.step is None or not (loop.unsent or loop.sent_tick > self.tick)
+        source.told.doubted = not (trusted and is_newest)
+        return not source.told.doubted
 
     def on_sent(self) -> None:
         self.dispatch.route(self.source)
@@ -156,7 +161,7 @@ class Dispatch:
     def reassure(self, now_ms: float) -> None:
         """The far end has taken every loop for stale. A record revives one only if its sample is fresh."""
         for source in self.sources:
-            source.told.doubted = not (source.loop.restates and source.periodic)
+            source.told.doubted = True
             self.refresh(source, now_ms)
 
     def refresh(self, source: Source, now_ms: float) -> None:
@@ -209,7 +214,7 @@ class Dispatch:
         """Tell the packer how the loop's next sample may travel."""
         loop, told, stream = source.loop, source.told, source.stream
         loop.blocked = not (source.granted and stream.is_sent)
-        loop.by_host = bool(stream.begun) or not _far_end_fits(source, told)
+        loop.by_host = len(stream) > 0 or not _far_end_fits(source, told)
         if loop.unsent:
             packing.enlist(self.packer, self.loops, source.index)
 
@@ -272,10 +277,11 @@ class Dispatch:
         """Add the next frame's messages and early records to `sections`, and return its records."""
         assert self._outbox is not None
         path, packer = self.path, self.packer
+        old_ms = now_ms - FRESH_MS if self.lifetime_ms == math.inf else math.inf
         early = [
             source
             for index in packer.ready[: packing.choose(path, packer, self.loops, now_ms)]
-            if (self.loops[index].by_host or self.lifetime_ms < math.inf)
+            if (self.loops[index].by_host or self.loops[index].signal.sample_ms <= old_ms)
             and self._goes_early(source := self.sources[index], now_ms)
         ]
         if not self._outbox.is_idle:
@@ -333,9 +339,11 @@ class Dispatch:
         loop = source.loop
         if self._is_expired(source, now_ms):
             loop.unsent = loop.waiting = False
-        if not (loop.by_host and loop.waiting) or loop.blocked:
+        # An old sample revives a loop only with a message's word that it is still the newest.
+        needs_word = source.told.doubted and now_ms - loop.signal.sample_ms >= FRESH_MS
+        if not ((loop.by_host or needs_word) and loop.waiting) or loop.blocked:
             return False
-        follows = source.stream.begun and _far_end_fits(source, source.told)
+        follows = source.stream.begun and _far_end_fits(source, source.told) and not needs_word
         if follows and len(self._early_section(source, now_ms)) <= self.path.max_frame_bytes - FRAME_BYTES:
             return True
         self.post(source, now_ms)
@@ -402,7 +410,7 @@ class Dispatch:
 
 def _far_end_fits(source: Source, told: Told) -> bool:
     """Whether numbers alone say all that the far end needs to know."""
-    if told.doubted or told.gap_ms != source.gap_ms:
+    if told.gap_ms != source.gap_ms:
         return False
     return told.definition is source.definition and told.states == source.states and source.life.cause is None
 

@@ -16,6 +16,7 @@ from gotl_protocol.session.slots import DELAYED, STOPPED, Slot, Slots
 from gotl_protocol.wire.frames import BadFrame, read_varint
 from gotl_protocol.wire.messages import (
     FLAG_BITS,
+    FRESH_MS,
     LAST,
     MAX_ALL_BYTES,
     MAX_ALL_LEAVES,
@@ -35,7 +36,6 @@ _MOST_HELD_BYTES = 16 * MAX_UNFINISHED_BYTES
 # Streams do not keep in step, so the far end's sums may be passed for a moment.
 _LEEWAY = 4
 _LEAF_BYTES = 50
-_FRESH_MS = 1000.0
 _EXACT: Grid = (0.0, 1.0, False)
 
 
@@ -55,7 +55,7 @@ class _Parts:
     pieces: dict[int, bytes] = field(default_factory=dict)
     count: int = -1
     taken_ms: float = 0.0
-    vouched: bool = False
+    vouched_ms: float = -math.inf  # when the far end last called it the newest of a live loop
 
 
 @dataclass(slots=True)
@@ -84,6 +84,8 @@ class Inbox:
         self.terms: list[bytes] = []
         """Messages of stream 0, for the session to take."""
         self.refused = 0
+        self.doubts = False
+        """Whether a loop stays stale because the far end's word for it came too late to count."""
         self._slots = slots
         self._key_of = key_of
         self._streams: dict[int, _Stream] = {}
@@ -136,7 +138,8 @@ class Inbox:
             parts.taken_ms = passage.now_ms - passage.transit_ms - age_ticks / TICKS_PER_MS
         if place & LAST:
             parts.count = piece + 1
-        parts.pieces[piece], parts.vouched = body[at:], bool(place & VOUCHED)
+        parts.pieces[piece] = body[at:]
+        parts.vouched_ms = passage.now_ms - passage.transit_ms if place & VOUCHED else -math.inf
         self._held_bytes += len(body) - at + _PIECE_BYTES
         if self._held_bytes > _MOST_HELD_BYTES:
             raise BadFrame("payload")
@@ -196,7 +199,7 @@ class Inbox:
                 stream,
                 slot,
                 passage.transit_ms + waited_ms,
-                passage.may_revive and waited_ms < _FRESH_MS,
+                passage.may_revive and waited_ms < FRESH_MS,
                 passage,
             )
 
@@ -218,8 +221,10 @@ class Inbox:
         if slot is None:
             self.refused += 1
             return
-        # One that is not the newest still shows a live loop, if it has not been held up.
-        fresh = passage.may_revive and head.c is None and (parts.vouched or age_ms < _FRESH_MS)
+        # It may have waited here for one before it. One that is not the newest shows a live loop if it is young.
+        vouched = passage.now_ms - passage.transit_ms - parts.vouched_ms < FRESH_MS
+        fresh = passage.may_revive and head.c is None and (vouched or age_ms < FRESH_MS)
+        self.doubts |= parts.vouched_ms > -math.inf and not (fresh or head.c or slot.cause is None)
         if head.s is not None:
             self._deliver(
                 stream, slot, age_ms, fresh, passage._replace(size_bytes=max(passage.size_bytes, len(data)))

@@ -37,6 +37,7 @@ _OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and stil
 _TAKEOVER_MS = 1000.0  # of a loop whose app has no regular period
 _GAP_REVIEW_TICKS, _SLOW_MS = 16, 30.0  # a slower loop's period is looked at with every sample
 _TRIP_QUIET_MS = 10_000.0
+_HEARTBEAT_PERIODS = 1.25  # so that a sample on time always comes before the heartbeat
 _IDLE_HEARTBEATS = 10  # a loop that has rested for this many heartbeats asks for no more than that
 
 
@@ -406,7 +407,8 @@ def _heartbeat_for(source: Source, now_ms: float) -> float:
     """A loop's failure is to be noticed within a few of its periods. An event may be needed at any time."""
     if source.goal == EVENT:
         return DEFAULT_HEARTBEAT_MS
-    return _in_range(max(source.loop.signal.period_ms, (now_ms - source.life.heard_ms) / _IDLE_HEARTBEATS))
+    rested_ms = now_ms - source.life.heard_ms
+    return _in_range(max(_HEARTBEAT_PERIODS * source.loop.signal.period_ms, rested_ms / _IDLE_HEARTBEATS))
 
 
 def _in_range(heartbeat_ms: float) -> float:

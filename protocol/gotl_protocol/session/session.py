@@ -144,9 +144,8 @@ class Session:
         heartbeat_ms = max(heartbeat_ms, paths.least_heartbeat_ms(self.path))
         if heartbeat_ms != self._heartbeat_ms:
             self._heartbeat_ms, told_ms = heartbeat_ms, self._wanted.get("heartbeat_ms", _FIRST_HEARTBEAT_MS)
-            if heartbeat_ms < math.inf and (
-                exactly or not 1 / _HEARTBEAT_CHANGE < heartbeat_ms / told_ms < _HEARTBEAT_CHANGE
-            ):
+            differs = not 1 / _HEARTBEAT_CHANGE < heartbeat_ms / told_ms < _HEARTBEAT_CHANGE
+            if heartbeat_ms < math.inf and (differs or exactly or heartbeat_ms == paths.LONGEST_HEARTBEAT_MS):
                 self.tell(heartbeat_ms=float(min(math.ceil(heartbeat_ms), 3.6e6)))
             self._fit_heartbeat()
 
@@ -307,8 +306,8 @@ class Session:
             self.late_ms = now_ms
             return
         self.heard_ms, self._least_transit_ms = now_ms, min(self._least_transit_ms, transit_ms)
-        if self.stale:
-            self.stale = False
+        if self.stale or self.inbox.doubts:
+            self.stale = self.inbox.doubts = False
             if self.inbox.slots():
                 self.tell(refreshes=self._wanted.get("refreshes", 0) + 1)
 

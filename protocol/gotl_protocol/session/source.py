@@ -51,7 +51,7 @@ class Told:
     definition: dict[str, Any] | None = None
     states: States = None
     gap_ms: float = 0.0
-    doubted: bool = False  # it has taken the loop for stale, and waits for a message
+    doubted: bool = True  # it may take the loop for stale, since no message has vouched for it
 
 
 @dataclass(slots=True, eq=False)
@@ -257,7 +257,7 @@ def encode_message(
         told.states = states
     if gap_ms != told.gap_ms:
         head["g"] = told.gap_ms = gap_ms
-    head["c"], told.doubted = cause, cause is not None
+    head["c"], told.doubted = cause, True
     writer = Writer(doubles=[0.0] * len(numbers))
     for number in numbers:
         put_exact(writer, number)

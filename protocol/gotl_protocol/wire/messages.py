@@ -24,6 +24,8 @@ THE_NAME = -1
 
 # A piece's flags, below its number.
 LAST, VOUCHED, FLAG_BITS = 1, 2, 2
+FRESH_MS = 1000.0
+"""A sample that has waited this long revives a stale loop only if it is vouched for."""
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_BYTES)]
 Claim = Annotated[int, Field(ge=THE_NAME, le=MAX_LOOP)]
