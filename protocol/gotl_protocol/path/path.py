@@ -191,8 +191,8 @@ def on_sent(path: Path, size_bytes: int, has_news: bool, ask: bool, now_ms: floa
     # Nobody reports on a mere report until something else asks, so it must not fill the window.
     seq = record_frame(path.flight, size_bytes if has_news else 0, ask, now_ms)
     budgets.spend(path.budget, size_bytes, int(has_news or ask))
-    if has_news or path.pace.tokens > 0.0:  # frames that never wait for tokens must not run up a debt
-        path.pace.tokens -= size_bytes
+    # Frames that never wait for tokens must not run up a debt.
+    path.pace.tokens -= size_bytes if has_news else min(size_bytes, max(path.pace.tokens, 0.0))
     paces.note_bytes_out(path.pace, path.flight.bytes_out, now_ms)
     charge(path, size_bytes)
     if has_news:
