@@ -32,7 +32,7 @@ from gotl_models.training.identify import identify_plants
 from gotl_protocol.errors import GotlError
 
 _RADIO = Settings(generations=500, trials=72, sigma=0.07, learning_rate=0.03)
-_CORE = Settings(generations=200, trials=72, sigma=0.06, learning_rate=0.022)
+_CORE = Settings(generations=200, trials=72, sigma=0.06, learning_rate=0.011)
 _PACED = Settings(generations=120, trials=72, sigma=0.12, learning_rate=0.02)
 _FINE = Settings(generations=250, trials=96, sigma=0.06, learning_rate=0.025)
 _GENERAL_CASES, _OWN_CASES = 800, 48
