@@ -87,7 +87,7 @@ class Caller:
         channel, clock = self._session
         return channel.seal(len(self.sent), ask, clock.read(clock_ms()), [section], b"")
 
-    def on_frame(self, frame: bytes, peer: Hashable) -> None:
+    def on_frame(self, frame: bytes, peer: Hashable, waited_ms: float = 0.0) -> None:
         now_ms = clock_ms()
         with suppress(frames.BadFrame):
             kind = frames.kind_of(frame)

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import time
 from ipaddress import ip_address
 
 import pytest
@@ -16,7 +17,8 @@ class End:
     def __init__(self, link):
         self.link, self.frames = link, asyncio.Queue()
 
-    def on_frame(self, frame, peer):
+    def on_frame(self, frame, peer, waited_ms=0.0):
+        self.waited_ms = waited_ms
         self.frames.put_nowait((frame, peer))
 
     def on_link(self, up, detail):
@@ -143,3 +145,12 @@ async def test_a_hosts_own_name_does_not_hide_the_receiver_on_loopback(start, na
     assert f"0.0.0.0:{port}" in receiver.link.describe()["detail"]
     (await start("127.0.0.2")).link.send(b"hello", 0)
     assert (await receiver.hear())[0] == b"hello"
+
+
+async def test_a_frame_comes_with_the_time_that_it_lay_unread(start):
+    receiver, sensor = await start("127.0.0.1", listen=True), await start("127.0.0.1")
+    await asyncio.sleep(0.05)  # the kernel takes a moment to begin stamping
+    sensor.link.send(b"late", 0)
+    time.sleep(0.1)
+    await receiver.hear()
+    assert receiver.waited_ms >= 90

@@ -29,7 +29,7 @@ class Host:
     def __init__(self):
         self.frames, self.done, self.up = asyncio.Queue(), asyncio.Queue(), asyncio.Event()
 
-    def on_frame(self, frame, peer):
+    def on_frame(self, frame, peer, waited_ms=0.0):
         self.frames.put_nowait((frame, peer))
 
     def on_done(self, loop, on_air):

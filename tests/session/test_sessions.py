@@ -1,5 +1,6 @@
 """Handshakes, restarts, claims and keys."""
 
+import math
 import random
 
 import pytest
@@ -9,7 +10,7 @@ from gotl_protocol.session import slots
 from gotl_protocol.session.session import LinkTraits
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.keys import Keyring
-from support.endpoints import KEY, OTHER_KEY, World
+from support.endpoints import KEY, OTHER_KEY, World, default_policy
 
 RADIO = LinkTraits(116, 0, contended=True)
 
@@ -315,3 +316,28 @@ def test_a_gateway_that_returns_under_ever_new_names_cannot_fill_the_receiver(mo
         world.run(1)
     assert 100 < len(world.hub.endpoint.slots) < 2**20 / 3000
     assert ("gw9", "n0") in world.hub.endpoint.slots
+
+
+def test_a_receiver_that_pauses_is_not_taken_for_a_slow_link():
+    world = World()
+    world.lose(0.0, 0.2)
+    gateway = world.connected(policy=default_policy())
+    for tick in range(200):
+        if tick % 20 == 10:
+            world.hub.frozen_until_ms = world.now_ms + 120
+        for loop in range(20):
+            gateway.offer(loop, poll=False, x=[world.random.gauss(0, 1)])
+        gateway.poll()
+        world.run(20)
+        assert gateway.endpoint.session.path.pace.bytes_per_ms == math.inf
+
+
+def test_a_slow_signal_costs_no_heartbeats():
+    world = World()
+    gateway = world.connected(policy=default_policy())
+    for second in range(120):
+        if second == 20:
+            before = gateway.endpoint.session.path.flight.next_seq
+        gateway.offer("level", value=second)
+        world.run(1000 + world.random.uniform(-20, 20))
+    assert gateway.endpoint.session.path.flight.next_seq - before <= 102

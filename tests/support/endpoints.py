@@ -215,16 +215,17 @@ class World:
         for delay_ms in self.delays(frame.data, up):
             self.at(self.now_ms + delay_ms, lambda: self.inject(frame.data, sender if up else frame.peer, up))
 
-    def inject(self, data, gateway, up):
+    def inject(self, data, gateway, up, waited_ms=0.0):
         """A frame from that gateway to the hub, or the other way."""
         end = self.hub if up else gateway
         if not (isinstance(end, End) and end.running):
             return
         if self.now_ms < end.frozen_until_ms:
-            self.at(end.frozen_until_ms, lambda: self.inject(data, gateway, up))
+            waited_ms += end.frozen_until_ms - self.now_ms
+            self.at(end.frozen_until_ms, lambda: self.inject(data, gateway, up, waited_ms))
             return
         try:
-            end.endpoint.on_frame(data, *([gateway] if up else []), end.now_ms)
+            end.endpoint.on_frame(data, *([gateway] if up else []), end.now_ms, waited_ms)
         except BadFrame as error:
             end.bad[str(error)] += 1
         end.poll()

@@ -10,7 +10,7 @@ class Recorder:
         self.done = []
         self.changes = []
 
-    def on_frame(self, frame, peer):
+    def on_frame(self, frame, peer, waited_ms=0.0):
         self.frames.append((frame, peer))
 
     def on_done(self, loop, on_air):

@@ -157,7 +157,7 @@ class _Visitor:
                 gateway.on_done(frame.token, False, clock_ms())
         gateway.out.frames.clear()
 
-    def on_frame(self, frame: bytes, peer: Hashable) -> None:
+    def on_frame(self, frame: bytes, peer: Hashable, waited_ms: float = 0.0) -> None:
         self._heard.add(frame[:1])
         if self._gateway is not None:
             with suppress(frames.BadFrame):

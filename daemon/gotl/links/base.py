@@ -7,8 +7,8 @@ from typing import Protocol
 class LinkListener(Protocol):
     """Called on the event loop, and never from inside `Link.send`."""
 
-    def on_frame(self, frame: bytes, peer: Hashable) -> None:
-        """A frame arrived. Passing `peer` to `Link.send` answers its sender."""
+    def on_frame(self, frame: bytes, peer: Hashable, waited_ms: float = 0.0) -> None:
+        """A frame arrived, `waited_ms` ago if the link knows. Passing `peer` to `Link.send` answers its sender."""
 
     def on_done(self, token: int, on_air: bool) -> None:
         """The radio has finished with the frame sent with `token`; `on_air` is false if it gave up."""

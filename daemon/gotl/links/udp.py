@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import socket
+import struct
 import threading
 import time
 from collections import Counter
@@ -22,8 +23,11 @@ _SENSOR_SEND_BUFFER_BYTES = 64 * 2**10
 _RESOLVE_AGAIN_S = 1.0
 # A metered link pays for look-ups too, so they thin out as a silence goes on.
 _LOOK_UP_SHARE, _LOOK_UP_MOST_S = 0.25, 30.0
-_IP_PKTINFO, _SO_MEMINFO, _MEMINFO_DROPS = 8, 55, 8  # Linux's, which the socket module lacks
-_ANCILLARY_BYTES = socket.CMSG_SPACE(20)
+# Linux's, which the socket module lacks.
+_IP_PKTINFO, _SO_TIMESTAMPNS, _SO_MEMINFO, _MEMINFO_DROPS = 8, 35, 55, 8
+_TIMESPEC = struct.Struct("qq")
+_ANCILLARY_BYTES = socket.CMSG_SPACE(_TIMESPEC.size) + socket.CMSG_SPACE(20)
+_LONGEST_WAIT_MS = 1000.0  # the stamps are of the wall clock, which may step
 _NOT_OURS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 _Address = tuple[Any, ...]  # as the socket module has it: two parts for IPv4, four for IPv6
@@ -198,6 +202,7 @@ class UdpLink:
         opened = socket.socket(_family(address), socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         try:
             opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)
+            opened.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
             if not self._listen:
                 opened.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SENSOR_SEND_BUFFER_BYTES)
             else:
@@ -225,8 +230,11 @@ class UdpLink:
                 # On a slow path the answer comes when the next address already has its turn.
                 self._silent_since_s = None
                 self._aim(source, opened)
-            peer = _Peer(source, tuple(map(_as_source, ancillary)), opened) if self._listen else None
-            self._listener.on_frame(frame, peer)
+            (_, _, stamp), *asked = ancillary
+            seconds, nanoseconds = _TIMESPEC.unpack(stamp)
+            waited_ms = (time.time_ns() - seconds * 10**9 - nanoseconds) / 1e6
+            peer = _Peer(source, tuple(map(_as_source, asked)), opened) if self._listen else None
+            self._listener.on_frame(frame, peer, waited_ms if 0.0 < waited_ms < _LONGEST_WAIT_MS else 0.0)
 
 
 def _as_source(pktinfo: tuple[int, int, bytes]) -> tuple[int, int, bytes]:

@@ -61,8 +61,8 @@ class ReceiverService(Service[ReceiverConfig, tuple[ReceiverConfig, Keyring]]):
         loop = loop_id(request.get("loop"))
         return self.hub.intake_for(request["to"], loop, now_ms), loop
 
-    def take_frame(self, frame: bytes, peer: Hashable, now_ms: float) -> None:
-        self.hub.on_frame(frame, peer, now_ms)
+    def take_frame(self, frame: bytes, peer: Hashable, now_ms: float, waited_ms: float) -> None:
+        self.hub.on_frame(frame, peer, now_ms, waited_ms)
 
     def on_notice(self, event: str, fields: dict[str, Any]) -> None:
         """Adds the fields that the log has and the hub does not give."""

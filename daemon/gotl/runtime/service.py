@@ -70,6 +70,8 @@ class Endpoint(Protocol):
     slots: Slots
     link: LinkTraits
 
+    def on_leaving(self, token: int, now_ms: float) -> None: ...
+
     def on_done(self, token: int, on_air: bool, now_ms: float) -> None: ...
 
     def judge(self, now_ms: float) -> None: ...
@@ -149,7 +151,7 @@ class Service(ABC, Generic[Config, Loaded]):
     def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, LoopId]: ...
 
     @abstractmethod
-    def take_frame(self, frame: bytes, peer: Hashable, now_ms: float) -> None: ...
+    def take_frame(self, frame: bytes, peer: Hashable, now_ms: float, waited_ms: float) -> None: ...
 
     @abstractmethod
     def describe(self, now_ms: float) -> dict[str, Any]:
@@ -183,9 +185,9 @@ class Service(ABC, Generic[Config, Loaded]):
     def on_app_gone(self, app: Hashable, now_ms: float) -> None:
         self._endpoint.on_app_gone(app, now_ms)
 
-    def on_frame(self, frame: bytes, peer: Hashable) -> None:
+    def on_frame(self, frame: bytes, peer: Hashable, waited_ms: float = 0.0) -> None:
         try:
-            self.take_frame(frame, peer, clock_ms())
+            self.take_frame(frame, peer, clock_ms(), waited_ms)
         except BadFrame as error:
             self.bad_frames[str(error)] += 1
         self.pump()
@@ -245,6 +247,7 @@ class Service(ABC, Generic[Config, Loaded]):
         if out.frames:
             frames, out.frames = out.frames, []
             for data, token, peer in frames:
+                self._endpoint.on_leaving(token, clock_ms())
                 if not self.link.send(data, token, peer):
                     self._endpoint.on_done(token, False, clock_ms())
         if out.events:

@@ -110,8 +110,8 @@ class SensorService(Service[SensorConfig, SensorFiles]):
             )
         return self.gateway.intake, loop
 
-    def take_frame(self, frame: bytes, peer: Hashable, now_ms: float) -> None:
-        self.gateway.on_frame(frame, now_ms)
+    def take_frame(self, frame: bytes, peer: Hashable, now_ms: float, waited_ms: float) -> None:
+        self.gateway.on_frame(frame, now_ms, waited_ms)
 
     def on_link(self, up: bool, detail: str) -> None:
         super().on_link(up, detail)

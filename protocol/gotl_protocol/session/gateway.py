@@ -115,7 +115,7 @@ class Gateway:
             self._apply_profile(self.session)
             self.session.inbox.recheck(STOPPED)
 
-    def on_frame(self, frame: bytes, now_ms: float) -> None:
+    def on_frame(self, frame: bytes, now_ms: float, waited_ms: float = 0.0) -> None:
         """Raises `BadFrame`."""
         kind, session = frames.kind_of(frame), self.session
         if kind == frames.WELCOME:
@@ -132,7 +132,7 @@ class Gateway:
             raise BadFrame("unauthentic")
         opened = session.open(frame, channel, now_ms)
         try:
-            if session.take(opened, None, now_ms):
+            if session.take(opened, None, now_ms, waited_ms):
                 self._on_terms(session, now_ms)
         except BadFrame as error:
             if str(error) == "payload":
@@ -145,6 +145,10 @@ class Gateway:
         ):
             self.state = UP
             self.out.notice("peer_up", key=channel.key_id.hex(), rtt_ms=round(session.path.flight.srtt_ms, 2))
+
+    def on_leaving(self, token: int, now_ms: float) -> None:
+        if self.session is not None and token >> SEQ_BITS == self.session.number:
+            self.session.on_leaving(token % (1 << SEQ_BITS), now_ms)
 
     def on_done(self, token: int, on_air: bool, now_ms: float) -> None:
         if self.session is not None and token >> SEQ_BITS == self.session.number:

@@ -93,7 +93,7 @@ class Hub:
         self._offered: set[Intake] = set()
         self._due: list[tuple[float, int]] = []
 
-    def on_frame(self, frame: bytes, address: Hashable, now_ms: float) -> None:
+    def on_frame(self, frame: bytes, address: Hashable, now_ms: float, waited_ms: float = 0.0) -> None:
         """Raises `BadFrame`."""
         if frames.is_version_1(frame):
             self.out.notice("old_peer", peer=str(address))
@@ -116,7 +116,7 @@ class Hub:
             raise BadFrame("unauthentic")
         self._wake(peer, now_ms)
         try:
-            if peer.session.take(opened, address, now_ms):
+            if peer.session.take(opened, address, now_ms, waited_ms):
                 self._on_terms(peer, now_ms)
         except BadFrame as error:
             if str(error) == "payload":
@@ -124,6 +124,10 @@ class Hub:
             raise
         if peer.session.ended:
             self._remove(peer, STOPPED, now_ms)
+
+    def on_leaving(self, token: int, now_ms: float) -> None:
+        if peer := self.peers.get(token >> SEQ_BITS):
+            peer.session.on_leaving(token % (1 << SEQ_BITS), now_ms)
 
     def on_done(self, token: int, on_air: bool, now_ms: float) -> None:
         if peer := self.peers.get(token >> SEQ_BITS):

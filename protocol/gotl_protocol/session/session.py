@@ -152,9 +152,10 @@ class Session:
     def open(self, frame: bytes, channel: Channel, now_ms: float) -> Opened:
         return channel.open(frame, self._seen.newest_seq, now_ms)
 
-    def take(self, opened: Opened, peer: Hashable, now_ms: float) -> bool:
+    def take(self, opened: Opened, peer: Hashable, now_ms: float, waited_ms: float) -> bool:
         """Take an authentic frame, and return whether the far end's terms have changed.
 
+        It has lain `waited_ms` in this host. That adds to its age, but is no queue on the link.
         After `BadFrame("payload")` the two ends no longer agree on what was said, and the session must end.
         """
         seen, path, seq = self._seen, self.path, opened.seq
@@ -186,8 +187,12 @@ class Session:
                 self.ended = True
         if opened.records:
             taken = timely and self.inbox.take_records(opened.records, passage)
-        mark_seen(seen, seq, taken, opened.asks, now_ms)
+        mark_seen(seen, seq, taken, opened.asks, now_ms - waited_ms)
         return bool(self.inbox.terms) and self._take_terms(now_ms)
+
+    def on_leaving(self, seq: int, now_ms: float) -> None:
+        """The time that this host took over the frame is no queue on the link either."""
+        self.path.flight.sent_ms[seq % FRAMES] = now_ms
 
     def on_done(self, seq: int, on_air: bool, now_ms: float) -> None:
         if seq > self.path.flight.next_seq - FRAMES:
@@ -319,7 +324,8 @@ class Session:
         sent_ms = flight.sent_ms[seq % FRAMES]
         arrival_ms = frames.arrival_of(low_arrival, self.clock.read(sent_ms))
         self._take_fates(now_ms)
-        self.outbox.reported_ms = max(self.outbox.reported_ms, arrival_ms + held_ms)
+        most_held_ms = held_ms if held_ms < frames.LONGEST_HELD_MS else now_ms - sent_ms
+        self.outbox.reported_ms = max(self.outbox.reported_ms, arrival_ms + most_held_ms)
         if paths.on_report(self.path, seq, bitmap, arrival_ms, held_ms, now_ms):
             self.clock.measure(sent_ms, arrival_ms, held_ms, now_ms)
         self._take_fates(now_ms)

@@ -35,6 +35,7 @@ _MORE: Final = 0x80
 _HEADER = struct.Struct("<BHHH")  # version, flags and kind; session; counter; stamp
 _NONCE = struct.Struct("<4xQ")
 _STAMP = struct.Struct("<q")
+LONGEST_HELD_MS = 255 / TICKS_PER_MS
 _REPORT = struct.Struct("<HIHB")  # counter, bitmap, arrival, time held
 _LOW = 0xFFFF
 # A frame can be much later than expected, but earlier only by the error in the clock offset.
@@ -138,7 +139,7 @@ def section(kind: int, body: bytes) -> bytes:
 
 
 def report(seq: int, bitmap: int, arrival_ms: float, held_ms: float) -> bytes:
-    held = min(max(ticks(held_ms), 0), 255)
+    held = ticks(min(max(held_ms, 0.0), LONGEST_HELD_MS))
     return section(REPORT, _REPORT.pack(seq & _LOW, bitmap, ticks(arrival_ms) & _LOW, held))
 
 
