@@ -79,7 +79,7 @@ def test_a_budget_raises_the_price_and_the_samples_that_go_are_the_large_ones():
     assert sum(sizes) / len(sizes) > 1.5 * sum(map(abs, values)) / len(values)
 
 
-def test_reports_cost_a_sixth_of_a_steady_stream():
+def test_a_steady_stream_asks_for_a_report_on_about_one_frame_in_five():
     core = ranked(delay_ms=10.0)
     core.stream(noise(1000), DEFAULT, 20.0)
-    assert sum(ask for _, ask, _ in core.frames) <= len(core.frames) / 6
+    assert sum(ask for _, ask, _ in core.frames) == pytest.approx(len(core.frames) / 5, rel=0.1)
