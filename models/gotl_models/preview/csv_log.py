@@ -12,7 +12,7 @@ import polars as pl
 from gotl_models.preview import times
 from gotl_models.preview.times import Timing
 from gotl_models.traces.csv_cells import Header
-from gotl_models.traces.csv_file import _Samples, _say_left_out
+from gotl_models.traces.csv_file import Samples, say_left_out
 from gotl_models.traces.csv_values import decimal_mark, values_of
 from gotl_models.traces.table import say
 from gotl_protocol.errors import GotlError
@@ -32,13 +32,13 @@ def read_log(path: Path, timing: Timing) -> tuple[pl.Series, list[pl.Series]]:
     if path.stat().st_size > MAX_BYTES:
         raise GotlError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB; preview a part of it")
     header = _find_header(path, timing)
-    samples = _Samples(path, header)
+    samples = Samples(path, header)
     if not (pieces := list(samples)):
         raise GotlError(f"{path} has a header but no samples")
     cells = pl.concat(pieces)
     pieces.clear()
     for why, lines in (samples.left_out | {"cut short": [samples.ending.line] * samples.ending.cut}).items():
-        _say_left_out(path, pl.Series(lines), why)
+        say_left_out(path, pl.Series(lines), why)
     titles = {name: title.strip() for name, title in zip(header.names, header.titles, strict=True) if name}
     if timing.rate_hz:
         cells, titles["x"] = cells.rename({_TIME: "x"}), titles.pop(_TIME)
@@ -70,7 +70,7 @@ def read_log(path: Path, timing: Timing) -> tuple[pl.Series, list[pl.Series]]:
             f"{path}: the column {titles[_TIME]!r} holds neither numbers nor times such as 2026-03-01 12:00:00; "
             "name the time's column with --time"
         )
-    _say_left_out(path, cells["line"].filter(time_ms.is_null()), "no time")
+    say_left_out(path, cells["line"].filter(time_ms.is_null()), "no time")
     return time_ms, [column.alias(titles[name]) for name, column in columns.items()]
 
 

@@ -25,8 +25,8 @@ def read_csv(path: Path, default_run: str) -> pl.DataFrame:
         title for title, name in zip(header.titles, header.names, strict=True) if title.strip() and not name
     ]:
         say(path, f"not in the trace table, so left out: {str(unknown)[1:-1]:.400}")
-    mark = decimal_mark(_Samples(path, header), header.separator, path)
-    samples = _Samples(path, header)
+    mark = decimal_mark(Samples(path, header), header.separator, path)
+    samples = Samples(path, header)
     pieces = []
     for cells in samples:
         try:
@@ -41,7 +41,7 @@ def read_csv(path: Path, default_run: str) -> pl.DataFrame:
     table = pl.concat(pieces)
     pieces.clear()
     for why, lines in samples.left_out.items():
-        _say_left_out(path, pl.Series(lines), why)
+        say_left_out(path, pl.Series(lines), why)
     for name in ("time_ms", "run", "loop", "step", "admitted"):
         if name in table.columns:
             table = _without(table, table[name].is_null(), f"no {name}", path)
@@ -68,7 +68,7 @@ def read_csv(path: Path, default_run: str) -> pl.DataFrame:
     return conform(table, str(path))
 
 
-class _Samples:
+class Samples:
     """A pass over the cells of the rows that are samples, null where unknown, with dates as numbers."""
 
     def __init__(self, path: Path, header: Header) -> None:
@@ -173,11 +173,11 @@ def _each(value: pl.Expr, loop: list[str]) -> pl.Expr:
 def _without(table: pl.DataFrame, bad: pl.Series, why: str, path: Path) -> pl.DataFrame:
     if bad.all():
         raise GotlError(f"{path} has no samples: every row has {why}")
-    _say_left_out(path, table["line"].filter(bad), why)
+    say_left_out(path, table["line"].filter(bad), why)
     return table.filter(~bad) if bad.any() else table
 
 
-def _say_left_out(path: Path, lines: pl.Series, why: str) -> None:
+def say_left_out(path: Path, lines: pl.Series, why: str) -> None:
     if len(lines):
         more = f" and {len(lines) - 5:,} more" if len(lines) > 5 else ""
         say(
