@@ -51,7 +51,9 @@ def test_simulate_counts_violations_and_lost_loops_for_each_state(capsys):
 def test_a_loop_that_leaves_its_limits_is_lost_however_far_off_the_clip_is(capsys, tmp_path):
     plant = tmp_path / "tight.toml"
     plant.write_text("A = 0.9\nB = 1\nnoise = 1\nlimits = [[-0.5, 0.5]]\n[controller]\nkind = 'lqg'\n")
-    (outcome,) = printed(capsys, simulate, str(plant), policy=["all"], loops=2, runs=2, seconds=10)["policies"]
+    (outcome,) = printed(capsys, simulate, str(plant), policy=["all"], loops=2, runs=2, seconds=10)[
+        "policies"
+    ]
     assert outcome["lost_loops"] == 4
 
 
