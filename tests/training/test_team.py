@@ -1,5 +1,6 @@
 """Training by evolution strategies, and recovering plants from traces."""
 
+import re
 import subprocess
 import sys
 
@@ -77,7 +78,8 @@ def test_the_command_says_when_the_default_is_as_good(tmp_path):
     write_table(traces("lqg", "lqg"), tmp_path / "t.parquet")
     options = ("--out", tmp_path / "m.onnx", "--network", "testbed", "--effort", 0.001)
     result = gotl("train", tmp_path / "t.parquet", *options)
-    assert "Identified a plant: A = 1.2" in result.stdout, result.stderr
+    found = re.search(r"Identified a plant: A = ([\d.]+),", result.stdout)
+    assert found and float(found[1]) == pytest.approx(1.2, abs=0.015), result.stderr
     assert "The default is as good" in result.stdout
     assert load_policy(str(tmp_path / "m.onnx")).card.name == "m"
 

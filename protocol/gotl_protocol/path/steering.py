@@ -31,12 +31,16 @@ _BACKLOG_MS, _BACKLOG_BYTES = 16.0, 23.0
 _FIRST_BACKLOG_MS = 25.0  # while the rate is unlimited, a host's hiccup is the likelier cause
 _STANDING_MS = 1300.0  # a small queue that never empties counts too, or the least delay would creep up on it
 
-# Small steps, as shares of the rate in a turn: a round trip, the gap between reports, and this. All searched.
+# Small steps, as shares of the rate in a turn: a round trip, the gap between reports, and this. Searched.
 _TURN_MS = 44.0
 _EASE = 0.8  # down, by the excess delay over a turn's length
 _DAMPING = 0.085  # and likewise by its rise
 _NEWEST_SHARE = 0.33  # of the last frame's wait, against the lesser of the last two
-_GROWTH, _FAIRNESS = 0.009, 0.3  # up; the slower of two gateways grows by the greater share
+_GROWTH, _FAIRNESS = (
+    0.02,
+    1.3,
+)  # up; the slower of two gateways grows by the greater share. Set for even shares
+_SLOWEST = 1.7  # times under the usual rate, past which that share grows no more
 _HASTE, _CALM_MS, _CALM_EXCESS_MS = 0.03, 460.0, 2.3  # and by the square of the time that it has been calm
 _RETURN, _USUAL_MS = 0.15, 3700.0  # and towards the rate of the last seconds
 _AHEAD = 1.2  # but not beyond this times what is delivered
@@ -192,7 +196,7 @@ def _step(pace: Pace, excess_ms: float, passed_ms: float, turn_ms: float, now_ms
         if now_ms - pace.limited_ms < 2 * turn_ms and (
             rate < _AHEAD * pace.delivered_per_ms or pace.tokens < 0.0
         ):
-            growth = _GROWTH * (USUAL_BYTES_PER_MS / rate) ** _FAIRNESS
+            growth = _GROWTH * min(USUAL_BYTES_PER_MS / rate, _SLOWEST) ** _FAIRNESS
             growth += _HASTE * (min(now_ms - pace.calm_ms, 1e6) / (_CALM_MS + 3 * turn_ms)) ** 2
             growth += _RETURN * math.log(max(pace.usual_per_ms / rate, 1.0))
         change = min(growth, _MOST_GROWTH) - min(_EASE * excess_ms / turn_ms, _MOST_EASE)
