@@ -55,6 +55,7 @@ _PAUSED = 3.0  # a backlog that comes this much faster than we ever sent was hel
 _TRUSTED_MS = 2300.0  # of a spell with room that counts as calm after a backlog. Searched
 _FOREIGN_CUTS = 3  # that change nothing, before a backlog is put down to another cause
 _REROUTED_MS = 600.0
+_LIKELY_REROUTE_MS = 150.0  # a shorter lasting wait is first put down to the route, steady or not
 _RIVAL_MS = 2000.0  # by when any gotl on the line has yielded too
 _RIVAL_AGAIN_MS = 15_000.0
 _YIELDED = 0.25  # of the rate before
@@ -174,13 +175,15 @@ def _find_cause(pace: Pace, flight: Flight, now_ms: float) -> None:
     steady = backlog.steady_cuts >= _FOREIGN_CUTS and not 0.0 < now_ms - pace.small_ms < _REROUTED_MS
     yielded = pace.bytes_per_ms < _YIELDED * pace.empty_per_ms or busy_ms > 2 * _RIVAL_MS
     # Routes seldom grow twice in a row, but the queue of a rival on a fast line grows slowly enough to look steady.
-    if steady and not (large and now_ms - backlog.rerouted_ms < _RIVAL_AGAIN_MS):
-        delay.least_way_ms += delay.wait_ms
+    lasting = large and yielded and busy_ms > _RIVAL_MS
+    rerouted = steady or (lasting and pace.queue_ms < _LIKELY_REROUTE_MS)
+    if rerouted and not (large and now_ms - backlog.rerouted_ms < _RIVAL_AGAIN_MS):
+        delay.least_way_ms = delay.byte_ms = delay.older_byte_ms = math.inf
         flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
         pace.bytes_per_ms, pace.empty_ms = max(backlog.earlier_per_ms, pace.empty_per_ms), now_ms
         backlog.rerouted_ms = now_ms if large else backlog.rerouted_ms
         backlog.cuts, backlog.steady_cuts, delay.wait_ms, pace.queue_ms = 0, 0, 0.0, 0.0
-    elif large and yielded and busy_ms > _RIVAL_MS:
+    elif lasting:
         rivals.meet(pace.rival, flight.lost, now_ms)
 
 

@@ -85,7 +85,7 @@ def drawn(setup: Setup) -> Section:
     rng = np.random.default_rng([setup.seed, _DRAWN_LINKS])
     loads = [drawn_load(rng, setup.seconds) for _ in range(3 if setup.quick else _DRAWN_LINKS)]
     found = in_parallel(lambda load: _compared(load, setup.seeds(1), setup.quick), loads)
-    links = [
+    links: list[Row] = [
         row
         | {
             "loops": load.loops,
