@@ -1,6 +1,7 @@
 """Events, changes of state and commands."""
 
 import statistics
+from contextlib import suppress
 
 import pytest
 
@@ -190,3 +191,23 @@ def test_a_command_that_is_too_old_from_the_start_is_not_sent(robot, goal):
     world.hub.offer("cmd/v", to="robot", value=1.0, goal=goal, time_ms=world.hub.now_ms - 5000)
     world.run(200)
     assert gateway.arrivals == [] and [receipt.failure for receipt in world.hub.receipts] == ["expired"]
+
+
+def test_commands_flow_soon_after_a_long_queue_on_the_way_up(robot):
+    world, gateway = robot
+    began_ms = world.now_ms
+
+    def delays(frame, up):
+        """The queue grows to 14 s, and then all that is sent is lost until it has gone."""
+        passed_ms = world.now_ms - began_ms
+        if not up or passed_ms > 30_000:
+            return [5]
+        return [7 * passed_ms] if passed_ms < 2000 else []
+
+    world.delays = delays
+    for tick in range(350):
+        gateway.offer("odom", x=[tick])
+        with suppress(SampleError):
+            world.hub.offer("cmd/stop", to="robot", value=tick, goal="event")
+        world.run(100)
+    assert gateway.values("cmd/stop")[-1] == 349

@@ -279,7 +279,8 @@ class Session:
     def _least_ask_gap_ms(self) -> float:
         """Reports take the place of probes and heartbeats, so now and then one must ask for a report itself."""
         if paths.needs_probe(self.path):
-            return 2 * self.path.flight.timeout_ms
+            # The timeout may date from a queue that has long gone.
+            return min(2 * self.path.flight.timeout_ms, _CLOCK_CHECK_MS)
         return (
             _CLOCK_CHECK_MS
             if self.theirs.accept or self.path.heartbeat_ms < math.inf

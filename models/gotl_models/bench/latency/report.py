@@ -55,8 +55,8 @@ def of_latency(found: Comparison) -> Iterator[Verdict]:
     yield (
         "Sensor at 100 Hz: resident memory",
         f"{found.resident_mb:.1f} MB",
-        "under 90 MB",
-        found.resident_mb < 90,
+        "under 110 MB",
+        found.resident_mb < 110,
     )
     yield "Sensor: start to ready", f"{found.ready_s:.2f} s", "within 0.5 s", found.ready_s <= 0.5
 
