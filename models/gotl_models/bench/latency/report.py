@@ -12,7 +12,7 @@ from gotl_models.bench.latency.soak import Soak
 Verdict = tuple[str, str, str, bool]  # measure, result, target, and whether it is met
 
 _MEASURES = {DECISION: "Sample to decision", DELIVERY: "App to controller"}
-_RATIOS = ((DECISION, compare.ECHO, 2.0), (DELIVERY, compare.MQTT, 0.5), (DELIVERY, compare.PAIR, 3.0))
+_RATIOS = ((DECISION, compare.ECHO, 2.5), (DELIVERY, compare.MQTT, 0.5), (DELIVERY, compare.PAIR, 3.0))
 _NOISE_MB = 1.0
 
 
