@@ -31,12 +31,16 @@ _BACKLOG_MS, _BACKLOG_BYTES = 16.0, 23.0
 _FIRST_BACKLOG_MS = 25.0  # while the rate is unlimited, a host's hiccup is the likelier cause
 _STANDING_MS = 1300.0  # a small queue that never empties counts too, or the least delay would creep up on it
 
-# Small steps, as shares of the rate in a turn: a round trip, the gap between reports, and this. All searched.
+# Small steps, as shares of the rate in a turn: a round trip, the gap between reports, and this. Searched.
 _TURN_MS = 44.0
 _EASE = 0.8  # down, by the excess delay over a turn's length
 _DAMPING = 0.085  # and likewise by its rise
 _NEWEST_SHARE = 0.33  # of the last frame's wait, against the lesser of the last two
-_GROWTH, _FAIRNESS = 0.009, 0.3  # up; the slower of two gateways grows by the greater share
+_GROWTH, _FAIRNESS = (
+    0.02,
+    1.3,
+)  # up; the slower of two gateways grows by the greater share. Set for even shares
+_SLOWEST = 1.7  # times under the usual rate, past which that share grows no more
 _HASTE, _CALM_MS, _CALM_EXCESS_MS = 0.03, 460.0, 2.3  # and by the square of the time that it has been calm
 _RETURN, _USUAL_MS = 0.15, 3700.0  # and towards the rate of the last seconds
 _AHEAD = 1.2  # but not beyond this times what is delivered
@@ -51,6 +55,7 @@ _PAUSED = 3.0  # a backlog that comes this much faster than we ever sent was hel
 _TRUSTED_MS = 2300.0  # of a spell with room that counts as calm after a backlog. Searched
 _FOREIGN_CUTS = 3  # that change nothing, before a backlog is put down to another cause
 _REROUTED_MS = 600.0
+_LIKELY_REROUTE_MS = 150.0  # a shorter lasting wait is first put down to the route, steady or not
 _RIVAL_MS = 2000.0  # by when any gotl on the line has yielded too
 _RIVAL_AGAIN_MS = 15_000.0
 _YIELDED = 0.25  # of the rate before
@@ -170,13 +175,15 @@ def _find_cause(pace: Pace, flight: Flight, now_ms: float) -> None:
     steady = backlog.steady_cuts >= _FOREIGN_CUTS and not 0.0 < now_ms - pace.small_ms < _REROUTED_MS
     yielded = pace.bytes_per_ms < _YIELDED * pace.empty_per_ms or busy_ms > 2 * _RIVAL_MS
     # Routes seldom grow twice in a row, but the queue of a rival on a fast line grows slowly enough to look steady.
-    if steady and not (large and now_ms - backlog.rerouted_ms < _RIVAL_AGAIN_MS):
-        delay.least_way_ms += delay.wait_ms
+    lasting = large and yielded and busy_ms > _RIVAL_MS
+    rerouted = steady or (lasting and pace.queue_ms < _LIKELY_REROUTE_MS)
+    if rerouted and not (large and now_ms - backlog.rerouted_ms < _RIVAL_AGAIN_MS):
+        delay.least_way_ms = delay.byte_ms = delay.older_byte_ms = math.inf
         flight.least_rtt_ms = max(flight.least_rtt_ms, flight.srtt_ms)
         pace.bytes_per_ms, pace.empty_ms = max(backlog.earlier_per_ms, pace.empty_per_ms), now_ms
         backlog.rerouted_ms = now_ms if large else backlog.rerouted_ms
         backlog.cuts, backlog.steady_cuts, delay.wait_ms, pace.queue_ms = 0, 0, 0.0, 0.0
-    elif large and yielded and busy_ms > _RIVAL_MS:
+    elif lasting:
         rivals.meet(pace.rival, flight.lost, now_ms)
 
 
@@ -192,7 +199,7 @@ def _step(pace: Pace, excess_ms: float, passed_ms: float, turn_ms: float, now_ms
         if now_ms - pace.limited_ms < 2 * turn_ms and (
             rate < _AHEAD * pace.delivered_per_ms or pace.tokens < 0.0
         ):
-            growth = _GROWTH * (USUAL_BYTES_PER_MS / rate) ** _FAIRNESS
+            growth = _GROWTH * min(USUAL_BYTES_PER_MS / rate, _SLOWEST) ** _FAIRNESS
             growth += _HASTE * (min(now_ms - pace.calm_ms, 1e6) / (_CALM_MS + 3 * turn_ms)) ** 2
             growth += _RETURN * math.log(max(pace.usual_per_ms / rate, 1.0))
         change = min(growth, _MOST_GROWTH) - min(_EASE * excess_ms / turn_ms, _MOST_EASE)
