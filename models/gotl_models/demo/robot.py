@@ -3,6 +3,7 @@
 import math
 import secrets
 import statistics
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,17 +80,17 @@ class _Robot:
 
 
 class _Run:
-    """A robot and its operator, joined by two ends. Times are in ticks."""
+    """A robot and its operator, joined by two ends. Times are in real milliseconds, since ticks can catch up."""
 
     def __init__(self, at_robot: _End, at_operator: _End, seed: int) -> None:
         self._at_robot, self._at_operator = at_robot, at_operator
         self._robot = _Robot(np.random.default_rng(seed))
         self._copies: dict[str, Any] = {}
         self._squared_errors: dict[str, list[float]] = {name: [] for name in _TOLERANCES}
-        self._speed_delays: list[int] = []
-        self._stops_sent: list[int] = []
-        self._stops_heard: dict[int, int] = {}
-        self._modes_seen: dict[str, int] = {}
+        self._speed_delays: list[float] = []
+        self._stops_sent: list[float] = []
+        self._stops_heard: dict[int, float] = {}
+        self._modes_seen: dict[str, float] = {}
 
     def tick(self, tick: int, may_stop: bool) -> None:
         truth = self._work(tick)
@@ -97,16 +98,16 @@ class _Run:
             if "value" in line:
                 self._copies[line["loop"]] = line["value"]
                 if line["loop"] == "mode":
-                    self._modes_seen.setdefault(line["value"], tick)
+                    self._modes_seen.setdefault(line["value"], _now_ms())
         for name, errors in self._squared_errors.items():
             if tick >= _UNSCORED_TICKS and name in self._copies:
                 errors.append(float(np.mean(np.subtract(self._copies[name], truth[name]) ** 2)))
         commands: list[Json] = []
         if tick % _SPEED_EVERY_TICKS == 0:
             speed = round(1 + 0.5 * math.sin(tick * _PERIOD_S), 3)
-            commands.append({"loop": "speed", "value": {"m_s": speed, "tick": tick}})
+            commands.append({"loop": "speed", "value": {"m_s": speed, "sent_ms": _now_ms()}})
         if may_stop and tick % _STOP_EVERY_TICKS == _STOP_EVERY_TICKS // 2:
-            self._stops_sent.append(tick)
+            self._stops_sent.append(_now_ms())
             commands.append({"loop": "stop", "value": len(self._stops_sent)})
         self._at_operator.write(commands)
 
@@ -115,10 +116,10 @@ class _Run:
         for line in self._at_robot.read():
             if "value" in line and line["loop"] == "speed":
                 robot.wanted_speed = line["value"]["m_s"]
-                self._speed_delays.append(tick - line["value"]["tick"])
+                self._speed_delays.append(_now_ms() - line["value"]["sent_ms"])
             elif "value" in line:
                 robot.stops, robot.stopped_until = line["value"], tick + _STOPPED_TICKS
-                self._stops_heard[robot.stops] = tick
+                self._stops_heard[robot.stops] = _now_ms()
         truth = robot.step(tick)
         due = [name for name, every in _EVERY_TICKS.items() if tick % every == 0]
         self._at_robot.write([{"loop": name, "value": truth[name]} for name in due])
@@ -126,7 +127,7 @@ class _Run:
 
     def figures(self) -> dict[str, float]:
         stops = list(enumerate(self._stops_sent, 1))
-        ticks = {
+        times = {
             "speed_ms": statistics.median(self._speed_delays or [math.inf]),
             "stop_ms": max(self._stops_heard.get(number, math.inf) - sent for number, sent in stops),
             "seen_ms": max(
@@ -136,7 +137,11 @@ class _Run:
         errors = {
             name: statistics.fmean(each or [math.inf]) ** 0.5 for name, each in self._squared_errors.items()
         }
-        return errors | {name: 1000 * _PERIOD_S * value for name, value in ticks.items()}
+        return errors | times
+
+
+def _now_ms() -> float:
+    return 1000 * time.monotonic()
 
 
 def _through_gotl(app: App, settings: dict[str, Json]) -> _End:
@@ -190,7 +195,7 @@ def run(as_json: bool, seconds: float | None, loops: int | None) -> None:
             f"A robot for {seconds:g} s: live daemons, an emulated cellular link, made-up signals\n", "bold"
         ),
         table,
-        Text("\nErrors are those of the operator's copy. Times are rounded up to 10 ms."),
+        Text("\nErrors are those of the operator's copy. The apps look every 10 ms."),
         *picture.busy_note(held_share),
         sep="\n",
     )
