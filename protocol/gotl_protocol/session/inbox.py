@@ -25,6 +25,7 @@ from gotl_protocol.wire.messages import (
     VOUCHED,
     Definition,
     Head,
+    inflated,
     parse,
 )
 from gotl_protocol.wire.reader import Grid, Reader
@@ -204,7 +205,7 @@ class Inbox:
             )
 
     def _take_message(self, stream: _Stream, data: bytes, parts: _Parts, passage: Passage) -> None:
-        text, _, numbers = data.partition(b"\n")
+        text, _, numbers = inflated(data).partition(b"\n")
         head = parse(Head, text)
         if head.d is not None:
             self._define(stream, head.d, len(text))

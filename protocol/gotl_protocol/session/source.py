@@ -17,6 +17,7 @@ from gotl_protocol.records.tally import Tally
 from gotl_protocol.session.outbox import Stream
 from gotl_protocol.session.samples import CONTROL, EVENT, MONITOR, Settings, tolerances
 from gotl_protocol.window import RING, UNKNOWN, Window
+from gotl_protocol.wire.messages import deflated
 from gotl_protocol.wire.reader import to_bytes
 from gotl_protocol.wire.records import Writer, grid, put_exact
 from gotl_protocol.wire.values import NUMBER_TYPES, LoopId, Skeleton, build, fields, matcher
@@ -262,7 +263,8 @@ def encode_message(
     for number in numbers:
         put_exact(writer, number)
     given = {key: each for key, each in head.items() if each is not None and each != []}
-    return orjson.dumps(given) + b"\n" + to_bytes(writer)
+    message = orjson.dumps(given) + b"\n" + to_bytes(writer)
+    return deflated(message) if "d" in head else message
 
 
 def _new_loop(first_seq: int) -> Loop:

@@ -4,6 +4,7 @@ Each loop has a stream of messages, and stream 0 has the terms. A message is a l
 sample's numbers in the bits of a record. Keys that an end does not know are ignored.
 """
 
+import zlib
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -26,6 +27,15 @@ THE_NAME = -1
 LAST, VOUCHED, FLAG_BITS = 1, 2, 2
 FRESH_MS = 1000.0
 """A sample that has waited this long revives a stale loop only if it is vouched for."""
+
+# Definitions are mostly alike, and a slow link's loops all wait for theirs, so they are deflated against this.
+_PRESET = (
+    b'"event":true,"p":[[0,false],[1,true]],"form":[1,"value",""]},"s":0}\n{"d":{"loop":"/","run":1'
+    b',"x":true,"form":[-1]},"s":0,"g":600.0}\n,"x":true,"grids":[[1,2.0,100.0,false]],"form":[-1]},"s":'
+)
+_DEFLATED = b"\0"
+_WINDOW_BITS = 12
+_MOST_DEFLATED_BYTES = 1 << _WINDOW_BITS
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_BYTES)]
 Claim = Annotated[int, Field(ge=THE_NAME, le=MAX_LOOP)]
@@ -99,3 +109,23 @@ def parse(model: type[_Model], text: bytes) -> _Model:
         return model.model_validate_json(text)
     except ValidationError:
         raise BadFrame("payload") from None
+
+
+def deflated(message: bytes) -> bytes:
+    if len(message) > _MOST_DEFLATED_BYTES:
+        return message
+    packer = zlib.compressobj(9, wbits=-_WINDOW_BITS, memLevel=4, zdict=_PRESET)
+    return min(message, _DEFLATED + packer.compress(message) + packer.flush(), key=len)
+
+
+def inflated(message: bytes) -> bytes:
+    if not message.startswith(_DEFLATED):
+        return message
+    unpacker = zlib.decompressobj(-_WINDOW_BITS, _PRESET)
+    try:
+        plain = unpacker.decompress(message[1:], _MOST_DEFLATED_BYTES + 1)
+    except zlib.error:
+        raise BadFrame("payload") from None
+    if not unpacker.eof:
+        raise BadFrame("payload")
+    return plain
