@@ -7,7 +7,9 @@ from gotl_protocol.wire.messages import deflated, inflated
 
 
 def test_a_definition_shrinks_to_a_third_and_comes_back():
-    message = b'{"d":{"loop":17,"run":1934561287,"x":true,"grids":[[1,28.0,100.0,false]],"form":[-1]},"s":0}\n\x07'
+    message = (
+        b'{"d":{"loop":17,"run":1934561287,"x":true,"grids":[[1,28.0,100.0,false]],"form":[-1]},"s":0}\n\x07'
+    )
     assert len(deflated(message)) < len(message) / 3
     assert inflated(deflated(message)) == message
 

@@ -10,7 +10,7 @@ from gotl_protocol.session.source import NUMBER, Told, encode_message
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.handshake import NO_SESSION, Hello, read_hello
 from gotl_protocol.wire.keys import Keyring
-from gotl_protocol.wire.messages import Terms, parse
+from gotl_protocol.wire.messages import Terms, inflated, parse
 from gotl_protocol.wire.reader import Reader, to_bytes
 from gotl_protocol.wire.records import Writer, grid, put_exact, write_record
 from support.endpoints import KEY, World
@@ -92,7 +92,10 @@ def test_records():
 def test_a_message():
     definition, told = {"loop": "a", "run": 7, "form": [["on", "level"], "", ""]}, Told()
     first = encode_message(told, definition, 0, [True, NUMBER], [5], None)
-    assert first == b'{"d":{"loop":"a","run":7,"form":[["on","level"],"",""]},"s":0,"p":[[0,true]]}\n\x9c\x80'
+    assert (
+        inflated(first)
+        == b'{"d":{"loop":"a","run":7,"form":[["on","level"],"",""]},"s":0,"p":[[0,true]]}\n\x9c\x80'
+    )
     assert (
         encode_message(told, definition, 1, [True, None], [], "app_gone")
         == b'{"s":1,"p":[[1,null]],"c":"app_gone"}\n'
@@ -112,3 +115,8 @@ def test_what_a_later_version_adds_is_skipped():
     world.stream(gateway, 5)
     assert world.hub.steps() == [0, 1, 2, 3, 4] and not world.hub.bad
     assert parse(Terms, b'{"later":1,"refreshes":3}').refreshes == 3
+
+
+def test_a_deflated_message():
+    message = inflated(bytes.fromhex("0043b1d81066ad393e7b6bb900"))
+    assert message == b'{"d":{"loop":1,"run":17,"x":true,"form":[-1]},"s":0}\n'
