@@ -53,8 +53,8 @@ def test_the_readme_carries_a_sample_from_end_to_end():
     text, failed = run_bash(edited(script, {"4750": str(free_port()), "sleep 2": patient}) + "wait")
     assert failed == []
     assert '{"step":0,"admitted":true,' in text
-    assert re.search(r'{"loop":1,.*"step":0,"x":\[1.5\],"age_ms":', text)
-    assert "gotl sensor: healthy" in text
+    assert re.search(r'{"loop":"tank/level",.*"step":0,.*"value":1.5,"age_ms":', text)
+    assert re.search(r"gotl sensor .*: healthy", text)
 
 
 def test_the_tutorial_records_trains_deploys_and_finds_its_faults():
@@ -75,10 +75,10 @@ def test_the_tutorial_records_trains_deploys_and_finds_its_faults():
         r"3 loop runs, [1-9]\d\d samples",
         r"Gain over the default",
         r"beam.onnx +\d",
-        r"1 +up .* beam@",
-        r"note: the last reload failed",
-        r"problem: loop 1: no answer from a receiver",
+        r"model +beam@",
+        r"note +the last reload failed",
+        r"problem +loop 1: no answer from a receiver",
         r"ok +link",
-        r"a sensor of loop 1 uses the key \w+, which is not accepted",
+        r"a sensor at 1 uses the key \w+, which is not accepted",
     ):
         assert re.search(expected, text), expected
