@@ -3,14 +3,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 SYNC := $(BIN)/uv sync --quiet --frozen --inexact --no-python-downloads --compile-bytecode
 
-.PHONY: demo test lint firmware
+.PHONY: demo test test-logic test-live lint firmware
 
 demo: .venv/.gateway
 	$(BIN)/gotl demo
 	$(BIN)/gotl demo link
 
+# Tests of real processes mostly wait, so those that compute run beside them, and give way to them.
+LOGIC := $(addprefix tests/,bench codebook core export network preview session sim traces training wire)
+
 test: .venv/.development .venv/.ros
-	$(BIN)/pytest
+	$(MAKE) --jobs=2 --keep-going --output-sync test-logic test-live
+
+test-logic: .venv/.development
+	nice $(BIN)/pytest $(LOGIC)
+
+test-live: .venv/.development .venv/.ros
+	$(BIN)/pytest $(addprefix --ignore=,$(LOGIC))
 
 lint: .venv/.development
 	$(BIN)/uv lock --quiet --check --offline

@@ -162,4 +162,5 @@ def test_the_few_bit_code_cuts_the_payload_and_the_error_of_congested_loops():
         if (row["policy"], row["loops"]) == ("all", 3)
     }
     assert rows["float64"]["payload_bytes"] >= 4 * rows["log12"]["payload_bytes"]
-    assert rows["log12"]["mse"] < rows["float64"]["mse"]
+    assert rows["log12"]["mse"] < rows["float64"]["mse"] < 200
+    assert rows["float64"]["delivered"] > 0

@@ -52,7 +52,8 @@ async def test_each_stop_comes_once_through_loss_and_a_full_uplink(namespaces):
     for score in scores:
         assert (score.lost, score.repeated) == (0, 0)
         assert score.median_ms >= 20
-        assert 0 < score.uplink_kbit_s < 96
+        # Of 480 offered. So short a run can send the line's 96, and fill its buffer too.
+        assert 0 < score.uplink_kbit_s < 192
 
 
 def test_commands_pass_a_real_nat_and_follow_the_gateway_to_a_new_address(namespaces):

@@ -78,7 +78,7 @@ def test_an_imported_network_computes_what_torch_would(save, tmp_path):
     expected = pytest.approx(w["layer3.weight"] @ values + w["layer3.bias"], abs=1e-4)
     card, infer = open_model(out.read_bytes(), "test")
     assert card.observation == "published"
-    assert infer(inputs.tolist()) == expected
+    assert infer([inputs.tolist()])[0] == expected
     assert from_onnx(out.read_bytes())(inputs) == expected
 
 

@@ -17,6 +17,8 @@ from gotl_protocol.radio import bridge
 from gotl_protocol.wire.records import grid
 from gotl_protocol.wire.sizes import FRAME_BYTES, MAX_FRAME_BYTES, REPORT_BYTES
 
+_RECORD_HEAD_BYTES = 16  # at most, beside its floats
+
 
 @dataclass(frozen=True)
 class Sender:
@@ -88,6 +90,8 @@ def new_gateway(spec: LoopSpec, network: AnyNetwork) -> Gateway:
     else:
         path.contended = not sender.udp
         path.max_frame_bytes = min(path.max_frame_bytes, bridge.MAX_FRAME_BYTES)
+    # A daemon sends a sample that overflows a frame as a message. The simulator has none, so the frame stretches.
+    path.max_frame_bytes = max(path.max_frame_bytes, FRAME_BYTES + _RECORD_HEAD_BYTES + 8 * spec.plant.states)
     path.overhead_bytes = 0 if path.contended else HEADER_BYTES
     path.radio.hold = path.contended and sender.hold
     path.budget.bytes_per_ms = sender.budget_kbit_s / 8
