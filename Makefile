@@ -11,15 +11,17 @@ demo: .venv/.gateway
 
 # Tests of real processes mostly wait, so those that compute run beside them, and give way to them.
 LOGIC := $(addprefix tests/,bench codebook core export network preview session sim traces training wire)
+# Some tests run make themselves, and read what it prints.
+PYTEST := env -u MAKEFLAGS -u MAKELEVEL $(BIN)/pytest
 
 test: .venv/.development .venv/.ros
 	$(MAKE) --jobs=2 --keep-going --output-sync test-logic test-live
 
 test-logic: .venv/.development
-	nice $(BIN)/pytest $(LOGIC)
+	nice $(PYTEST) $(LOGIC)
 
 test-live: .venv/.development .venv/.ros
-	$(BIN)/pytest $(addprefix --ignore=,$(LOGIC))
+	$(PYTEST) $(addprefix --ignore=,$(LOGIC))
 
 lint: .venv/.development
 	$(BIN)/uv lock --quiet --check --offline
