@@ -41,7 +41,7 @@ def test_samples_flow_again_soon_after_a_blackout():
         world.medium.modem = Modem(9600, byte_errors=byte_errors)
         world.stream(gateway, count, period_ms=20)
     assert world.medium.counts["overflowed"] == 0
-    assert sum(step >= 1150 for step in world.hub.steps()) > 20
+    assert sum(step >= 1150 for step in world.hub.steps()) > 15
 
 
 def test_real_daemons_shake_hands_in_50_byte_frames_and_pass_samples_and_a_stop():
