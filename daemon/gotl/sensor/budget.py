@@ -60,7 +60,8 @@ class Month:
 
     @property
     def is_spent(self) -> bool:
-        return self.used_bytes > (1 - _MARGIN) * self._total_bytes - 2000
+        reserve_gone = self._budget.tokens < -self._budget.credit_bytes
+        return reserve_gone or self.used_bytes > (1 - _MARGIN) * self._total_bytes - 2000
 
     def review(self, wall_s: float, introductions: int) -> int | None:
         """Set the pace. If the file should claim more, return how much in all, and then call `on_saved`.
