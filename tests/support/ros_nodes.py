@@ -77,6 +77,11 @@ def publish_all():
         talkers[topic].publish(message)
 
 
+# A value that never changes is published once, so the desk and its bridge must have found each other first.
+greetings = []
+desk.node.create_subscription(String, "/gotl/stale", greetings.append, LATCHED)
+until(lambda: greetings)
+time.sleep(0.3)
 until(lambda: all(desk.got[topic] for topic in messages), publish_all)
 found["changed"] = [topic for topic, message in messages.items() if repr(desk.got[topic][0]) != repr(message)]
 found["reliability"] = {
