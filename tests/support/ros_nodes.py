@@ -77,13 +77,21 @@ def publish_all():
         talkers[topic].publish(message)
 
 
-# A value that never changes is published once, so the desk and its bridge must have found each other first.
-greetings = []
-desk.node.create_subscription(String, "/gotl/stale", greetings.append, LATCHED)
-until(lambda: greetings)
-time.sleep(0.3)
-until(lambda: all(desk.got[topic] for topic in messages), publish_all)
-found["changed"] = [topic for topic, message in messages.items() if repr(desk.got[topic][0]) != repr(message)]
+def stir():
+    """A value that never changes is published once, perhaps before the desk has found the bridge."""
+    for topic, message in messages.items():
+        if not desk.got[topic]:
+            talkers[topic].publish(type(message)())
+    time.sleep(0.05)
+    publish_all()
+
+
+until(lambda: all(desk.got[topic] for topic in messages), stir)
+settled_s = time.monotonic() + 0.7
+until(lambda: time.monotonic() > settled_s, publish_all)
+found["changed"] = [
+    topic for topic, message in messages.items() if repr(desk.got[topic][-1]) != repr(message)
+]
 found["reliability"] = {
     topic: desk.node.get_publishers_info_by_topic(topic)[0].qos_profile.reliability.name
     for topic in ("/odom", "/robot/scan")
