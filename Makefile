@@ -10,7 +10,7 @@ demo: .venv/.gateway
 	$(BIN)/gotl demo link
 
 # Tests of real processes mostly wait, so those that compute run beside them, and give way to them.
-LOGIC := $(addprefix tests/,bench codebook core export network preview session sim traces training wire)
+LOGIC := tests/protocol tests/models
 # Some tests run make themselves, and read what it prints.
 PYTEST := env -u MAKEFLAGS -u MAKELEVEL $(BIN)/pytest
 

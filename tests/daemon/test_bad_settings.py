@@ -3,8 +3,8 @@
 import pytest
 
 from gotl.policies import PolicyError, load_policy
-from gotl.runtime.keyfile import load_key
 from gotl.runtime.tomlfile import read_toml
+from gotl.service.keyfile import load_key
 from gotl_protocol.errors import GotlError, UsageError
 from gotl_protocol.wire.keys import format_key
 

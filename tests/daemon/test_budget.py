@@ -11,8 +11,8 @@ import pytest
 
 from gotl.policies import load_policy
 from gotl.sensor.budget import Month, month_of, read_spending
-from gotl_models.bench.latency.relay import Relay
-from gotl_models.bench.latency.witness import value_at
+from gotl_models.lab.latency.relay import Relay
+from gotl_models.lab.latency.witness import value_at
 from gotl_protocol.errors import GotlError
 from gotl_protocol.policies.base import NamedPolicy
 from gotl_protocol.session.samples import SampleError

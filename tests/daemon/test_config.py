@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from gotl.runtime.config import ReceiverConfig, SensorConfig, load_config
-from gotl.runtime.keyfile import load_key, load_keyring
+from gotl.service.config import ReceiverConfig, SensorConfig, load_config
+from gotl.service.keyfile import load_key, load_keyring
 from gotl_protocol.errors import GotlError, UsageError
 from support.daemons import run_gotl
 from support.manual import code_blocks

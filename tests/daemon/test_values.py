@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gotl_models.bench.latency.relay import BLACKOUT, CLEAN, Faults, Relay
+from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, Faults, Relay
 from support.daemons import Rig, now_ms, wait_for
 
 SETTINGS = """

@@ -3,7 +3,7 @@
 import pytest
 
 from gotl.doctor import access
-from gotl.runtime.config import SensorConfig, load_config
+from gotl.service.config import SensorConfig, load_config
 
 SETTINGS = """
 loop = 1

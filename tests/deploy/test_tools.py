@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from gotl.doctor import host, remote
-from gotl.runtime.config import SensorConfig, load_config
+from gotl.service.config import SensorConfig, load_config
 from gotl_models.network.capacity import capacity_of, mean_kbit_s
 from gotl_models.network.fit import fit_network
 from gotl_models.network.sends import sends_of

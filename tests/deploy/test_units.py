@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from gotl.doctor import access
 from gotl.monitoring.metrics import DAEMON_METRICS
 from gotl.runtime import credentials
-from gotl.runtime.keyfile import load_key
-from gotl_models.demo.rig import with_prctl
+from gotl.service.keyfile import load_key
+from gotl_models.lab.rig import with_prctl
 from gotl_protocol.errors import GotlError
 from support.daemons import GOTL, PATIENCE_S, Daemon, free_port, wait_for
 from support.programs import need

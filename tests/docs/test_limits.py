@@ -6,7 +6,7 @@ import pytest
 
 from gotl.plants.spec import load_plant
 from gotl.runtime.codecs import load_codec
-from gotl.runtime.config import SensorConfig, load_config
+from gotl.service.config import SensorConfig, load_config
 from gotl_models.codebook.tasks import load_task
 from gotl_models.network.spec import load_network
 from gotl_protocol.errors import GotlError

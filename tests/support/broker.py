@@ -9,10 +9,10 @@ from contextlib import contextmanager
 
 import aiomqtt
 
-from gotl_models.demo.broker import Mosquitto
-from gotl_models.demo.fleet import constant_model
-from gotl_models.trainer.control import ask_trainer
-from gotl_models.trainer.registry import trainer_key
+from gotl_models.fleet.control import ask_trainer
+from gotl_models.fleet.registry import trainer_key
+from gotl_models.lab.broker import Mosquitto
+from gotl_models.lab.demo.fleet import constant_model
 from support.daemons import PATIENCE_S, Daemon, Rig, run_gotl, wait_for
 from support.programs import need
 

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 
 from gotl.policies import SHIPPED
-from gotl.sensor.inference import open_model
+from gotl.policies.inference import open_model
 from gotl_protocol.admission.loop import Loop
 from gotl_protocol.policies.qnetwork import QPolicy
 from gotl_protocol.rng import Rng, normal, reseed
 from support.core import Core
 
-GOLDEN = Path(__file__).parents[1] / "core" / "golden.json"
+GOLDEN = Path(__file__).parents[1] / "protocol/core" / "golden.json"
 
 
 def decisions(link):

@@ -3,8 +3,8 @@
 import time
 from contextlib import contextmanager
 
-from gotl_models.bench.latency.process import cpu_s
-from gotl_models.bench.latency.witness import Witness
+from gotl_models.lab.latency.witness import Witness
+from gotl_models.lab.process import cpu_s
 from support.daemons import PATIENCE_S, wait_for
 
 

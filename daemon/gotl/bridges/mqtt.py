@@ -25,8 +25,8 @@ from gotl.bridges.mqtt_payloads import to_message, to_value
 from gotl.client import Sample
 from gotl.client.lines import MAX_LINE_BYTES
 from gotl.fleet.bus import read_password, tls_context
-from gotl.fleet.config import BrokerConfig, parse_broker
 from gotl.monitoring.logs import log
+from gotl.service.fleet_config import BrokerConfig, parse_broker
 
 STATE, BRIDGE = "gotl/state/", "gotl/bridge/"
 

@@ -11,7 +11,7 @@ from gotl.cli.daemons import KeyFile, Link, Loops, Socket
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:
-    from gotl.runtime.config import ReceiverConfig, SensorConfig
+    from gotl.service.config import ReceiverConfig, SensorConfig
 
 File = Annotated[Path | None, typer.Argument(help="The daemon's TOML file.")]
 SameAsFile = Annotated[Path | None, typer.Option(help="The same as FILE.")]
@@ -31,7 +31,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not TOML.")] = False,
 ) -> None:
     """Check a daemon's settings and the keys, models and codec that they name, and print them in full."""
-    from gotl.runtime.config import LoopConfig, SensorConfig
+    from gotl.service.config import LoopConfig, SensorConfig
 
     if file is None and config is None and socket is None:
         raise UsageError("name the file to check: gotl config check FILE")
@@ -61,8 +61,8 @@ def check(
 def read_settings(
     path: Path | None, role: str | None, flags: dict[str, Any]
 ) -> "SensorConfig | ReceiverConfig":
-    from gotl.runtime.config import ReceiverConfig, SensorConfig, load_config
     from gotl.runtime.tomlfile import fold_key, read_toml
+    from gotl.service.config import ReceiverConfig, SensorConfig, load_config
 
     keys = set(map(fold_key, read_toml(path))) if path else set()
     if role == "sensor" or (
@@ -78,8 +78,8 @@ def check_files(settings: "SensorConfig | ReceiverConfig") -> None:
     from gotl.apps.listener import group_id
     from gotl.receiver.service import ReceiverService
     from gotl.runtime.codecs import load_codec
-    from gotl.runtime.config import SensorConfig
     from gotl.sensor.service import SensorService
+    from gotl.service.config import SensorConfig
 
     if isinstance(settings, SensorConfig):
         SensorService.load(settings)

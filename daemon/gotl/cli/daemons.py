@@ -147,7 +147,7 @@ def receiver(
 
 def _run(role: str, flags: dict[str, Any]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload during start-up must not end the process
-    from gotl.runtime.config import ReceiverConfig, SensorConfig, load_config
+    from gotl.service.config import ReceiverConfig, SensorConfig, load_config
 
     path = flags.pop("config")
     if role == "sensor":

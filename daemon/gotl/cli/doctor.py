@@ -56,7 +56,7 @@ def _examine(path: Path | None, role: str | None, flags: dict[str, Any]) -> Iter
     from gotl.client.status import fetch_status
     from gotl.doctor import access, host, remote
     from gotl.doctor.finding import FAIL, OK, Finding
-    from gotl.runtime.config import SensorConfig
+    from gotl.service.config import SensorConfig
 
     if path is None and not (flags["link"] or flags["key_file"]):
         try:

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from gotl.runtime.config import SensorConfig
-from gotl.runtime.service import Extension
+from gotl.service.base import Extension
+from gotl.service.config import SensorConfig
 
 if TYPE_CHECKING:
     from gotl.receiver.service import ReceiverService

@@ -10,7 +10,7 @@ from typing import Any
 
 from gotl.doctor.finding import FAIL, OK, WARNING, Finding
 from gotl.policies import files_of
-from gotl.runtime.config import ReceiverConfig, SensorConfig
+from gotl.service.config import ReceiverConfig, SensorConfig
 
 # What the units under deploy/systemd set up.
 UNIT_SETTINGS, UNIT_SOCKETS = Path("/etc/gotl"), Path("/run/gotl")

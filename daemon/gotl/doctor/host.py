@@ -13,8 +13,8 @@ from gotl.client.status import fetch_status
 from gotl.doctor.access import UNIT_SOCKETS
 from gotl.doctor.finding import FAIL, OK, WARNING, Finding
 from gotl.links.serial_url import parse_serial_url
-from gotl.runtime.config import ReceiverConfig, SensorConfig
-from gotl.runtime.keyfile import load_key
+from gotl.service.config import ReceiverConfig, SensorConfig
+from gotl.service.keyfile import load_key
 from gotl_protocol.errors import GotlError
 
 _THIEVES = {

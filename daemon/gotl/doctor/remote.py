@@ -11,14 +11,14 @@ from urllib.parse import quote
 
 from gotl.doctor.finding import FAIL, OK, WARNING, Finding
 from gotl.doctor.host import check_port
-from gotl.fleet.config import FleetConfig
 from gotl.links.base import Link
 from gotl.links.dispatch import open_link
 from gotl.monitoring.health import REFUSALS
-from gotl.runtime.config import ReceiverConfig, SensorConfig
 from gotl.runtime.pulse import clock_ms
-from gotl.runtime.service import traits_of
 from gotl.sensor.settings import SensorFiles, load_files, radio_address
+from gotl.service.base import traits_of
+from gotl.service.config import ReceiverConfig, SensorConfig
+from gotl.service.fleet_config import FleetConfig
 from gotl_protocol.errors import GotlError
 from gotl_protocol.session.events import NO_FRAME_TOKEN
 from gotl_protocol.session.gateway import UP, Gateway

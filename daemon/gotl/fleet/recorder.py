@@ -9,8 +9,8 @@ from typing import Any
 from gotl.fleet.batcher import Batcher
 from gotl.fleet.segments import MAX_SEGMENT_BYTES, SegmentLog
 from gotl.receiver.service import ReceiverService
-from gotl.runtime.config import SensorConfig
 from gotl.sensor.service import SensorService
+from gotl.service.config import SensorConfig
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import Origin
 from gotl_protocol.fleet.topics import NAME

@@ -9,8 +9,8 @@ from typing import Literal
 from pydantic import Field
 
 from gotl.policies import LoadedPolicy, load_model
+from gotl.policies.inference import read_model
 from gotl.runtime.files import write_atomic
-from gotl.sensor.inference import read_model
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import Message, Refused, Release, Versioned, parse
 

@@ -13,7 +13,6 @@ import structlog
 
 from gotl.fleet.batcher import Batcher
 from gotl.fleet.bus import Bus, Session
-from gotl.fleet.config import FleetConfig
 from gotl.fleet.keys import read_public_key
 from gotl.fleet.recorder import daemon_name, origin_of
 from gotl.fleet.spool import Spool
@@ -22,6 +21,7 @@ from gotl.fleet.tasks import first_of, nap, stop
 from gotl.fleet.updater import Updater
 from gotl.receiver.service import ReceiverService
 from gotl.sensor.service import SensorService
+from gotl.service.fleet_config import FleetConfig
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchId
 from gotl_protocol.fleet.messages import PRESENCE_EVERY_S, Order, Presence, Receipt, Refused, open_signed

@@ -12,10 +12,10 @@ from gotl.monitoring.events import detailed
 from gotl.monitoring.findings import Findings
 from gotl.receiver.history import History
 from gotl.runtime.codecs import load_codec
-from gotl.runtime.config import ReceiverConfig
-from gotl.runtime.keyfile import load_keyring
 from gotl.runtime.pulse import clock_ms
-from gotl.runtime.service import Service, has_left, traits_of
+from gotl.service.base import Service, has_left, traits_of
+from gotl.service.config import ReceiverConfig
+from gotl.service.keyfile import load_keyring
 from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.records.trace import Control, Tap
 from gotl_protocol.session.events import LoopKey

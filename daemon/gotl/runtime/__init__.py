@@ -1,1 +1,1 @@
-"""What both daemons stand on: life cycle, settings, keys, files and systemd."""
+"""What a process needs of its host: files, credentials, a pulse and systemd."""

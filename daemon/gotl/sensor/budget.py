@@ -15,8 +15,8 @@ from typing import Any
 
 import orjson
 
-from gotl.runtime.config import SensorConfig
 from gotl.runtime.files import write_atomic
+from gotl.service.config import SensorConfig
 from gotl_protocol.errors import GotlError
 from gotl_protocol.path.budget import Budget, most_tokens
 

@@ -11,11 +11,11 @@ from typing import Any
 from gotl.links.dispatch import open_link
 from gotl.monitoring import health
 from gotl.monitoring.events import detailed
-from gotl.runtime.config import LoopConfig, SensorConfig
 from gotl.runtime.pulse import clock_ms
-from gotl.runtime.service import Service, has_left, traits_of
 from gotl.sensor.budget import Allowance
 from gotl.sensor.settings import SensorFiles, load_files, radio_address
+from gotl.service.base import Service, has_left, traits_of
+from gotl.service.config import LoopConfig, SensorConfig
 from gotl_protocol.errors import GotlError
 from gotl_protocol.path.radio import crowd_cap_hz
 from gotl_protocol.policies.base import NamedPolicy

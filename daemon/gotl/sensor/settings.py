@@ -8,8 +8,8 @@ from functools import cache
 
 from gotl.policies import load_policy
 from gotl.runtime.codecs import load_codec
-from gotl.runtime.config import LoopConfig, SensorConfig
-from gotl.runtime.keyfile import load_key
+from gotl.service.config import LoopConfig, SensorConfig
+from gotl.service.keyfile import load_key
 from gotl_protocol.codecs.floats import Codec
 from gotl_protocol.policies.base import NamedPolicy
 from gotl_protocol.session.gateway import Profile

@@ -1,1 +1,1 @@
-"""Benchmarks: gotl beside its rivals."""
+"""Simulated benchmarks: policies beside their rivals."""

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from gotl.policies import load_model, load_policy
-from gotl.sensor.inference import read_model
+from gotl.policies.inference import read_model
 from gotl_models.bench.case import Case, Entrant, Source
 from gotl_models.bench.cases import PAPER_PLANTS
 from gotl_models.bench.report import number
 from gotl_models.bench.result import BestOf, Result, Trial, measure
-from gotl_models.jobs import Mapper
 from gotl_models.network.spec import Network
+from gotl_models.paper.weights import import_weights
 from gotl_models.progress import progress
-from gotl_models.training.paper_weights import import_weights
+from gotl_models.sim.jobs import Mapper
 from gotl_protocol.errors import GotlError
 
 Grid = dict[str, list[Result]]

@@ -15,7 +15,7 @@ def bridge(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time messages from a publisher to a subscriber: through one Mosquitto, and bridged to a second."""
-    from gotl_models.bench.bridge import measure_bridge
+    from gotl_models.lab.bridge import measure_bridge
 
     runs = measure_bridge(tags, rate_hz, seconds)
     if as_json:

@@ -63,8 +63,8 @@ def control(
     from gotl_models.bench.report import markdown, print_tables
     from gotl_models.bench.session import Bench, read_authors, source_of
     from gotl_models.bench.suites import SUITES
-    from gotl_models.jobs import jobs
     from gotl_models.network.spec import load_radio
+    from gotl_models.sim.jobs import jobs
 
     names = [name.lower() for name in suite or ("paper", "headline")]
     if unknown := [name for name in names if name not in (*SUITES, "all")]:

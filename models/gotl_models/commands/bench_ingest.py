@@ -20,7 +20,7 @@ def ingest(
 
     Each 20 sensors have a receiver, which reports arrivals and every control input.
     """
-    from gotl_models.bench.ingest import measure_ingest
+    from gotl_models.lab.ingest import measure_ingest
 
     def cpu(used_s: float) -> str:
         return f"{used_s:.1f} s of CPU ({used_s / result.seconds:.0%} of a core)"

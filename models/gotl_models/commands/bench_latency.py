@@ -31,11 +31,11 @@ def latency(
     A missed target is shown and is no error. A soak in which something wrong is delivered exits with 1.
     """
     from gotl.policies import load_policy
-    from gotl_models.bench.latency import report
-    from gotl_models.bench.latency.compare import compare
-    from gotl_models.bench.latency.load import receiver_load
-    from gotl_models.bench.latency.recovery import FAULTS, recovery_times_s
-    from gotl_models.bench.latency.soak import soak as run_soak
+    from gotl_models.lab.latency import report
+    from gotl_models.lab.latency.compare import compare
+    from gotl_models.lab.latency.load import receiver_load
+    from gotl_models.lab.latency.recovery import FAULTS, recovery_times_s
+    from gotl_models.lab.latency.soak import soak as run_soak
     from gotl_models.progress import progress
 
     if math.isnan(seconds + (soak or 0)) or (soak is not None and only):

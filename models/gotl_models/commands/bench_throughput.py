@@ -12,7 +12,7 @@ def throughput(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Count the samples a second that reach a Python subscriber, through gotl and through Mosquitto."""
-    from gotl_models.bench.throughput import through_gotl, through_mosquitto
+    from gotl_models.lab.throughput import through_gotl, through_mosquitto
 
     runs = {"Mosquitto with paho": through_mosquitto(loops, seconds), "gotl": through_gotl(loops, seconds)}
     if as_json:

@@ -15,7 +15,7 @@ from gotl.runtime.files import replacing
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:
-    from gotl_models.demo.control import Experiment, Result
+    from gotl_models.lab.demo.control import Experiment, Result
 
 MAX_LOOPS = 20
 
@@ -66,14 +66,14 @@ def demo(
         own = {"policy": policy, "network": network, "plant": plant, "relay": relay, "seed": seed, "svg": svg}
         if given := [name for name, value in own.items() if value is not None]:
             raise UsageError(f"`gotl demo {story}` does not take --{given[0]}; leave it out")
-        import_module(f"gotl_models.demo.{story}").run(as_json=as_json, seconds=seconds, loops=loops)
+        import_module(f"gotl_models.lab.demo.{story}").run(as_json=as_json, seconds=seconds, loops=loops)
         return
 
     import orjson
     from rich.console import Console
 
-    from gotl_models.demo import picture
-    from gotl_models.demo.control import Experiment
+    from gotl_models.lab.demo import picture
+    from gotl_models.lab.demo.control import Experiment
 
     kinds = ("lqg", "pid") if plant in (None, Plants.MIXED) else (str(plant),)
     plants = [kinds[i % len(kinds)] for i in range(loops or 5)]
@@ -96,7 +96,7 @@ def _run(experiment: "Experiment", policy: str, relay: bool) -> "list[Result]":
     from rich.live import Live
 
     from gotl.policies import load_policy
-    from gotl_models.demo import picture
+    from gotl_models.lab.demo import picture
     from gotl_models.network.spec import load_radio
 
     policies = [f"paper-{plant}" if policy.lower() == "paper" else policy for plant in experiment.plants]

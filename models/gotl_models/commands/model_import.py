@@ -16,7 +16,7 @@ def import_(
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The model to write, for --policy.")],
 ) -> None:
     """Convert weights published by the GO RL TL authors. No code from the file is run."""
-    from gotl_models.training.paper_weights import import_weights
+    from gotl_models.paper.weights import import_weights
 
     if out.exists() and out.samefile(weights):
         raise UsageError(f"--out {out} would replace the weights; choose another path")

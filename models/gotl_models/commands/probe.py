@@ -16,7 +16,7 @@ from gotl.runtime.files import replacing
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:
-    from gotl_models.probe import Level
+    from gotl_models.lab.probe import Level
 
 _FIRST_LOOP, _LAST_ADDRESS = 65000, 65532  # a loop id is also its radio's address
 _MOST_ROWS = 40
@@ -45,8 +45,8 @@ def probe(
     on it meanwhile. Parquet needs the train extra; a folder does not.
     """
     from gotl.links.dispatch import check_link_url, open_link
-    from gotl.runtime.keyfile import load_key
-    from gotl_models.probe import Probe
+    from gotl.service.keyfile import load_key
+    from gotl_models.lab.probe import Probe
     from gotl_models.progress import progress
 
     if math.isnan(seconds + step_ms + max_kbit_s):

@@ -10,7 +10,7 @@ import orjson
 from typer import Argument, Option
 
 from gotl.cli.status import aligned, printable
-from gotl_models.trainer.control import DEFAULT_SOCKET, ask_trainer
+from gotl_models.fleet.control import DEFAULT_SOCKET, ask_trainer
 from gotl_protocol.errors import GotlError, UsageError
 
 if TYPE_CHECKING:

@@ -65,7 +65,7 @@ def train(
 
     name, verdict = out.stem, []
     with replacing(out) as scratch, ExitStack() as stack:
-        from gotl_models.jobs import jobs
+        from gotl_models.sim.jobs import jobs
         from gotl_models.traces.sources import read_sources
         from gotl_models.training.custom import train_custom, train_general
 
@@ -73,7 +73,7 @@ def train(
         if not traces:
             model = train_general(effort=effort, seed=seed, name=name, mapper=mapper)
         elif method is Method.PAPER:
-            from gotl_models.training.paper import train_paper
+            from gotl_models.paper.training import train_paper
 
             assert channel is None or isinstance(channel, Network)
             table = read_sources(traces)

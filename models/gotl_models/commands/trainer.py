@@ -32,9 +32,9 @@ def trainer(
     from importlib.util import find_spec
 
     from gotl.policies import load_policy
-    from gotl.runtime.config import load_config
-    from gotl_models.trainer.config import TrainerConfig
-    from gotl_models.trainer.service import run_trainer
+    from gotl.service.config import load_config
+    from gotl_models.fleet.config import TrainerConfig
+    from gotl_models.fleet.service import run_trainer
     from gotl_protocol.errors import settings_errors
 
     with settings_errors():

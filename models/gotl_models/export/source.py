@@ -1,4 +1,4 @@
-"""The files of an export: the runtime as it is in `c/`, and two headers made from the model."""
+"""The files of an export: the runtime as it is in `gotl_c`, and two headers made from the model."""
 
 import re
 from collections.abc import Iterable
@@ -32,7 +32,9 @@ _LARGEST_OUTPUT = 1e30
 
 def c_files(model: bytes, card: ModelCard, components: int) -> dict[str, str]:
     """The text of each file, by name."""
-    runtime = {file.name: file.read_text() for file in files(__package__).joinpath("c").iterdir()}
+    runtime = {
+        file.name: file.read_text() for file in files("gotl_c").iterdir() if file.name.endswith((".c", ".h"))
+    }
     network = _network(deciding_part(from_onnx(model)), card)
     banner = f"/* Written by `gotl model export` for the model {model_id(model)}. */\n\n"
     return runtime | {

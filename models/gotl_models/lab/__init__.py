@@ -1,1 +1,1 @@
-"""Experiments on real processes."""
+"""Experiments on real processes: the demos, the probe and the live benchmarks."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 import orjson
 
 from gotl.client.status import fetch_status
-from gotl_models.demo.rig import Rig
+from gotl_models.lab.rig import Rig
 from gotl_protocol.errors import GotlError
 
 _LATE_S = 0.003

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from gotl_models.demo.rig import when_orphaned
+from gotl_models.lab.rig import when_orphaned
 from gotl_protocol.errors import GotlError
 
 _USABLE_SHARE = 0.6  # beyond this, trials wait for a core often enough to change their results

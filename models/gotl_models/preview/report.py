@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gotl.cli.layout import aligned, clipped, duration, printable, scaled
-from gotl.runtime.config import ByteLimit
+from gotl.service.config import ByteLimit
 from gotl_models.preview.player import MONTH_S
 from gotl_models.preview.recording import Recording
 from gotl_models.preview.study import EVERYTHING, GOTL, ON_CHANGE, THROTTLE, Score, Study

@@ -8,8 +8,8 @@ from decimal import ROUND_DOWN, Context, Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from gotl.runtime.config import ByteLimit, SensorConfig, load_config
 from gotl.sensor.settings import SensorFiles, load_files
+from gotl.service.config import ByteLimit, SensorConfig, load_config
 from gotl_models.preview.recording import Recording, Signal
 from gotl_protocol.errors import UsageError
 from gotl_protocol.wire.keys import SECRET_BYTES, format_key

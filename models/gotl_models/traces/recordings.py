@@ -14,9 +14,9 @@ import numpy as np
 import polars as pl
 
 from gotl.fleet.segments import SUFFIX, read_segment
+from gotl_models.traces.archive import FILE_NAME, read_archive
 from gotl_models.traces.records import records_of
 from gotl_models.traces.table import STEP_MS, conform
-from gotl_models.trainer.archive import FILE_NAME, read_archive
 from gotl_protocol.decision import REASONS
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import UNKNOWN, Header, Series, open_batch

@@ -11,12 +11,12 @@ from pydantic import JsonValue
 
 from gotl.plants.spec import PlantSpec
 from gotl.policies import LoadedPolicy, load_model, load_policy
-from gotl_models.jobs import Mapper
 from gotl_models.mlp import from_onnx
 from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.network.fit import fit_network
 from gotl_models.network.spec import AnyNetwork
 from gotl_models.progress import progress
+from gotl_models.sim.jobs import Mapper
 from gotl_models.sim.scenario import in_parallel
 from gotl_models.traces.table import signals_of
 from gotl_models.training.evolution import (

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gotl.policies import LoadedPolicy, load_model
-from gotl_models.jobs import Mapper
 from gotl_models.mlp import Floats
 from gotl_models.progress import Advance
 from gotl_models.sim.brains import new_workspace
 from gotl_models.sim.forward import flatten
+from gotl_models.sim.jobs import Mapper
 from gotl_models.sim.scenario import LoopSpec, Scenario, Scores, in_parallel
 from gotl_models.training.family import CHURN_S, WARMUP_S, Case
 from gotl_models.training.genes import Genes, Half, Values, first_genes, to_mlp, to_model

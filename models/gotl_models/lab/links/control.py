@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gotl_models.demo.rig import Rig
 from gotl_models.lab.apps import App, Clock
 from gotl_models.lab.links import daemons
 from gotl_models.lab.links.peers import End, Peer
 from gotl_models.lab.namespaces import Host, Line, Network
 from gotl_models.lab.plants import LOST_MSE, PERIOD_S, Carrier, Floats, Plants, ThroughGotl
+from gotl_models.lab.rig import Rig
 from gotl_models.lab.trials import take_precedence
 
 _WARMUP_SHARE = 1 / 7

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gotl_models.bench.latency.process import Daemon
-from gotl_models.demo.rig import Rig
 from gotl_models.lab.apps import wait_until_up
 from gotl_models.lab.namespaces import Host, Network
+from gotl_models.lab.process import Daemon
+from gotl_models.lab.rig import Rig
 
 GATEWAY = "gateway0"
 

@@ -5,11 +5,11 @@ import math
 import time
 from itertools import count
 
-from gotl_models.demo.rig import Rig
 from gotl_models.lab.apps import App
 from gotl_models.lab.links import daemons
 from gotl_models.lab.links.sections import Bench, Row, Section
 from gotl_models.lab.namespaces import Line, Network
+from gotl_models.lab.rig import Rig
 
 _DELAY_MS = 20
 _RETRY_S = 0.2

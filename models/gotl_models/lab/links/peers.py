@@ -18,9 +18,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, cast
 from paho.mqtt import client as paho
 from paho.mqtt.enums import CallbackAPIVersion
 
-from gotl_models.demo.broker import Mosquitto
-from gotl_models.demo.rig import Rig
+from gotl_models.lab.broker import Mosquitto
 from gotl_models.lab.namespaces import Host, Network
+from gotl_models.lab.rig import Rig
 from gotl_protocol.errors import GotlError
 
 _PORT = 1883

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gotl_models.demo.rig import Rig
 from gotl_models.lab.apps import App, Clock, Json
 from gotl_models.lab.links import daemons
 from gotl_models.lab.links.peers import Mqtt
 from gotl_models.lab.namespaces import Line, Network
 from gotl_models.lab.plants import Floats
+from gotl_models.lab.rig import Rig
 from gotl_models.lab.trials import take_precedence
 
 _FLOAT32 = struct.Struct("<f")

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from gotl_models.demo.rig import Rig
 from gotl_models.lab.apps import App, Clock
 from gotl_models.lab.links import daemons
 from gotl_models.lab.links.peers import SETTINGS, Mqtt, Peer, Zenoh
 from gotl_models.lab.links.sections import Bench, Section
 from gotl_models.lab.namespaces import Line, Network
 from gotl_models.lab.plants import PERIOD_S, Floats
+from gotl_models.lab.rig import Rig
 from gotl_models.lab.trials import take_precedence
 
 _LINE = Line(96, delay_ms=20, loss=0.1)

@@ -1,0 +1,1 @@
+"""What both daemons are made of: their settings and their life cycle."""

@@ -1,0 +1,125 @@
+"""A long run at 1 kHz under a round of faults. The two daemons that are weighed are never restarted."""
+
+import signal
+import socket
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+
+from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, HOSTILE, Faults, Relay
+from gotl_models.lab.latency.witness import Witness
+from gotl_models.lab.process import Daemon, descriptors, free_port, resident_mb, udp_url
+from gotl_models.lab.rig import Rig
+from gotl_models.progress import Advance
+
+RATE_HZ = 1000.0
+_FAULT_S = 2.0
+_CALM_S = 1.0
+_CROWD = 400
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Medians over the second quarter of the run, when buffers have filled, and over the last."""
+
+    early_mb: float
+    late_mb: float
+    early_descriptors: float
+    late_descriptors: float
+
+
+@dataclass(frozen=True)
+class Soak:
+    minutes: float
+    faults: int
+    counts: dict[str, int]
+    wrong: dict[str, int]
+    footprints: dict[str, Footprint]
+
+
+def soak(minutes: float, policy: str, advance: Advance) -> Soak:
+    with ExitStack() as stack:
+        rig, port = stack.enter_context(Rig()), free_port()
+        relay = stack.enter_context(Relay(port))
+        saving = ("--incident-dir", rig.folder / "incidents")
+        receiver = Daemon(rig, "receiver", "receiver", udp_url(port), *saving)
+        sensor = Daemon(rig, "sensor", "sensor", relay.url, "--loop", 1, "--policy", policy, *saving)
+        other = Daemon(rig, "other", "sensor", udp_url(port), "--loop", 2, "--policy", "all")
+        witnesses = [
+            stack.enter_context(Witness(sensor.socket, receiver.socket, 1, RATE_HZ)),
+            stack.enter_context(Witness(other.socket, receiver.socket, 2, 20.0)),
+        ]
+        faults: list[Callable[[], object]] = [
+            *(partial(_spoil, relay, each) for each in (HOSTILE, BLACKOUT, Faults(lose=0.5))),
+            *(partial(fault, each) for fault in (_freeze, _reload, _crowd) for each in (sensor, receiver)),
+            other.kill,
+            other.start,
+        ]
+        readings: dict[Daemon, list[tuple[float, int]]] = {sensor: [], receiver: []}
+        wrong: Counter[str] = Counter()
+        began_s = time.monotonic()
+        for count, fault in enumerate(cycle(faults)):
+            lap_s = time.monotonic()
+            if lap_s - began_s >= minutes * 60 and count:
+                break
+            fault()
+            if witnesses[0].time_to_flow_s() == float("inf"):
+                wrong["no_recovery"] += 1
+            time.sleep(_CALM_S)
+            rig.check()
+            for daemon, past in readings.items():
+                past.append((resident_mb(daemon.process.pid), descriptors(daemon.process.pid)))
+            advance(min(time.monotonic(), began_s + minutes * 60) - lap_s)
+        for daemon in readings:
+            wrong["internal_error"] += (
+                (rig.folder / f"{daemon.name}.log").read_text().count('"internal_error"')
+            )
+        return Soak(
+            (time.monotonic() - began_s) / 60,
+            count,
+            dict(sum((witness.counts for witness in witnesses), Counter())),
+            dict(sum((witness.wrong for witness in witnesses), +wrong)),
+            {daemon.name: _footprint(past) for daemon, past in readings.items()},
+        )
+
+
+def _footprint(readings: list[tuple[float, int]]) -> Footprint:
+    quarter = max(1, len(readings) // 4)
+    early, late = readings[quarter : 2 * quarter] or readings, readings[-quarter:]
+    return Footprint(*(statistics.median(each[i] for each in part) for i in (0, 1) for part in (early, late)))
+
+
+def _spoil(relay: Relay, faults: Faults) -> None:
+    relay.faults = faults
+    time.sleep(_FAULT_S)
+    relay.faults = CLEAN
+
+
+def _freeze(daemon: Daemon) -> None:
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        time.sleep(_FAULT_S)
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+
+
+def _reload(daemon: Daemon) -> None:
+    daemon.process.send_signal(signal.SIGHUP)
+
+
+def _crowd(daemon: Daemon) -> None:
+    """More connections than the daemon takes. None reads, and one writes a megabyte with no end of line."""
+    with ExitStack() as stack:
+        for number in range(_CROWD):
+            app = stack.enter_context(socket.socket(socket.AF_UNIX))
+            app.settimeout(_FAULT_S)
+            with suppress(OSError):
+                app.connect(str(daemon.socket))
+                if number == 0:
+                    app.sendall(b"nonsense\n" * 100 + b"[" * 2**20)
+        time.sleep(_CALM_S)
