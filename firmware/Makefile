@@ -1,4 +1,4 @@
-# Builds the radio bridge for the Zolertia RE-Mote rev B; see docs/firmware.md.
+# Builds the radio bridge for the Zolertia RE-Mote rev B; see docs/guide/hardware.md.
 
 BUILD ?= build
 CROSS ?= arm-none-eabi-

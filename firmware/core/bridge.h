@@ -1,4 +1,4 @@
-/* The serial-to-radio bridge; docs/bridge.md has its protocol. */
+/* The serial-to-radio bridge; docs/reference/protocol.md has its protocol. */
 #ifndef GOTL_BRIDGE_H
 #define GOTL_BRIDGE_H
 

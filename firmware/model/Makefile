@@ -1,4 +1,4 @@
-# Builds the output of `gotl model export` for checking; see docs/microcontroller.md.
+# Builds the output of `gotl model export` for checking; see docs/guide/hardware.md.
 
 EXPORT ?= ../../gotl-c
 CROSS ?= arm-none-eabi-

@@ -73,7 +73,7 @@ def test_a_client_fails_safe_and_reconnects(rig):
 def test_the_manuals_example_runs(rig, monkeypatch):
     for daemon, name in zip(rig.pair("--policy", "all"), ("receiver.sock", "sensor.sock"), strict=True):
         (rig.folder / name).symlink_to(daemon.socket)
-    [example] = [block for block in code_blocks("python.md", "python") if "Predictor" in block]
+    [example] = [block for block in code_blocks("reference/apps.md", "python") if "Predictor" in block]
     monkeypatch.chdir(rig.folder)
     names = {}
     exec(example, names)

@@ -158,10 +158,10 @@ def test_config_check_prints_settings_that_load_again(rig):
 
 
 def test_the_manual_has_every_key_and_its_examples_load(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
     keys = {*SensorConfig.model_fields, *ReceiverConfig.model_fields}
     assert [key for key in keys if not re.search(rf"`\[?{key}[`.\]]", page)] == []
-    sensor, receiver = code_blocks("configuration.md", "toml")
+    sensor, receiver = code_blocks("reference/configuration.md", "toml")
     assert load(tmp_path, sensor).for_loop("arm/elbow").priority == 4
     assert (
         load(tmp_path, receiver, ReceiverConfig, socket="s", link="udp://127.0.0.1:9").keys[0].name

@@ -145,7 +145,7 @@ def test_the_manuals_controller_holds_a_plant_that_starts_after_it(rig, monkeypa
     receiver, sensor = rig.pair()
     (rig.folder / "receiver.sock").symlink_to(receiver.socket)
     monkeypatch.chdir(rig.folder)
-    [example] = [block for block in code_blocks("python.md", "python") if "Predictor" in block]
+    [example] = [block for block in code_blocks("reference/apps.md", "python") if "Predictor" in block]
     controller = example[example.index("with gotl.Receiver") :].replace("range(100)", "periods()")
     names, states, period_s = {"gotl": gotl, "u": 0.0}, [0.0], 0.02
     ticked = threading.Semaphore(0)

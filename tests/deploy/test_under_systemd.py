@@ -1,4 +1,4 @@
-"""The gateway units under a real service manager, installed as docs/deploy.md says."""
+"""The gateway units under a real service manager, installed as docs/guide/operating.md says."""
 
 import pytest
 
@@ -20,7 +20,7 @@ def host(tmp_path_factory):
             assert code in (None, result.returncode), result.stdout + run("journalctl -o cat -n 30").stdout
             return result.stdout
 
-        install = code_blocks("deploy.md", "sh")[0].splitlines()
+        install = code_blocks("guide/operating.md", "sh")[0].splitlines()
         host(
             "\n".join(
                 line for line in install if line.startswith(("install", "systemd-")) and "udev" not in line
@@ -84,8 +84,10 @@ def test_a_start_that_may_yet_succeed_is_tried_again_at_leisure(host):
 
 def test_the_fleet_page_joins_a_gateway_to_a_trainer(host):
     need("mosquitto", "apt install mosquitto")
-    _, _, trainer, gateway, *_ = code_blocks("fleet.md", "sh")
-    table = code_blocks("fleet.md", "toml")[0].replace("broker.example.net", "localhost")
+    _, trainer, gateway = code_blocks("guide/training.md#setting-up-a-fleet", "sh")
+    table = code_blocks("guide/training.md#setting-up-a-fleet", "toml")[0].replace(
+        "broker.example.net", "localhost"
+    )
     trainer = trainer.replace(
         "systemctl", "sed -i s/broker.example.net/localhost/ /etc/gotl/trainer.toml\nsystemctl"
     )

@@ -9,10 +9,9 @@ import pytest
 import typer
 
 from gotl.cli.commands import COMMANDS, GROUPS
-from support.manual import DOCS
+from support.manual import DOCS, FENCED, headings
 
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 # The firmware's name, and labels in the derivation of keys.
 NOT_COMMANDS = {"gotl bridge", "gotl 1 key id", "gotl 2 psk", "gotl 2"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -53,8 +52,7 @@ def faults_of(line):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", FENCED.sub("", page.read_text()), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return [anchor for anchor, _, _ in headings(page.read_text())]
 
 
 def test_wrong_commands_and_options_are_noticed():
@@ -77,3 +75,22 @@ def test_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+@each_page
+def test_no_heading_stands_twice(page):
+    assert len(anchors(page)) == len(set(anchors(page)))
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((docs/\S+\.md)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(DOCS.parent / page for page in listed) == PAGES[1:]
+
+
+def test_pages_that_code_and_units_name_exist():
+    kinds = {".py", ".c", ".h", ".toml", ".service", ".conf", ".yml"}
+    folders = ("protocol", "daemon", "models", "firmware", "deploy", "tests")
+    files = [file for folder in folders for file in (DOCS.parent / folder).rglob("*") if file.suffix in kinds]
+    named = {page for file in files for page in re.findall(r"docs/([\w/]+\.md)", file.read_text())}
+    assert named
+    assert [page for page in named if not (DOCS / page).exists()] == []

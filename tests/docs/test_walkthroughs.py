@@ -64,7 +64,7 @@ def test_the_tutorial_records_trains_deploys_and_finds_its_faults():
         "beam.toml 3 5": "beam.toml 3 0.5",
         "--effort 0.1": "--effort 0.004 --network testbed",
     }
-    text, failed = run_bash(edited("".join(code_blocks("tutorial.md", "sh")), shorter))
+    text, failed = run_bash(edited("".join(code_blocks("guide/training.md#tutorial", "sh")), shorter))
     assert failed == [
         "gotl status --socket sensor1.sock",
         "gotl doctor --socket sensor1.sock",

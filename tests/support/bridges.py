@@ -1,4 +1,4 @@
-"""The walkthroughs of docs/bridges.md as processes, and plain MQTT clients."""
+"""The walkthroughs of docs/guide/signals.md as processes, and plain MQTT clients."""
 
 import json
 import os
@@ -40,7 +40,11 @@ class Process:
 @contextmanager
 def walkthrough(kind, rig, changes, prefix=()):
     """Yields the page's four processes, by the order of its commands."""
-    [script] = [each for each in code_blocks("bridges.md", "sh") if f"bridge {kind} --socket" in each]
+    [script] = [
+        each
+        for each in code_blocks("guide/signals.md", "sh")
+        if f"bridge {kind} --socket" in each
+    ]
     for old, new in ({"udp://0.0.0.0:7600": rig.link, "udp://HUB:7600": rig.link} | changes).items():
         assert old in script
         script = script.replace(old, new)

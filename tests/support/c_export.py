@@ -1,6 +1,6 @@
 """Builds a model's export and replays recorded runs through it, on the host and on an emulated Cortex-M3.
 
-As a program it prints the figures of docs/microcontroller.md: python -m support.c_export [MODEL [STEPS]]
+As a program it prints the figures of docs/research/simulated.md: python -m support.c_export [MODEL [STEPS]]
 """
 
 import subprocess

@@ -4,8 +4,24 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
-def code_blocks(page, language=""):
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```$", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
-    return [text for kind, text in blocks if kind == language]
+def headings(text):
+    """The anchor, level and position of each heading."""
+    prose = FENCED.sub(lambda block: " " * len(block[0]), text)
+    return [
+        (re.sub(r"[^\w\- ]", "", found[2].lower()).replace(" ", "-"), len(found[1]), found.start())
+        for found in re.finditer(r"^(#+) (.*)", prose, re.MULTILINE)
+    ]
+
+
+def code_blocks(place, language=""):
+    """Those of a page, or with `page#anchor` of one section and its subsections."""
+    page, _, anchor = place.partition("#")
+    text = (DOCS / page).read_text()
+    if anchor:
+        [(level, start)] = [(level, at) for name, level, at in headings(text) if name == anchor]
+        ends = [at for _, other, at in headings(text) if at > start and other <= level]
+        text = text[start : min(ends, default=None)]
+    return [block for kind, block in FENCED.findall(text) if kind == language]

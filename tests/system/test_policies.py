@@ -9,12 +9,14 @@ from support.manual import code_blocks
 
 @pytest.fixture
 def folder(tmp_path):
-    (tmp_path / "trend.py").write_text(code_blocks("policies.md", "python")[0])
+    (tmp_path / "trend.py").write_text(code_blocks("reference/configuration.md#policies", "python")[0])
     return tmp_path
 
 
 def test_the_manuals_policy_runs_in_the_simulator(folder):
-    (command,) = (block for block in code_blocks("policies.md") if "trend:Trend" in block)
+    (command,) = (
+        block for block in code_blocks("reference/configuration.md#policies") if "trend:Trend" in block
+    )
     # It may be the first to compile the simulator.
     done = run_gotl(*shlex.split(command)[1:], "--json", cwd=folder, timeout=240)
     assert done.returncode == 0, done.stderr

@@ -63,7 +63,7 @@ def ros2(
         from gotl.bridges.ros2 import Ros2
     except ImportError as error:
         raise SettingsError(
-            f"cannot load ROS 2 ({error}); source its setup.bash, and install gotl as docs/bridges.md says"
+            f"cannot load ROS 2 ({error}); source its setup.bash, and install gotl as docs/guide/signals.md says"
         ) from error
     flags = {"socket": socket, "topics": topic, "events": event, "to": to, "by_gateway": by_gateway}
     _run(Ros2, BridgeConfig, config, flags)

@@ -1,4 +1,4 @@
-"""Clients of the app sockets, blocking and asyncio. `docs/python.md` has examples."""
+"""Clients of the app sockets, blocking and asyncio. `docs/reference/apps.md` has examples."""
 
 from gotl.client.apps import AsyncReceiver, AsyncSensor, Receiver, Sensor
 from gotl.client.messages import DaemonError, Event, Receipt, Refused, Reply, Sample

@@ -13,7 +13,7 @@ MAX_LINE_BYTES = 2**16
 
 
 class Fields(TypedDict, total=False):
-    """What may go with a sample. `docs/socket.md` gives each one's meaning."""
+    """What may go with a sample. `docs/reference/apps.md` gives each one's meaning."""
 
     loop: Loop | None
     value: Any

@@ -1,4 +1,4 @@
-"""Every log event of the daemons, with its level. Operators rely on these names: see docs/monitoring.md."""
+"""Every log event, with its level. Operators rely on these names: see docs/reference/monitoring.md."""
 
 from collections.abc import Iterable
 from typing import Protocol, TypeVar

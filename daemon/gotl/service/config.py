@@ -1,4 +1,4 @@
-"""The daemons' settings: a TOML file, with flags on top. `docs/configuration.md` is the reference."""
+"""The daemons' settings: a TOML file, with flags on top. `docs/reference/configuration.md` is the reference."""
 
 import os
 import re

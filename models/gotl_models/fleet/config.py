@@ -1,4 +1,4 @@
-"""The trainer's settings. `docs/fleet.md` is the reference."""
+"""The trainer's settings. `docs/guide/training.md` is the reference."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Training by the method of GO RL TL: a DQN in an environment drawn from traces. See docs/paper.md."""
+"""Training by the method of GO RL TL: a DQN in an environment drawn from traces. See docs/research/methods.md."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The rate and the window of a link with a queue. `steering` moves them; docs/congestion.md has the whole story."""
+"""The rate and the window of a link with a queue. `steering` moves them."""
 
 import math
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Congestion control: moves the pace so that the link's queue stays short. See docs/congestion.md.
+"""Congestion control: moves the pace so that the link's queue stays short. See docs/reference/protocol.md.
 
 The rate is unlimited until the link shows a backlog. Then it falls at once to what the line delivers, and from
 there on moves in small steps around a target delay. A backlog that outlasts several cuts is not ours: if it is

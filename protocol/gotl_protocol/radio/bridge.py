@@ -1,4 +1,4 @@
-"""What a daemon and its radio bridge say to each other; `docs/bridge.md` has the rules.
+"""What a daemon and its radio bridge say to each other; `docs/reference/protocol.md` has the rules.
 
 Each message is a type byte, fixed little-endian fields and, for some, a counted run of bytes. A reader
 skips whatever follows, so a message can grow without a new version. `encode` and `decode` serve both

@@ -1,4 +1,4 @@
-"""The host's side of the conversation with a bridge; `docs/bridge.md` has the rules."""
+"""The host's side of the conversation with a bridge; `docs/reference/protocol.md` has the rules."""
 
 from dataclasses import replace
 
@@ -229,9 +229,7 @@ def _mismatch(info: bridge.Info) -> str:
     which = f"{_printable(info.firmware)}, bridge protocol {info.version}, not {bridge.PROTOCOL_VERSION}"
     if info.version > bridge.PROTOCOL_VERSION:
         return f"has newer firmware ({which}): upgrade gotl"
-    remedy = (
-        "stop this daemon, run `make firmware` and flash firmware/build/bridge.bin as in docs/firmware.md"
-    )
+    remedy = "stop this daemon, run `make firmware` and flash the image as in docs/guide/hardware.md"
     return f"has older firmware ({which}): {remedy}"
 
 

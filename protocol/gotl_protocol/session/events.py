@@ -36,7 +36,7 @@ class Receipt(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """One of the log events in docs/monitoring.md."""
+    """One of the log events in docs/reference/monitoring.md."""
 
     event: str
     fields: dict[str, Any]

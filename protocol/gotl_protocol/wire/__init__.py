@@ -1,1 +1,1 @@
-"""The bytes on the link: keys, the handshake, frames, and the samples inside them. See docs/wire.md."""
+"""The bytes on the link: keys, the handshake, frames and samples. See docs/reference/protocol.md."""

@@ -1,4 +1,4 @@
-"""A sample as a record of bits in a frame: which loop, its step and age, and its numbers. See docs/wire.md.
+"""A sample as a record of bits in a frame: which loop, its step and age, and its numbers.
 
 Writing is flat state, so that the simulator's frames have the daemon's sizes. Compiled, `Writer.word`
 overflows and only the count of bits is of use. `gotl_protocol.wire.reader` reads what this writes.

@@ -55,7 +55,10 @@ def test_the_stored_sample_follows_its_set_points():
 
 
 def test_the_manuals_example_loads(tmp_path):
-    assert written(tmp_path, code_blocks("simulator.md", "toml")[0]).controller.estimator == "hold"
+    assert (
+        written(tmp_path, code_blocks("guide/simulation.md#the-simulator", "toml")[0]).controller.estimator
+        == "hold"
+    )
 
 
 @pytest.mark.parametrize(

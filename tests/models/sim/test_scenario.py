@@ -126,5 +126,5 @@ def test_a_run_past_the_limits_is_refused(loops, seconds):
 
 
 def test_the_manuals_example_runs(capsys):
-    exec(code_blocks("simulator.md", "python")[0])
+    exec(code_blocks("guide/simulation.md#the-simulator", "python")[0])
     assert 1.198 < float(capsys.readouterr().out) < 100

@@ -1,4 +1,4 @@
-"""The bridges' units under a real service manager, installed as docs/bridges.md says."""
+"""The bridges' units under a real service manager, installed as docs/guide/signals.md says."""
 
 import sys
 
@@ -10,12 +10,16 @@ from support.manual import code_blocks
 from support.programs import need
 
 LISTEN = "timeout 0.3 socat -u UNIX:/run/gotl/receiver-tank/app.sock -"
-[STEPS] = [block for block in code_blocks("bridges.md", "sh") if "systemctl" in block]
+[STEPS] = [
+    block
+    for block in code_blocks("guide/signals.md", "sh")
+    if "systemctl" in block
+]
 
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
-    lines = code_blocks("deploy.md", "sh")[0].splitlines()
+    lines = code_blocks("guide/operating.md", "sh")[0].splitlines()
     install = "\n".join(
         line for line in lines if line.startswith(("install", "systemd-")) and "udev" not in line
     )

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/modems.md and docs/bridge.md: real endpoints, emulated links, virtual time."""
+"""Prints the figures of docs/research/simulated.md: real endpoints, emulated links, virtual time."""
 
 import statistics
 import sys
