@@ -192,8 +192,12 @@ async def test_a_full_backlog_holds_up_neither_is_stale_nor_the_event_loop(rig):
 
 
 def test_the_manuals_robot(rig):
-    [daemons] = [block for block in code_blocks("guide/signals.md#a-robot-in-python", "sh") if "--accept" in block]
-    robot, desk = (block for block in code_blocks("guide/signals.md#a-robot-in-python", "python") if "cmd_vel" in block)
+    [daemons] = [
+        block for block in code_blocks("guide/signals.md#a-robot-in-python", "sh") if "--accept" in block
+    ]
+    robot, desk = (
+        block for block in code_blocks("guide/signals.md#a-robot-in-python", "python") if "cmd_vel" in block
+    )
     assert sum(bool(line) for line in (robot + desk).splitlines()) < 10
     lines = daemons.replace("0.0.0.0:7600", "HUB:7600").replace("udp://HUB:7600", rig.link)
     started = {}

@@ -40,11 +40,7 @@ class Process:
 @contextmanager
 def walkthrough(kind, rig, changes, prefix=()):
     """Yields the page's four processes, by the order of its commands."""
-    [script] = [
-        each
-        for each in code_blocks("guide/signals.md", "sh")
-        if f"bridge {kind} --socket" in each
-    ]
+    [script] = [each for each in code_blocks("guide/signals.md", "sh") if f"bridge {kind} --socket" in each]
     for old, new in ({"udp://0.0.0.0:7600": rig.link, "udp://HUB:7600": rig.link} | changes).items():
         assert old in script
         script = script.replace(old, new)

@@ -10,7 +10,7 @@ from gotl_protocol.policies.qnetwork import QPolicy
 from gotl_protocol.rng import Rng, normal, reseed
 from support.core import Core
 
-GOLDEN = Path(__file__).parents[1] / "protocol/core" / "golden.json"
+GOLDEN = Path(__file__).parents[1] / "protocol/policies/golden.json"
 
 
 def decisions(link):

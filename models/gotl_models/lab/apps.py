@@ -10,7 +10,7 @@ from typing import Any, Self
 import orjson
 
 from gotl.client.status import fetch_status
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_protocol.errors import GotlError
 
 _LATE_S = 0.003
@@ -95,5 +95,5 @@ class App:
         return lines
 
 
-def wait_until_up(rig: Rig, sensor: Path) -> None:
+def wait_until_up(rig: LabRig, sensor: Path) -> None:
     rig.wait_for(lambda: fetch_status(sensor, _PATIENCE_S)["state"] == "up", "a session to start")

@@ -14,7 +14,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from gotl_models.lab.broker import Mosquitto
 from gotl_models.lab.process import cpu_s, free_port, udp_url
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 
 _BROKER = "allow_anonymous true\nset_tcp_nodelay true"
 _SETTLE_S = 0.5
@@ -32,7 +32,7 @@ class Run:
 
 def measure_bridge(tags: int, rate_hz: int, seconds: float) -> dict[str, Run]:
     """The same messages, first through one broker alone and then through the whole chain."""
-    with Rig() as rig, ExitStack() as stack:
+    with LabRig() as rig, ExitStack() as stack:
         for name in ("site", "hub"):
             (rig.folder / name).mkdir()
         site, hub = (stack.enter_context(Mosquitto(rig.folder / name, _BROKER)) for name in ("site", "hub"))
@@ -45,7 +45,7 @@ def measure_bridge(tags: int, rate_hz: int, seconds: float) -> dict[str, Run]:
         return {"direct": direct, "bridged": _run(rig, site, hub, tags, rate_hz, seconds)}
 
 
-def _run(rig: Rig, source: Mosquitto, sink: Mosquitto, tags: int, rate_hz: int, seconds: float) -> Run:
+def _run(rig: LabRig, source: Mosquitto, sink: Mosquitto, tags: int, rate_hz: int, seconds: float) -> Run:
     rng, levels = random.Random(0), [20.0] * tags
     sent_s: dict[tuple[str, float], float] = {}
     delays_ms: list[float] = []

@@ -20,7 +20,7 @@ from gotl.fleet.tasks import stop
 from gotl.service.fleet_config import BrokerConfig
 from gotl_models.fleet.control import ask_trainer
 from gotl_models.lab.broker import Mosquitto
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.progress import progress
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin, renamed
@@ -54,7 +54,7 @@ def measure_ingest(sensors: int, rate_hz: int, seconds: int) -> Ingest:
     if most_files < 1.1 * sensors + 100:
         raise GotlError(f"{sensors:,} connections need more than {most_files:,} open files; raise ulimit -Hn")
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
-    with Rig() as rig, Mosquitto(rig.folder, "allow_anonymous true\nmax_queued_messages 20000") as broker:
+    with LabRig() as rig, Mosquitto(rig.folder, "allow_anonymous true\nmax_queued_messages 20000") as broker:
         config = rig.folder / "trainer.toml"
         config.write_text(f'broker = "{broker.url}"\nstate_dir = "trainer"\ncheck_s = 1e6\n')
         rig.start("trainer", "trainer", "--config", config)

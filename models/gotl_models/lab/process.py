@@ -4,7 +4,7 @@ import socket
 import time
 from pathlib import Path
 
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 
 
 def cpu_s(pid: int) -> float:
@@ -36,7 +36,7 @@ def udp_url(port: int) -> str:
 class Daemon:
     """One daemon of a rig, which can be killed and started again with the same options."""
 
-    def __init__(self, rig: Rig, name: str, role: str, link: str, *words: object) -> None:
+    def __init__(self, rig: LabRig, name: str, role: str, link: str, *words: object) -> None:
         self.socket = rig.folder / f"{name}.sock"
         self.name = name
         self._rig = rig

@@ -1,6 +1,6 @@
 """Real gotl processes in a temporary folder, all gone again when the `with` block ends, however it ends.
 
-with Rig() as rig:
+with LabRig() as rig:
     rig.radio("testbed", loops=1)
     rig.receiver()
     rig.sensor(1, "--policy", "all")
@@ -42,7 +42,7 @@ def when_orphaned(number: signal.Signals) -> list[str]:
     return with_prctl(_PR_SET_PDEATHSIG, int(number))
 
 
-class Rig:
+class LabRig:
     def __init__(self) -> None:
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         """By name: "radio", "receiver", "sensor1" and so on."""

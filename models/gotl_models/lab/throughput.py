@@ -15,7 +15,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 from gotl.client import Receiver, Sample, Sensor
 from gotl_models.lab.broker import Mosquitto
 from gotl_models.lab.process import cpu_s, free_port, udp_url
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 
 _AHEAD = 2  # rounds that the sender may lead by: every stage has work, and none only fills a queue
 _COUNT, _ROUND = 0, 1
@@ -33,7 +33,7 @@ class Throughput:
 
 
 def through_gotl(loops: int, seconds: float) -> Throughput:
-    with Rig() as rig:
+    with LabRig() as rig:
         link, paths = (
             udp_url(free_port()),
             {role: rig.folder / f"{role}.sock" for role in ("receiver", "sensor")},
@@ -54,7 +54,7 @@ def through_gotl(loops: int, seconds: float) -> Throughput:
 def through_mosquitto(loops: int, seconds: float) -> Throughput:
     """At QoS 0, with no thread in either client, and each round in as few TCP segments as it takes."""
     settings = "allow_anonymous true\nset_tcp_nodelay true\nmax_queued_messages 0"
-    with Rig() as rig, Mosquitto(rig.folder, settings) as broker:
+    with LabRig() as rig, Mosquitto(rig.folder, settings) as broker:
         client, names = Client(CallbackAPIVersion.VERSION2), _names(loops)
         client.connect("127.0.0.1", broker.port, keepalive=0)
         opened = client.socket()
@@ -72,7 +72,7 @@ def through_mosquitto(loops: int, seconds: float) -> Throughput:
 
 
 def _measure(
-    rig: Rig,
+    rig: LabRig,
     publish: Publish,
     subscribe: Callable[[Any, Any], None],
     address: Path | int,

@@ -10,7 +10,7 @@ import pytest
 from gotl.client import Sensor
 from gotl.plants.spec import load_plant
 from gotl.policies import load_policy
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.network.spec import load_network
 from gotl_models.paper.states import replay_states
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
@@ -64,7 +64,7 @@ def spied_inputs(tmp_path):
 
 def test_the_live_daemon_and_the_trainers_compiled_core_agree(tmp_path):
     noise = random.Random(0)
-    with Rig() as rig:
+    with LabRig() as rig:
         rig.radio("testbed", 1)
         rig.receiver()
         # A trace does not say when a repeat went out, so none may.

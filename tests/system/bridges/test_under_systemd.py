@@ -10,11 +10,7 @@ from support.manual import code_blocks
 from support.programs import need
 
 LISTEN = "timeout 0.3 socat -u UNIX:/run/gotl/receiver-tank/app.sock -"
-[STEPS] = [
-    block
-    for block in code_blocks("guide/signals.md", "sh")
-    if "systemctl" in block
-]
+[STEPS] = [block for block in code_blocks("guide/signals.md", "sh") if "systemctl" in block]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from typing import Self
 from gotl.client import Receiver, Sample, Sensor
 from gotl.plants.spec import PlantSpec
 from gotl_models.lab.demo.plain import PlainEnd
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.plants.dynamics import Plant, new_plant, squared_error, step_plant
 from gotl_protocol.control import receive
 from gotl_protocol.rng import Rng, exponential, reseed, uniform
@@ -40,7 +40,7 @@ class Apps:
 
     def __init__(
         self,
-        rig: Rig,
+        rig: LabRig,
         specs: Sequence[PlantSpec],
         tick_jitter_ms: float,
         seed: int,

@@ -9,7 +9,7 @@ from typing import Any
 from gotl.client import DaemonError
 from gotl.plants.spec import load_plant
 from gotl_models.lab.demo.apps import Apps
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.network.spec import load_radio
 
 _WARMUP_SHARE = 0.2  # as in the paper
@@ -68,7 +68,7 @@ class Experiment:
         """Run with a policy for each loop, or with none as a plain relay. Call `look` twice a second."""
         tick_jitter_ms = load_radio(self.network).tick_jitter_ms
         specs = [load_plant(name) for name in self.plants]
-        with Rig() as rig:
+        with LabRig() as rig:
             rig.radio(self.network, len(specs), "--seed", self.seed, *([] if policies else ["--udp"]))
             if policies:
                 rig.receiver()
@@ -82,7 +82,7 @@ class Experiment:
                 rig.check()  # the daemon's own last words say more
                 raise
 
-    def _watch(self, title: str, rig: Rig, apps: Apps, look: Callable[[Result], None]) -> Result:
+    def _watch(self, title: str, rig: LabRig, apps: Apps, look: Callable[[Result], None]) -> Result:
         loops = [
             LoopResult(
                 app.loop,

@@ -19,7 +19,7 @@ from gotl.client import DaemonError
 from gotl.plants.spec import load_plant
 from gotl_models.lab.broker import Mosquitto
 from gotl_models.lab.demo.apps import Apps
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.mlp import Layer, Mlp, to_onnx
 from gotl_models.network.spec import load_radio
 from gotl_protocol.errors import GotlError, UsageError
@@ -52,7 +52,7 @@ def run(as_json: bool, seconds: float | None, loops: int | None) -> None:
     if seconds is not None and seconds < 5:
         raise UsageError("`gotl demo fleet` needs --seconds 5 or more to measure the new model")
     seed = secrets.randbits(31)
-    with Rig() as rig, Mosquitto(rig.folder) as broker:
+    with LabRig() as rig, Mosquitto(rig.folder) as broker:
         _start(rig, broker.url, loops, seed)
         jitter_ms = load_radio("testbed").tick_jitter_ms
         try:
@@ -75,7 +75,7 @@ def constant_model(name: str, admit: bool, hidden: int = 1) -> bytes:
     return to_onnx(Mlp((first, last)), card)
 
 
-def _start(rig: Rig, broker: str, loops: int, seed: int) -> None:
+def _start(rig: LabRig, broker: str, loops: int, seed: int) -> None:
     folder = rig.folder
     (folder / "harmful.onnx").write_bytes(constant_model("harmful", admit=False))
     (folder / "network.toml").write_text('base = "testbed"\n')
@@ -98,7 +98,7 @@ def _start(rig: Rig, broker: str, loops: int, seed: int) -> None:
 
 @dataclass
 class _Story:
-    rig: Rig
+    rig: LabRig
     apps: Apps
     as_json: bool
     now_s: float = 0.0

@@ -16,7 +16,7 @@ from gotl.client import DaemonError, Receiver, Sample, Sensor
 from gotl_models.codebook.belief import LOST, Team
 from gotl_models.codebook.book import load_book
 from gotl_models.codebook.tasks import REWARD_ALL, Rendezvous, payoff
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 
 # Rebuild with: gotl codebook learn --symbols 3 --loss 0.1 --out FILE
 CODEBOOK = Path(__file__).parents[2] / "codebook" / "data" / "rendezvous.json"
@@ -112,7 +112,7 @@ def run(as_json: bool, seconds: float | None, loops: int | None) -> None:
     agents, console = loops or 2, Console(stderr=True, highlight=False)
     episodes: list[Episode] = []
     console.print(f"starting a radio, a receiver and {agents} sensors", style="dim")
-    with Rig() as rig, ExitStack() as stack:
+    with LabRig() as rig, ExitStack() as stack:
         rig.radio("testbed", agents)
         rig.receiver("--codec", CODEBOOK)
         for loop in range(1, agents + 1):

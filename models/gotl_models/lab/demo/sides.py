@@ -10,7 +10,7 @@ from gotl.runtime.files import write_atomic
 from gotl_models.lab.apps import App, wait_until_up
 from gotl_models.lab.demo.plain import PlainEnd
 from gotl_models.lab.process import Daemon
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.network.capacity import capacity_of
 from gotl_models.network.ip_spec import IpNetwork
 from gotl_protocol.errors import GotlError
@@ -29,7 +29,7 @@ class Sides(NamedTuple):
 def both_sides(network: IpNetwork, seed: int, *words: object) -> Iterator[Sides]:
     """The network's schedule begins as the block does. `words` are for the sensor."""
     with ExitStack() as stack:
-        ours, theirs = stack.enter_context(Rig()), stack.enter_context(Rig())
+        ours, theirs = stack.enter_context(LabRig()), stack.enter_context(LabRig())
         began_s = {}
         for rig in (ours, theirs):
             rig.radio(_write(rig, network), 1, "--seed", seed)
@@ -55,6 +55,6 @@ def both_sides(network: IpNetwork, seed: int, *words: object) -> Iterator[Sides]
         theirs.check()
 
 
-def _write(rig: Rig, network: IpNetwork) -> str:
+def _write(rig: LabRig, network: IpNetwork) -> str:
     write_atomic(rig.folder / "link.toml", network.to_toml().encode(), 0o600)
     return str(rig.folder / "link.toml")

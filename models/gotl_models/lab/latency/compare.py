@@ -10,7 +10,7 @@ from gotl.client.status import fetch_status
 from gotl_models.lab.latency import paths
 from gotl_models.lab.latency.witness import value_at
 from gotl_models.lab.process import Daemon, cpu_s, free_port, resident_mb, udp_url
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.progress import Advance
 from gotl_protocol.errors import GotlError
 
@@ -47,7 +47,7 @@ class Comparison:
 def compare(policy: str, rounds: int, advance: Advance) -> Comparison:
     subject, missing = f"gotl, `{policy}`", {}
     with ExitStack() as stack:
-        rig, link = stack.enter_context(Rig()), udp_url(free_port())
+        rig, link = stack.enter_context(LabRig()), udp_url(free_port())
         receiver = Daemon(rig, "receiver", "receiver", link)
         sensor = Daemon(rig, "sensor", "sensor", link, "--loop", 1, "--policy", policy)
         ready_s = statistics.median(_restart_s(sensor) for _ in range(min(rounds, _STARTS)))

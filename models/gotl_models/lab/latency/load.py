@@ -11,7 +11,7 @@ from gotl.runtime.pulse import clock_ms
 from gotl.service.keyfile import load_key
 from gotl_models.lab.latency.witness import value_at
 from gotl_models.lab.process import Daemon, cpu_s, free_port, resident_mb, udp_url
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.errors import GotlError
 from gotl_protocol.policies.base import NamedPolicy
@@ -45,7 +45,7 @@ class Load:
 def receiver_load(loops: int, seconds: float) -> Load:
     """Every frame asks for an ACK, which is the dearest case."""
     with (
-        Rig() as rig,
+        LabRig() as rig,
         socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as link,
         socket.socket(socket.AF_UNIX) as controller,
     ):

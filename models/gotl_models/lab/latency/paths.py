@@ -21,7 +21,7 @@ import uvloop
 
 from gotl_models.lab.broker import Mosquitto
 from gotl_models.lab.process import Daemon, free_port
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_protocol.errors import GotlError
 
 DECISION, DELIVERY = "decision", "delivery"
@@ -87,7 +87,7 @@ def gotl_path(sensor: Daemon, receiver: Daemon, loop: int) -> Iterator[Timer]:
 
 
 @contextmanager
-def _socat(rig: Rig, name: str, *words: str) -> Iterator[socket.socket]:
+def _socat(rig: LabRig, name: str, *words: str) -> Iterator[socket.socket]:
     """Run socat, with SOCKET among `words` standing for a socket that it listens on, and connect to that."""
     program, path = shutil.which("socat"), rig.folder / f"{name}.sock"
     if program is None:
@@ -104,13 +104,13 @@ def _socat(rig: Rig, name: str, *words: str) -> Iterator[socket.socket]:
 
 
 @contextmanager
-def socat_echo(rig: Rig) -> Iterator[Timer]:
+def socat_echo(rig: LabRig) -> Iterator[Timer]:
     with _socat(rig, "echo", "SOCKET", "PIPE") as app:
         yield _one_way(DECISION, app.send, lambda: app.recv(4096))
 
 
 @contextmanager
-def socat_pair(rig: Rig) -> Iterator[Timer]:
+def socat_pair(rig: LabRig) -> Iterator[Timer]:
     port = free_port()
     with (
         _socat(rig, "far", "-u", f"UDP4-RECV:{port},bind=127.0.0.1", "SOCKET") as controller,
@@ -120,7 +120,7 @@ def socat_pair(rig: Rig) -> Iterator[Timer]:
 
 
 @contextmanager
-def mqtt(rig: Rig) -> Iterator[Timer]:
+def mqtt(rig: LabRig) -> Iterator[Timer]:
     """At its fastest: QoS 0, no TLS, Nagle's algorithm off, and uvloop."""
 
     async def connect(port: int) -> list[aiomqtt.Client]:
@@ -153,7 +153,7 @@ def mqtt(rig: Rig) -> Iterator[Timer]:
 
 
 @contextmanager
-def zenoh_peers(rig: Rig) -> Iterator[Timer]:
+def zenoh_peers(rig: LabRig) -> Iterator[Timer]:
     """Two peers over TCP on loopback, with scouting off and no batching."""
     try:
         import zenoh

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, Relay
 from gotl_models.lab.latency.witness import Witness
 from gotl_models.lab.process import Daemon, free_port, udp_url
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.progress import Advance
 from gotl_protocol.errors import GotlError
 
@@ -45,7 +45,7 @@ def recovery_times_s(trials: int, policy: str, advance: Advance) -> dict[str, li
             raise GotlError(f"after {name}, the controller got wrong lines: {dict(witness.wrong)}")
 
     with ExitStack() as stack:
-        rig, port = stack.enter_context(Rig()), free_port()
+        rig, port = stack.enter_context(LabRig()), free_port()
         relay = stack.enter_context(Relay(port))
         receiver = Daemon(rig, "receiver", "receiver", udp_url(port))
         sensor = Daemon(rig, "sensor", "sensor", relay.url, *own)
@@ -53,7 +53,7 @@ def recovery_times_s(trials: int, policy: str, advance: Advance) -> dict[str, li
         measure(BLACKOUT_ENDS, witness, *(partial(setattr, relay, "faults", f) for f in (BLACKOUT, CLEAN)))
         measure(RECEIVER_RESTARTS, witness, receiver.kill, receiver.start)
         measure(SENSOR_RESTARTS, witness, sensor.kill, sensor.start)
-    with Rig() as rig:
+    with LabRig() as rig:
         links = _plug(rig)
         receiver = Daemon(rig, "receiver", "receiver", links[0])
         sensor = Daemon(rig, "sensor", "sensor", links[1], *own)
@@ -62,7 +62,7 @@ def recovery_times_s(trials: int, policy: str, advance: Advance) -> dict[str, li
     return times_s
 
 
-def _plug(rig: Rig) -> list[str]:
+def _plug(rig: LabRig) -> list[str]:
     """Start a radio, and give the receiver's and the sensor's port names that stay the same, as udev would."""
     rig.radio("ieee802154", 1)
     offered = json.loads((rig.folder / "radio.out").read_bytes())
@@ -74,7 +74,7 @@ def _plug(rig: Rig) -> list[str]:
     return links
 
 
-def _unplug(rig: Rig) -> None:
+def _unplug(rig: LabRig) -> None:
     for name in rig.folder.glob("port*"):
         name.unlink()
     rig.stop("radio")

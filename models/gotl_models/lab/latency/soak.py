@@ -14,7 +14,7 @@ from itertools import cycle
 from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, HOSTILE, Faults, Relay
 from gotl_models.lab.latency.witness import Witness
 from gotl_models.lab.process import Daemon, descriptors, free_port, resident_mb, udp_url
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.progress import Advance
 
 RATE_HZ = 1000.0
@@ -44,7 +44,7 @@ class Soak:
 
 def soak(minutes: float, policy: str, advance: Advance) -> Soak:
     with ExitStack() as stack:
-        rig, port = stack.enter_context(Rig()), free_port()
+        rig, port = stack.enter_context(LabRig()), free_port()
         relay = stack.enter_context(Relay(port))
         saving = ("--incident-dir", rig.folder / "incidents")
         receiver = Daemon(rig, "receiver", "receiver", udp_url(port), *saving)

@@ -12,7 +12,7 @@ from gotl_models.lab.links import daemons
 from gotl_models.lab.links.peers import End, Peer
 from gotl_models.lab.namespaces import Host, Line, Network
 from gotl_models.lab.plants import LOST_MSE, PERIOD_S, Carrier, Floats, Plants, ThroughGotl
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.lab.trials import take_precedence
 
 _WARMUP_SHARE = 1 / 7
@@ -60,7 +60,7 @@ def gotl_cores(loops: int) -> float:
 
 
 def run_peer(work: Work, threshold: Threshold) -> Score:
-    with Network(work.line) as network, Rig() as rig, threshold.peer.serve(rig, network) as connect:
+    with Network(work.line) as network, LabRig() as rig, threshold.peer.serve(rig, network) as connect:
         return drive(work, network, _ThroughPeer(threshold, work.loops, *connect([_TOPIC], [])))
 
 
@@ -116,7 +116,7 @@ class _ThroughPeer:
 
 @contextmanager
 def through_gotl(network: Network, gateways: Sequence[Host], *words: object) -> Iterator[Carrier]:
-    with Rig() as rig, ExitStack() as stack:
+    with LabRig() as rig, ExitStack() as stack:
         started = daemons.start(rig, network, gateways, *words)
         sensors = [stack.enter_context(App(sensor.socket)) for sensor in started.sensors]
         yield ThroughGotl(sensors, stack.enter_context(App(started.receiver.socket)))

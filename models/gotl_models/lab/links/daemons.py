@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gotl_models.lab.apps import wait_until_up
 from gotl_models.lab.namespaces import Host, Network
 from gotl_models.lab.process import Daemon
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 
 GATEWAY = "gateway0"
 
@@ -18,7 +18,7 @@ class Daemons(NamedTuple):
     sensors: list[Daemon]
 
 
-def start(rig: Rig, network: Network, gateways: Sequence[Host], *words: object) -> Daemons:
+def start(rig: LabRig, network: Network, gateways: Sequence[Host], *words: object) -> Daemons:
     """Return once every session is up. `words` are for the sensors, of which the first is named GATEWAY."""
     link = f"udp://{network.centre.address}:{_PORT}"
     receiver, sensors = Daemon(rig, "receiver", "receiver", link), []

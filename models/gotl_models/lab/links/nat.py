@@ -9,7 +9,7 @@ from gotl_models.lab.apps import App
 from gotl_models.lab.links import daemons
 from gotl_models.lab.links.sections import Bench, Row, Section
 from gotl_models.lab.namespaces import Line, Network
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 
 _DELAY_MS = 20
 _RETRY_S = 0.2
@@ -47,7 +47,7 @@ def first_commands(silence_s: float, *words: str) -> Row:
                     return 1000 * (time.monotonic() - began_s)
         return math.inf
 
-    with Network(Line(delay_ms=_DELAY_MS, nat=True)) as network, Rig() as rig:
+    with Network(Line(delay_ms=_DELAY_MS, nat=True)) as network, LabRig() as rig:
         receiver, (sensor,) = daemons.start(rig, network, network.gateways, "--accept", "speed", *words)
         with App(sensor.socket) as robot, App(receiver.socket) as console:
             robot.write([{"subscribe": ["speed"]}])

@@ -20,7 +20,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from gotl_models.lab.broker import Mosquitto
 from gotl_models.lab.namespaces import Host, Network
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_protocol.errors import GotlError
 
 _PORT = 1883
@@ -63,7 +63,7 @@ class Mqtt:
         return ", ".join([self.writes, self.tcp, *["small buffer"] * self.small_buffer, *["TLS"] * self.tls])
 
     @contextmanager
-    def serve(self, rig: Rig, network: Network) -> Iterator[Connect]:
+    def serve(self, rig: LabRig, network: Network) -> Iterator[Connect]:
         network.use_tcp(self.tcp)
         settings = ["allow_anonymous true", "set_tcp_nodelay true", "max_inflight_messages 0"]
         settings += ["max_queued_messages 0", f"listener {_PORT} {network.centre.address}"]
@@ -105,7 +105,7 @@ class _MqttEnd:
         if settings.small_buffer:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LEAST_BUFFER)
 
-    def subscribe(self, rig: Rig, topics: Sequence[str], qos: int) -> None:
+    def subscribe(self, rig: LabRig, topics: Sequence[str], qos: int) -> None:
         granted = []
         self._client.on_subscribe = lambda *_: granted.append(True)
         if topics:
@@ -163,7 +163,7 @@ class Zenoh:
         )
 
     @contextmanager
-    def serve(self, rig: Rig, network: Network) -> Iterator[Connect]:
+    def serve(self, rig: LabRig, network: Network) -> Iterator[Connect]:
         network.use_tcp(self.tcp)
         ports = count(_PORT)
         with ExitStack() as stack:

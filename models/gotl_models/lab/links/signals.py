@@ -11,7 +11,7 @@ from gotl_models.lab.links import daemons
 from gotl_models.lab.links.peers import Mqtt
 from gotl_models.lab.namespaces import Line, Network
 from gotl_models.lab.plants import Floats
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.lab.trials import take_precedence
 
 _FLOAT32 = struct.Struct("<f")
@@ -60,7 +60,7 @@ def run_gotl(feed: Feed, tolerant: bool, *words: object) -> Score:
     def receive() -> Iterator[tuple[int, float]]:
         return ((tag_of[line["loop"]], line["value"]) for line in monitor.read() if "value" in line)
 
-    with Network(Line()) as network, Rig() as rig:
+    with Network(Line()) as network, LabRig() as rig:
         started = daemons.start(rig, network, network.gateways, *words)
         with App(started.sensors[0].socket) as sensor, App(started.receiver.socket) as monitor:
             return _drive(feed, network, send, receive)
@@ -90,7 +90,7 @@ def run_mqtt(feed: Feed, peer: Mqtt, compact: bool, band: float = 1.0) -> Score:
     def receive() -> Iterator[tuple[int, float]]:
         return ((tag_of[message.topic], decode(message.payload)) for message in centre.take())
 
-    with Network(Line()) as network, Rig() as rig, peer.serve(rig, network) as connect:
+    with Network(Line()) as network, LabRig() as rig, peer.serve(rig, network) as connect:
         gateway, centre = connect(["#"], [])
         return _drive(feed, network, send, receive)
 

@@ -13,7 +13,7 @@ from gotl_models.lab.links.peers import SETTINGS, Mqtt, Peer, Zenoh
 from gotl_models.lab.links.sections import Bench, Section
 from gotl_models.lab.namespaces import Line, Network
 from gotl_models.lab.plants import PERIOD_S, Floats
-from gotl_models.lab.rig import Rig
+from gotl_models.lab.rig import LabRig
 from gotl_models.lab.trials import take_precedence
 
 _LINE = Line(96, delay_ms=20, loss=0.1)
@@ -83,7 +83,7 @@ def run_gotl(count: int, seed: int) -> Score:
         robot.skip()
         return ((line["value"], time.monotonic()) for line in brake.read(timeout_s) if "value" in line)
 
-    with Network(_LINE) as network, Rig() as rig:
+    with Network(_LINE) as network, LabRig() as rig:
         receiver, (sensor,) = daemons.start(rig, network, network.gateways, "--accept", "stop")
         with App(sensor.socket) as robot, App(sensor.socket) as brake, App(receiver.socket) as console:
             brake.write([{"subscribe": ["stop"]}])
@@ -105,7 +105,7 @@ def run_peer(count: int, seed: int, peer: Peer, apart: bool) -> Score:
     def hear(timeout_s: float) -> Iterator[tuple[int, float]]:
         return ((int.from_bytes(message.payload), message.arrived_s) for message in brake.take(timeout_s))
 
-    with Network(_LINE) as network, Rig() as rig, peer.serve(rig, network) as connect:
+    with Network(_LINE) as network, LabRig() as rig, peer.serve(rig, network) as connect:
         robot, monitor = connect(["t"], [] if apart else ["s"])
         brake, console = connect([], ["s"]) if apart else (robot, monitor)
         return _drive(count, seed, network, report, stop, hear)

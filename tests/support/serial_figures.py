@@ -2,9 +2,6 @@
 
 import statistics
 import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from gotl_models.network.modem import Modem
 from support.radio_worlds import crowd_before_receiver, overload_modem
