@@ -3,20 +3,18 @@
 from urllib.parse import urlsplit
 
 from gotl.links.base import Link
+from gotl.links.modem import ModemLink
+from gotl.links.serial import BridgeLink
+from gotl.links.serial_url import ModemSettings, parse_serial_url
+from gotl.links.udp import UdpLink
 from gotl_protocol.errors import GotlError
 
 
 def open_link(url: str, address: int | None) -> Link:
     """The link of the sensor with this radio address (0 to 65532), or of a receiver if that is None."""
     if _scheme(url) == "serial":
-        from gotl.links.modem import ModemLink
-        from gotl.links.serial import BridgeLink
-        from gotl.links.serial_url import ModemSettings, parse_serial_url
-
         settings = parse_serial_url(url, address)
         return ModemLink(settings) if isinstance(settings, ModemSettings) else BridgeLink(settings)
-    from gotl.links.udp import UdpLink
-
     return UdpLink(*split_address(url.partition("://")[2]), listen=address is None)
 
 

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import cast
 
 from gotl.links.base import LinkListener
-from gotl.links.serial_port import Port, PortError, close_device, open_device
+from gotl.links.serial_port import Port, PortError, open_device
 from gotl.links.serial_url import BridgeSettings, ModemSettings
 from gotl_protocol.radio import bridge
 from gotl_protocol.radio.host import BridgeHost
@@ -61,13 +61,12 @@ class SerialLink:
         while not self._closing.is_set():
             try:
                 device = await asyncio.to_thread(open_device, path, self._baud, self._rtscts)
-            except PortError as error:
-                self._set_state(error.state, str(error))
-            else:
                 try:
                     await self._serve(Port(device, self._on_data, self._on_writable))
                 finally:
-                    await asyncio.to_thread(close_device, device)
+                    await asyncio.to_thread(device.release)
+            except PortError as error:
+                self._set_state(error.state, str(error))
             await _wait(self._closing, _REOPEN_S)
         self._set_state("closed", f"closed {path}")
 

@@ -1,4 +1,4 @@
-"""An open serial port that never blocks the event loop and holds at most one unwritten message."""
+"""An open serial port that never blocks the event loop and holds few unwritten bytes."""
 
 import asyncio
 import errno
@@ -6,11 +6,12 @@ import os
 import termios
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import serial
 from serial_asyncio import SerialTransport
 
-_READ_BYTES = 4096
+_MOST_UNWRITTEN_BYTES = 256  # besides the message that passes it
 _MISSING = (
     "missing",
     "plug the radio in or correct the path; if it vanishes seconds after it appears, remove brltty",
@@ -46,88 +47,66 @@ class PortError(Exception):
         super().__init__(f"cannot open {device} ({cause}): {remedy.format(device=device)}")
 
 
-def open_device(device: str, baud: int, rtscts: bool) -> serial.Serial:
-    """Blocks, so it belongs in a thread. DTR and RTS stay as the kernel sets them: the board acts on both."""
-    try:
-        # An inter-byte timeout makes an empty read mean a hang-up and nothing else.
-        opened = serial.Serial(device, baud, rtscts=rtscts, exclusive=True, inter_byte_timeout=0)
-    except (OSError, ValueError, termios.error) as error:
-        raise PortError(device, error) from error
-    with suppress(ValueError):  # only some USB adapters have a latency timer
-        opened.set_low_latency_mode(True)
-    return opened
+class Device(serial.PosixPollSerial):
+    """pyserial's default class fails on descriptors above 1023.
 
-
-def close_device(device: serial.Serial) -> None:
-    """Blocks too, and would wait for unsent bytes if they were not discarded."""
-    with suppress(termios.error):
-        device.reset_output_buffer()
-    with suppress(OSError):
-        device.close()
-
-
-class _Descriptor:
-    """What the transport uses in place of pyserial's own reads and writes.
-
-    Those spin on a full port and fail on descriptors above 1023, and its flush and close block.
-    `test_a_process_with_over_a_thousand_descriptors` cannot pass on them.
+    The transport ends with `flush` and `close` on the event loop, where both would wait for a modem that holds
+    its flow control. So they are put off until `release`.
     """
 
-    def __init__(self, fd: int, on_lost: Callable[[], None]) -> None:
-        self._fd = fd
-        self._on_lost = on_lost
-
-    def fileno(self) -> int:
-        return self._fd
-
-    def read(self, _size: int) -> bytes:
+    def write(self, data: Any) -> int | None:
         try:
-            data = os.read(self._fd, _READ_BYTES)
-        except BlockingIOError:
-            return b""
-        except OSError:
-            data = b""
-        if not data:
-            self._on_lost()
-        return data
-
-    def write(self, data: bytes) -> int:
-        try:
-            return os.write(self._fd, data)
-        except BlockingIOError:
-            return 0
-        except OSError:
-            self._on_lost()
-            return len(data)
+            return super().write(data)
+        except serial.SerialException:
+            return len(data)  # the transport would report a pulled cable as a bug; the next read shows it
 
     def flush(self) -> None:
-        """Left to `close_device`."""
+        return
 
-    close = flush
+    def close(self) -> None:
+        return
+
+    def release(self) -> None:
+        """Blocks, and would wait for unsent bytes if they were not discarded."""
+        with suppress(termios.error):
+            self.reset_output_buffer()
+        with suppress(OSError):
+            super().close()
+
+
+def open_device(path: str, baud: int, rtscts: bool) -> Device:
+    """Blocks, so it belongs in a thread. DTR and RTS stay as the kernel sets them: the board acts on both."""
+    try:
+        device = Device(path, baud, rtscts=rtscts, exclusive=True)
+    except (OSError, ValueError, termios.error) as error:
+        raise PortError(path, error) from error
+    with suppress(ValueError):  # only some USB adapters have a latency timer
+        device.set_low_latency_mode(True)
+    return device
 
 
 class Port(asyncio.Protocol):
-    """Reads and writes an open device until `lost` is set. The caller then closes the device."""
+    """Reads and writes an open device until `lost` is set. The caller then releases the device."""
 
     def __init__(
-        self, device: serial.Serial, on_data: Callable[[bytes], None], on_writable: Callable[[], None]
+        self, device: Device, on_data: Callable[[bytes], None], on_writable: Callable[[], None]
     ) -> None:
+        """Raises `PortError` if the device has gone since it was opened."""
         self.lost = asyncio.Event()
         self.writable = True
         self._device = device
         self._on_data = on_data
         self._on_writable = on_writable
-        self._descriptor = _Descriptor(device.fileno(), self.abort)
-        self._transport = SerialTransport(asyncio.get_running_loop(), self, self._descriptor)
-        self._transport.set_write_buffer_limits(high=0)
+        try:
+            self._transport = SerialTransport(asyncio.get_running_loop(), self, device)
+        except (OSError, ValueError, termios.error) as error:
+            raise PortError(str(device.port), error) from error
+        self._transport.set_write_buffer_limits(high=_MOST_UNWRITTEN_BYTES, low=0)
 
     def write(self, data: bytes) -> None:
         """Write all of `data`, or none of it while not `writable`, so messages never interleave."""
-        if self.writable:
-            # Going through the transport would cost a turn of the loop; it only gets what is left over.
-            written = self._descriptor.write(data)
-            if written < len(data):
-                self._transport.write(data[written:])
+        if self.writable and data:
+            self._transport.write(data)
 
     def unsent_bytes(self) -> int:
         unsent = self._transport.get_write_buffer_size()
@@ -147,10 +126,13 @@ class Port(asyncio.Protocol):
                 self._device.baudrate = baud
 
     def abort(self) -> None:
-        if not self.lost.is_set():
-            self.lost.set()
-            self.writable = False
+        self.connection_lost(None)
+        if not self._transport.is_closing():
             self._transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.lost.set()
+        self.writable = False
 
     def data_received(self, data: bytes) -> None:
         self._on_data(data)

@@ -9,15 +9,8 @@ from collections import Counter
 from typing import Any
 
 import orjson
-
-# structlog imports rich if it can, for tracebacks that are not used here. That costs 4 MB and 30 ms.
-_hide_rich = sys.modules.setdefault("rich", None) is None  # type: ignore[arg-type]
-try:
-    import structlog
-    from structlog.typing import EventDict, WrappedLogger
-finally:
-    if _hide_rich:
-        del sys.modules["rich"]
+import structlog
+from structlog.typing import EventDict, WrappedLogger
 
 log = structlog.get_logger()
 

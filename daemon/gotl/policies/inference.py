@@ -37,9 +37,6 @@ def _open(model: bytes) -> tuple[ModelCard, Infer]:
     # Pool threads spin between calls, which costs most of a core at 100 Hz.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # they pay off only for large tensors
-    # A few dense layers gain next to nothing from the optimiser, whose code is 0.5 MB of memory.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     card = parse_card(session.get_modelmeta().custom_metadata_map.get(CARD_KEY, ""))
     _, input_count, output_count = OBSERVATIONS[card.observation]
