@@ -93,10 +93,10 @@ class ModemWorld(_Driven):
             self.soon(self.inject, frame, self.gateways[0], up)
 
 
-def overload_modem(air_bps, loops, max_frame=116, seconds=40, seed=0, max_delay_ms=1000, **modem):
+def overload_modem(air_bps, loops, max_frame=116, seconds=40, seed=0, **modem):
     """Random walks, written together at five times what the air carries, while stops go the other way."""
     world = ModemWorld(Modem(air_bps, **modem), max_frame, seed)
-    profile = {"accept": ["stop"], "claims_name": True, "max_delay_ms": max_delay_ms}
+    profile = {"accept": ["stop"], "claims_name": True}
     gateway = world.gateway(loops=range(loops), policy=default_policy(), **profile)
     # A frame has about 23 bytes of its own, and each exact sample takes 9.
     tick_bytes = 9 * loops + 23 * math.ceil(9 * loops / (max_frame - 19))
@@ -121,7 +121,7 @@ def overload_modem(air_bps, loops, max_frame=116, seconds=40, seed=0, max_delay_
         gateway.poll()
         if world.now_ms < SETTLING_MS:
             early_bytes = world.medium.counts["overflowed"]
-        elif FIRST_STOP_MS + 2100 * len(stops_ms) < world.now_ms < 1000 * seconds - max_delay_ms:
+        elif FIRST_STOP_MS + 2100 * len(stops_ms) < world.now_ms < 1000 * seconds - 3000:
             stops_ms.append(world.now_ms)
             world.hub.offer("stop", to="gw", value=len(stops_ms) - 1, goal="event")
         world.run(period_ms)

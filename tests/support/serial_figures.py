@@ -14,9 +14,7 @@ def modems():
     print(" | air used by values | stops | slowest stop")
     for air_bps in (2400, 9600, 19200, 64000):
         for loops, max_frame in ((1, 116), (10, 116), (10, 50)):
-            runs = [
-                overload_modem(air_bps, loops, max_frame, 30, seed, 3000, byte_errors=1e-4) for seed in SEEDS
-            ]
+            runs = [overload_modem(air_bps, loops, max_frame, 30, seed, byte_errors=1e-4) for seed in SEEDS]
             delays_ms = [delay_ms for run in runs for delay_ms in run.stop_delays_ms]
             cells = (
                 sum(run.overflowed_bytes for run in runs),

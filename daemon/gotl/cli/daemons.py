@@ -98,7 +98,7 @@ def sensor(
         Option(help="Longest time without a frame. Default: the fastest loop's period, 200 to 25000."),
     ] = None,
     max_delay_ms: Annotated[
-        float | None, Option(help="Never deliver an older command. Default: 1000.")
+        float | None, Option(help="Never deliver an older command. Default: 1000; more on a slow modem.")
     ] = None,
     codec: Codec = None,
     socket_group: SocketGroup = None,
@@ -126,7 +126,8 @@ def receiver(
         float | None, Option(help="Missed heartbeats before a loop is `stale`. Default: 5.")
     ] = None,
     max_delay_ms: Annotated[
-        float | None, Option(help="Drop a frame that took this much longer than usual. Default: 1000.")
+        float | None,
+        Option(help="Drop a frame this much later than usual. Default: 1000; more on a slow modem."),
     ] = None,
     codec: Codec = None,
     socket_group: SocketGroup = None,

@@ -138,6 +138,7 @@ class SensorService(Service[SensorConfig, SensorFiles]):
 
     def review(self, now_ms: float) -> None:
         self._follow_flight()
+        self.desk.subscribers.max_age_ms = self.gateway.max_delay_ms
         if self.gateway.state == gateway.UP:
             self._tried_elsewhere_ms = now_ms
         elif now_ms - self._tried_elsewhere_ms > _ELSEWHERE_MS:
@@ -193,7 +194,7 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         return self._summaries.of_source(source, self._describe(source, shared, [], clock_ms()))
 
     def _take_up(self, files: SensorFiles) -> None:
-        self.desk.subscribers.max_age_ms = files.profile.max_delay_ms
+        self.desk.subscribers.max_age_ms = self.gateway.max_delay_ms
         self.gateway.budget.frames_per_ms = files.max_frame_hz / 1000
         for number in files.numbers:
             self.gateway.intake.declare(number, clock_ms())

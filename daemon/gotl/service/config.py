@@ -22,7 +22,7 @@ from gotl.service.fleet_config import FleetConfig
 from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.errors import GotlError, UsageError
 from gotl_protocol.session.samples import check_aim
-from gotl_protocol.session.session import DEFAULT_MAX_DELAY_MS, DEFAULT_STALE_AFTER
+from gotl_protocol.session.session import DEFAULT_STALE_AFTER
 from gotl_protocol.wire.messages import MAX_PATTERNS
 from gotl_protocol.wire.values import MAX_LOOP, MAX_NAME_BYTES, is_name, matcher
 
@@ -162,7 +162,7 @@ class DaemonConfig(Table):
     detailed_loops: Annotated[int, _Number, Field(ge=0)] = 32
     stale_after: Annotated[float, _Number, Field(ge=2, le=1000)] = DEFAULT_STALE_AFTER
     # A timestamp wraps after 16 s, so a longer delay could not be measured.
-    max_delay_ms: Annotated[float, _Number, Field(ge=10, le=10_000)] = DEFAULT_MAX_DELAY_MS
+    max_delay_ms: Annotated[float, _Number, Field(ge=10, le=10_000)] | None = None
     record_dir: Path | None = None
     record_mb: Annotated[float, _Number, Field(ge=0.5, le=2**30)] = 1024.0
     fleet: FleetConfig | None = None

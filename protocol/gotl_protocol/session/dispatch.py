@@ -35,6 +35,7 @@ MAX_QUEUED_BYTES = 8 * 2**20
 """Of the lines of all loops' together."""
 
 _FIRST_ITEMS = 64
+_MOST_OVERDUE = 1000  # at once, so that the message is one that can be deflated
 # While records are wanted on a full link, messages get as many bytes as they do, and at least a frame this often.
 _SHARING_MS = 100.0
 
@@ -51,6 +52,7 @@ class _Letter:
     numbers: list[float]
     cause: str | None
     taken_ms: float
+    queued_ms: float
     urgent: bool
     size_bytes: int
     paid: bool = True  # the user's cap has been asked
@@ -86,6 +88,7 @@ class _Letter:
         trusted = self.cause is None and source.life.cause is None and now_ms < source.silent_at_ms()
         is_newest = self.step is None or not (loop.unsent or loop.sent_tick > self.tick)
         source.told.doubted = not (trusted and is_newest)
+        source.told.owes_word &= trusted and not is_newest
         return not source.told.doubted
 
     def on_sent(self) -> None:
@@ -166,7 +169,8 @@ class Dispatch:
 
     def refresh(self, source: Source, now_ms: float) -> None:
         """Tell the far end the loop's newest sample and whether to trust it, unless a message is about to."""
-        if source.step < 0 or not source.granted or (source.stream.queued and self._is_current(source)):
+        source.told.owes_word = self._is_current(source)
+        if source.step < 0 or not source.granted or source.told.owes_word:
             self.route(source)
         elif source.goal == EVENT or source.life.cause or self._is_expired(source, now_ms):
             self.tell_cause(source, now_ms)
@@ -185,7 +189,7 @@ class Dispatch:
         if source.goal == EVENT or has_it or self._is_expired(source, now_ms):
             trusted = source.life.cause is None
             if source.goal == EVENT or not trusted:
-                self._queue(self._letter(source, None, [], now_ms))
+                self._queue(self._letter(source, None, [], now_ms, now_ms))
         else:
             self.post(source, now_ms)
 
@@ -202,7 +206,7 @@ class Dispatch:
             if not part.absent:
                 part.pending = rounded(part, part.number)
                 numbers.append(part.pending)
-        letter = self._letter(source, source.step, numbers, loop.signal.sample_ms)
+        letter = self._letter(source, source.step, numbers, loop.signal.sample_ms, now_ms)
         letter.paid, letter.own_seq, letter.tick = loop.waiting, loop.window.next_seq, loop.signal.tick
         letter.app, letter.confirm = app, confirm
         if self._rows is not None:
@@ -245,6 +249,32 @@ class Dispatch:
         self.route(source)
         return min(times_ms, default=math.inf) + self.lifetime_ms
 
+    def overdue(self, due_ms: float, now_ms: float) -> list[int]:
+        """The streams that the far end may trust, though their news has waited for the link since `due_ms`.
+
+        The heartbeat vouches for a resting loop, so the far end must be told of one that is only crowded out.
+        """
+        if self._outbox is None or self.lifetime_ms < math.inf:
+            return []
+        ready = (self.sources[index] for index in self.packer.ready[: self.packer.ready_count])
+        since_ms = {
+            source: source.loop.send_at_ms for source in ready if source.loop.waiting and not source.gap_ms
+        }
+        for stream in self._outbox.waiting():
+            first = stream.begun[0].message if stream.begun else next(iter(stream.queued), None)
+            if isinstance(first, _Letter):
+                since_ms[first.source] = first.queued_ms
+        late = [
+            source
+            for source, at_ms in since_ms.items()
+            # Only news from after the last notice can have had a fresh sample before it, to revive the loop.
+            if source.told.definition is not None and source.told.overdue_ms - FRESH_MS < at_ms < due_ms
+        ]
+        for source in (late := late[:_MOST_OVERDUE]):
+            told = source.told
+            told.overdue_ms, told.doubted, told.owes_word = now_ms, True, len(source.stream) > 0
+        return sorted(source.stream.id for source in late)
+
     def on_confirmed(self, letter: _Letter, age_ms: float, now_ms: float) -> None:
         source = letter.source
         loop = source.loop
@@ -258,7 +288,8 @@ class Dispatch:
             note_held(loop, letter.own_seq)
         self.route(source)
         # An early record is never known to have been used, so the newest sample goes once more.
-        if not len(source.stream) and loop.window.confirmed_tick < loop.sent_tick and not loop.waiting:
+        unsure = loop.window.confirmed_tick < loop.sent_tick or source.told.owes_word
+        if unsure and not len(source.stream) and not loop.waiting:
             self.refresh(source, now_ms)
 
     def next_fate(self, now_ms: float) -> int:
@@ -356,13 +387,25 @@ class Dispatch:
         source.loop.bits = size_bits(writer)
         return section(EARLY, varint(source.stream.numbered) + to_bytes(writer))
 
-    def _letter(self, source: Source, step: int | None, numbers: list[float], taken_ms: float) -> _Letter:
+    def _letter(
+        self, source: Source, step: int | None, numbers: list[float], taken_ms: float, now_ms: float
+    ) -> _Letter:
         # That a loop must not be trusted is as urgent as an event.
         urgent = source.goal == EVENT or source.life.cause is not None
         size_bytes = 0 if step is None else source.size_bytes
         cause = source.life.cause
         return _Letter(
-            self, source, source.definition, step, source.states, numbers, cause, taken_ms, urgent, size_bytes
+            self,
+            source,
+            source.definition,
+            step,
+            source.states,
+            numbers,
+            cause,
+            taken_ms,
+            now_ms,
+            urgent,
+            size_bytes,
         )
 
     def _queue(self, letter: _Letter) -> None:
@@ -389,7 +432,7 @@ class Dispatch:
         return self._gateway, source.id
 
     def _is_current(self, source: Source) -> bool:
-        last = source.stream.queued[-1]
+        last = source.stream.last
         return isinstance(last, _Letter) and last.step == source.step and last.cause == source.life.cause
 
     def _is_expired(self, source: Source, now_ms: float) -> bool:

@@ -62,7 +62,7 @@ class Profile:
     accept: Sequence[str] = ()
     codec: str = "float64"
     heartbeat_ms: float | None = None
-    max_delay_ms: float = DEFAULT_MAX_DELAY_MS
+    max_delay_ms: float | None = None
     stale_after: float = DEFAULT_STALE_AFTER
     hold: bool = True
     guard: bool = True
@@ -87,6 +87,8 @@ class Gateway:
         self.refusals: dict[int, str] = {}
         """By claim: a loop's number, or `THE_NAME`."""
         self.handshakes = 0
+        self.max_delay_ms = profile.max_delay_ms or DEFAULT_MAX_DELAY_MS
+        """No older command is delivered."""
         self.budget = Budget()
         self.dialer = Dialer(key, random_bytes)
         self.session: Session | None = None
@@ -106,6 +108,7 @@ class Gateway:
 
     def reconfigure(self, profile: Profile, key: Key, now_ms: float) -> None:
         self.profile, self._accepts = profile, matcher(profile.accept)
+        self.max_delay_ms = profile.max_delay_ms or DEFAULT_MAX_DELAY_MS
         if profile.claims_name:
             self._claims[THE_NAME] = None
         if key.id != self.dialer.key.id:
@@ -190,6 +193,7 @@ class Gateway:
             return
         session.review(self.profile.stale_after, read_ms)
         self._set_heartbeat(session)
+        self._set_max_delay(session)
         flight, rate = session.path.flight, self.budget.bytes_per_ms
         allowance = (
             float(f"{_COMMANDS_SHARE * rate:.2g}") if rate < math.inf and self.profile.accept else None
@@ -276,8 +280,8 @@ class Gateway:
             session.heard_ms = now_ms
             session.adopt(self.intake.dispatch)
             self._granted, self.refusals = set(), {}
-            self._apply_profile(session)
             measure_rtt(path.flight, max(now_ms - answer.sent_ms, 1e-3))
+            self._apply_profile(session)
         session.clock.measure(answer.sent_ms, welcome.clock_ms, 0.0, now_ms)
         session.rekey(answer.channel)
         session.must_ask, self._nudged = True, False
@@ -286,12 +290,15 @@ class Gateway:
         profile = self.profile
         session.path.guarded = profile.guard
         session.path.radio.hold = profile.hold and self.link.reports_done
-        session.max_delay_ms = session.inbox.lifetime_ms = profile.max_delay_ms
         session.tell(name=profile.name, claims=list(self._claims), codec=profile.codec, trial=profile.trial)
-        session.tell(
-            accept=list(profile.accept), max_delay_ms=profile.max_delay_ms if profile.accept else 0.0
-        )
+        session.tell(accept=list(profile.accept))
         self._set_heartbeat(session)
+        self._set_max_delay(session)
+
+    def _set_max_delay(self, session: Session) -> None:
+        session.set_max_delay(self.profile.max_delay_ms)
+        self.max_delay_ms = session.inbox.lifetime_ms = session.max_delay_ms
+        session.tell(max_delay_ms=self.max_delay_ms if self.profile.accept else 0.0)
 
     def _set_heartbeat(self, session: Session) -> None:
         # Commands may come at any time, and their sender must know whether the gateway is there.

@@ -24,7 +24,6 @@ from gotl_protocol.session.inbox import Inbox
 from gotl_protocol.session.intake import Intake
 from gotl_protocol.session.samples import SampleError, Settings
 from gotl_protocol.session.session import (
-    DEFAULT_MAX_DELAY_MS,
     DEFAULT_STALE_AFTER,
     SEQ_BITS,
     LinkTraits,
@@ -78,7 +77,7 @@ class Hub:
         self.out = Output()
         self.link = link
         self.stale_after = DEFAULT_STALE_AFTER
-        self.max_delay_ms = DEFAULT_MAX_DELAY_MS
+        self.max_delay_ms: float | None = None
         self.slots = Slots(self.out)
         self.peers: dict[int, Peer] = {}  # by the number of the session
         self.holders: dict[Claim, Peer] = {}
@@ -187,6 +186,8 @@ class Hub:
         for peer in list(self.peers.values()):
             session = peer.session
             session.review(self.stale_after, read_ms)
+            if self.link.half_duplex:
+                session.set_max_delay(self.max_delay_ms)
             if peer.contests or peer.refused:
                 self._judge(peer, read_ms, now_ms)
             if (
@@ -196,14 +197,14 @@ class Hub:
             ):
                 self._remove(peer, LINK, now_ms)
 
-    def configure(self, keys: Keyring, stale_after: float, max_delay_ms: float, now_ms: float) -> None:
+    def configure(self, keys: Keyring, stale_after: float, max_delay_ms: float | None, now_ms: float) -> None:
         """Sessions under a key that is gone end at once. Loops that were stopped are forgotten."""
         self.stale_after, self.max_delay_ms = stale_after, max_delay_ms
         self.greeter.set_keys(keys)
         self.slots.forget_ended()
         for peer in list(self.peers.values()):
             session = peer.session
-            session.max_delay_ms = max_delay_ms
+            session.set_max_delay(max_delay_ms)
             if keys.find(session.channels[0].key_id) is None:
                 self._remove(peer, LINK, now_ms)
             else:
@@ -248,7 +249,8 @@ class Hub:
         path.heartbeat_ms = math.inf
         inbox = Inbox(self.slots, peer.key_of)
         peer.session = Session(self.out, next(self._numbers), pending.lineage, path, clock, inbox, self.slots)
-        peer.session.max_delay_ms, peer.session.heard_ms = self.max_delay_ms, pending.heard_ms
+        peer.session.heard_ms = pending.heard_ms
+        peer.session.set_max_delay(self.max_delay_ms)
         return peer
 
     def _confirm(self, peer: Peer, pending: Pending, now_ms: float) -> None:

@@ -4,7 +4,7 @@ Whatever the far end sends, memory stays bounded: past a limit that it must keep
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -65,6 +65,7 @@ class _Stream:
     unfinished: dict[int, _Parts] = field(default_factory=dict)
     message_seq: int = -1  # a record in an earlier frame may have another layout
     seq: int = -1  # a record in an earlier frame is overtaken
+    fresh_seq: int = -1  # the last frame that showed the loop to be up to date
     definition: Definition | None = None
     slot: Slot | None = None
     leaves: list[Any] = field(default_factory=list)
@@ -102,6 +103,12 @@ class Inbox:
             if stream.due_ms < due_ms and stream.slot is not None and stream.slot.cause is None:
                 self._slots.mark(stream.slot, DELAYED)
 
+    def doubt(self, stream_ids: Iterable[int], seq: int) -> None:
+        """These had news held up when frame `seq` was next. It may have come since."""
+        for stream in filter(None, map(self._streams.get, stream_ids)):
+            if stream.fresh_seq < seq and stream.slot is not None and stream.slot.cause is None:
+                self._slots.mark(stream.slot, DELAYED)
+
     def recheck(self, cause: str) -> None:
         """Deliver the loops that the far end may send now. The others go stale for this cause."""
         for stream in self._streams.values():
@@ -130,6 +137,8 @@ class Inbox:
             raise BadFrame("payload")
         stream = self._streams.get(stream_id) or self._streams.setdefault(stream_id, _Stream())
         if number < stream.applied:
+            if place & VOUCHED and number == stream.applied - 1 and passage.seq > stream.seq:
+                self._take_word(stream, passage)
             return
         parts, piece = stream.unfinished.setdefault(number, _Parts()), place >> FLAG_BITS
         if piece in parts.pieces:
@@ -174,6 +183,16 @@ class Inbox:
                 return False
             self._take_record(stream, reader, passage)
         return True
+
+    def _take_word(self, stream: _Stream, passage: Passage) -> None:
+        """The last message has come again, to say that its sample is still the newest."""
+        if (slot := stream.slot) is None:
+            return
+        if passage.may_revive and slot.last is not None and slot.last.step == stream.step:
+            stream.fresh_seq = passage.seq
+            self._slots.mark(slot, None)
+        else:
+            self.doubts |= slot.cause is not None
 
     def _take_record(self, stream: _Stream, reader: Reader, passage: Passage) -> None:
         definition, leaves, slot = stream.definition, stream.leaves.copy(), stream.slot
@@ -231,6 +250,7 @@ class Inbox:
                 stream, slot, age_ms, fresh, passage._replace(size_bytes=max(passage.size_bytes, len(data)))
             )
         if head.c is not None or (fresh and head.s is None):
+            stream.fresh_seq = stream.seq
             self._slots.mark(slot, head.c)
         elif not slot.known:
             self._slots.mark(slot, DELAYED)
@@ -283,8 +303,10 @@ class Inbox:
         if age_ms > self.lifetime_ms:
             slot.dropped["too_old"] += 1
             return
-        if fresh and slot.cause is not None:
-            slots.mark(slot, None)
+        if fresh:
+            stream.fresh_seq = stream.seq
+            if slot.cause is not None:
+                slots.mark(slot, None)
         if slots.is_news(slot, definition.run, stream.step):
             x, value = (leaves, None) if definition.x else (None, build(definition.form, leaves))
             gateway, loop = slot.key

@@ -24,6 +24,7 @@ _CAPPED_WAIT_MS = 10.0
 _RESIDUAL_LOSS = 0.002
 _MOST_COPIES = 4
 _COPIED_BYTES = 120
+_FEW_STREAMS = 8
 _LEAST_COPY_GAP_MS = 3.0
 
 
@@ -84,6 +85,10 @@ class Stream:
     def is_sent(self) -> bool:
         return not self.queued and not (self.begun and self.begun[-1].cut_bytes < len(self.begun[-1].data))
 
+    @property
+    def last(self) -> Message | None:
+        return self.queued[-1] if self.queued else self.begun[-1].message if self.begun else None
+
     def __len__(self) -> int:
         return len(self.queued) + len(self.begun)
 
@@ -120,12 +125,15 @@ class Outbox:
         """Whether the frame being made has a piece."""
         return bool(self._filling)
 
+    def waiting(self) -> list[Stream]:
+        return [*self._urgent, *self._ordinary, *self._resting]
+
     def wake(self, stream: Stream) -> None:
         """Call it after adding to `stream.queued`."""
         if not stream.listed and (stream.again or not stream.is_sent):
             stream.listed = True
             # Order holds within a stream, so what stands before an event is as urgent as the event.
-            last = stream.queued[-1] if stream.queued else stream.begun[-1].message if stream.begun else None
+            last = stream.last
             (self._urgent if last and last.urgent else self._ordinary).append(stream)
 
     def due_ms(self, ordinary_from_ms: float, now_ms: float) -> float:
@@ -178,7 +186,8 @@ class Outbox:
         while self._copies and self._copies[0][0] <= now_ms:
             piece = self._copies.popleft()[1]
             # With a backlog, the link is better spent on what has not been sent at all.
-            if not piece.stream.queued:
+            crowded = len(self._ordinary) > _FEW_STREAMS and not piece.begun.message.urgent
+            if not (piece.stream.queued or crowded):
                 self._again(piece)
 
     def _again(self, piece: _Piece) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import orjson
@@ -9,6 +10,7 @@ import orjson
 from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import packer as packing
 from gotl_protocol.path import path as paths
+from gotl_protocol.path import turns
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.flight import FRAMES
 from gotl_protocol.path.path import Path
@@ -22,7 +24,7 @@ from gotl_protocol.session.slots import DELAYED, LINK, Slots
 from gotl_protocol.window import CONFIRMED, TIMED_OUT
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.frames import BadFrame, Channel, Opened
-from gotl_protocol.wire.messages import Terms, parse
+from gotl_protocol.wire.messages import FRESH_MS, Terms, deflated, inflated, parse
 from gotl_protocol.wire.sizes import FRAME_BYTES, REPORT_BYTES
 
 DEFAULT_STALE_AFTER = 5.0
@@ -34,7 +36,10 @@ _CHANNELS = 3  # frames under the last keys may still be on their way
 _HEARTBEAT_CHANGE = 1.5  # a smaller rise is not worth a message
 _FRAMES_PER_POLL = 256
 _FIRST_HEARTBEAT_MS: float = Terms.model_fields["heartbeat_ms"].default
+# On a slow modem a command waits for its turn, and its name for a second one. No stop is to expire by that.
+_MODEM_DELAY_HEARTBEATS, _MOST_MODEM_DELAY_MS = 4, 3200.0
 _STUCK_MS = 500.0
+_OVERDUE_CHECK_MS = 250.0
 _STUCK = frames.section(frames.STUCK, b"")
 # Without a round trip the far clock grows uncertain by half a millisecond a second, which adds to every age.
 _CLOCK_CHECK_MS, _IDLE_CLOCK_CHECK_MS = 2000.0, 200_000.0
@@ -66,7 +71,7 @@ class _Telling:
         self.taken_ms, self.changes, self._session = now_ms, changes, session
 
     def encode(self) -> bytes:
-        return orjson.dumps(self.changes)
+        return deflated(orjson.dumps(self.changes))
 
     def may_go(self, now_ms: float) -> bool:
         return True
@@ -122,6 +127,7 @@ class Session:
         self._telling: dict[str, Any] | None = None
         self._untold = self._was_unheard = False
         self._patience_ms = math.inf
+        self._overdue_check_ms = -math.inf
 
     def rekey(self, channel: Channel) -> None:
         self.channels = [channel, *self.channels[: _CHANNELS - 1]]
@@ -131,8 +137,9 @@ class Session:
         dispatch.attach(self.path, self.outbox)
 
     def tell(self, **terms: Any) -> None:
-        self._wanted |= terms
-        self._untold = True
+        if not terms.items() <= self._wanted.items():
+            self._wanted |= terms
+            self._untold = True
 
     def on_told(self, changes: dict[str, Any]) -> None:
         self._told |= changes
@@ -148,6 +155,11 @@ class Session:
             if heartbeat_ms < math.inf and (differs or exactly or heartbeat_ms == paths.LONGEST_HEARTBEAT_MS):
                 self.tell(heartbeat_ms=float(min(math.ceil(heartbeat_ms), 3.6e6)))
             self._fit_heartbeat()
+
+    def set_max_delay(self, max_delay_ms: float | None) -> None:
+        """None for the default, which follows the link, so call it again now and then."""
+        turns_ms = _MODEM_DELAY_HEARTBEATS * turns.heartbeat_ms(self.path.flight) * self.path.half_duplex
+        self.max_delay_ms = max_delay_ms or max(DEFAULT_MAX_DELAY_MS, min(turns_ms, _MOST_MODEM_DELAY_MS))
 
     def open(self, frame: bytes, channel: Channel, now_ms: float) -> Opened:
         return channel.open(frame, self._seen.newest_seq, now_ms)
@@ -202,6 +214,8 @@ class Session:
         """Every frame that came before `read_ms` has been taken."""
         self._patience_ms = stale_after * self.theirs.heartbeat_ms
         self.inbox.review(read_ms - self._patience_ms)
+        if self._telling is None and not self._untold and read_ms >= self._overdue_check_ms:
+            self._tell_overdue(read_ms)
         if self.is_unheard(read_ms) != self._was_unheard:
             self._was_unheard = not self._was_unheard
             if self._was_unheard:
@@ -271,6 +285,13 @@ class Session:
         self._send(sections, records, has_news, ask, now_ms)
         return has_news
 
+    def _tell_overdue(self, now_ms: float) -> None:
+        patience_ms = FRESH_MS + DEFAULT_STALE_AFTER * self.path.heartbeat_ms
+        self._overdue_check_ms = now_ms + _OVERDUE_CHECK_MS
+        if ids := self.dispatch.overdue(now_ms - patience_ms, now_ms):
+            rises = [later - earlier for earlier, later in pairwise([0, *ids])]
+            self.tell(overdue_seq=self.path.flight.next_seq, overdue=rises)
+
     def _is_stuck(self, now_ms: float) -> bool:
         """Whether news has not got through for a while, as when no report comes to open the window."""
         since_ms = min(self.outbox.owed_since_ms(now_ms), self.dispatch.owed_since_ms(now_ms))
@@ -334,10 +355,12 @@ class Session:
     def _take_terms(self, now_ms: float) -> bool:
         refreshes = self.theirs.refreshes
         while self.inbox.terms:
-            changes = parse(Terms, self.inbox.terms.pop(0))
+            changes = parse(Terms, inflated(self.inbox.terms.pop(0)))
             self.theirs = self.theirs.model_copy(
                 update={n: getattr(changes, n) for n in changes.model_fields_set}
             )
+            if "overdue_seq" in changes.model_fields_set:
+                self.inbox.doubt(accumulate(self.theirs.overdue), self.theirs.overdue_seq)
         if self.theirs.refreshes != refreshes:
             self.dispatch.reassure(now_ms)
         return True

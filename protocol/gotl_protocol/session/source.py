@@ -53,6 +53,8 @@ class Told:
     states: States = None
     gap_ms: float = 0.0
     doubted: bool = True  # it may take the loop for stale, since no message has vouched for it
+    owes_word: bool = False  # it was in doubt while a message was under way, which may have come too late
+    overdue_ms: float = -math.inf  # when it was last told that the loop's news is held up
 
 
 @dataclass(slots=True, eq=False)

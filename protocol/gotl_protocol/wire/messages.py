@@ -56,6 +56,9 @@ class Terms(_Fields):
     """Goes up when this end has taken the other's loops for stale, and wants the newest sample of each."""
     beyond_tolerance: int = 0
     """How many of its loops the link cannot hold within their tolerance."""
+    overdue_seq: int = -1
+    overdue: Annotated[list[Annotated[int, Field(ge=1, le=MAX_LOOPS)]], Field(max_length=MAX_LOOPS)] = []
+    """The streams whose news had waited too long when that frame was next, each as its rise over the last."""
     # A gateway's.
     name: Annotated[str, Field(max_length=MAX_NAME_BYTES)] = ""
     claims: Annotated[list[Claim], Field(max_length=MAX_LOOPS + 1)] = []

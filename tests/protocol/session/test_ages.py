@@ -133,3 +133,29 @@ def test_a_sender_that_gets_no_reports_vouches_for_no_loop():
     gateway.offer("resting", value=[0.1 + 0.2] * 4)
     world.run(1700)
     assert world.hub.cause("resting", "gw") == "delayed"
+
+
+@pytest.mark.parametrize(
+    ("count", "new_value"),
+    [(100, lambda rng: f"mode {rng.random()}"), (800, lambda rng: rng.random())],
+    ids=["state", "number"],
+)
+def test_an_on_change_loop_whose_news_is_crowded_out_goes_stale_until_it_arrives(count, new_value):
+    world = World()
+    gateway = world.connected(policy=default_policy(), heartbeat_ms=200)
+    crowd = [f"tag/{number}" for number in range(count)]
+    for loop in ("resting", *crowd):
+        gateway.offer(loop, poll=False, value=new_value(world.random), periodic=False)
+    world.run(1000)
+    gateway.endpoint.budget.bytes_per_ms, gateway.endpoint.budget.tokens = 2.5, 0.0
+    world.run(500)
+    written = {loop: new_value(world.random) for loop in crowd}
+    for loop, value in written.items():
+        gateway.offer(loop, poll=False, value=value)
+    slots = world.hub.endpoint.slots
+    world.run(3000)
+    behind = [loop for loop, value in written.items() if slots["gw", loop].last.value != value]
+    assert behind and {world.hub.cause(loop, "gw") for loop in behind} == {"delayed"}
+    world.run_until(lambda: all(slot.cause is None for slot in slots.values()), 60_000)
+    assert {loop: slots["gw", loop].last.value for loop in crowd} == written
+    assert [cause for _, key, cause in world.hub.changes if key[1] == "resting"] == [None]

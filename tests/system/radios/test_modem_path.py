@@ -18,12 +18,22 @@ from support.radio_worlds import ModemWorld, overload_modem
 def test_five_times_too_much_overflows_nothing_stays_fresh_and_lets_stops_through(
     air_bps, loops, max_frame, seconds
 ):
-    # At 2.4 kbit/s a loop's first command, which carries its name, takes over a second.
-    run = overload_modem(air_bps, loops, max_frame, seconds, max_delay_ms=3000)
+    run = overload_modem(air_bps, loops, max_frame, seconds)
     assert run.overflowed_bytes == run.stale == 0
     assert run.age_ms < 3 * run.frame_ms + Modem.turnaround_ms
     assert len(run.stop_delays_ms) == run.stops > 0
     assert run.used > 0.1
+
+
+@pytest.mark.parametrize(
+    ("air_bps", "given", "expected"), [(19200, None, 1000), (2400, None, 3200), (2400, 500, 500)]
+)
+def test_only_a_slow_modem_lengthens_the_default_life_of_a_command(air_bps, given, expected):
+    world = ModemWorld(Modem(air_bps))
+    gateway = world.connected(accept=["stop"], max_delay_ms=given)
+    world.stream(gateway, 20, period_ms=500, loop="speed")
+    (peer,) = world.hub.endpoint.peers.values()
+    assert gateway.endpoint.max_delay_ms == peer.session.dispatch.lifetime_ms == expected
 
 
 def test_a_modem_with_room_carries_every_sample():
