@@ -179,7 +179,7 @@ def test_the_load_and_the_soak_count_what_arrives():
         soaked = json.loads(soak.stdout.read())["soak"]
     assert 0 < load["received"] <= load["sent"] == 200
     assert (soaked["faults"], soaked["wrong"]) == (1, {})
-    assert soaked["counts"]["delivered"] > 0
+    assert all(soaked["counts"][each] for each in ("delivered", "named_loops", "events", "commands"))
 
 
 @pytest.mark.parametrize("language", ["py", "c"])

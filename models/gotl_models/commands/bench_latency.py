@@ -22,13 +22,15 @@ def latency(
     trials: Annotated[int, typer.Option(min=1, max=1000, help="Outages of each kind.")] = 5,
     soak: Annotated[
         float | None,
-        typer.Option(metavar="MINUTES", min=0, max=10_080, help="Instead, run at 1 kHz under faults."),
+        typer.Option(
+            metavar="MINUTES", min=0, max=10_080, help="Instead, run all kinds of traffic under faults."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not Markdown.")] = False,
 ) -> None:
     """Measure the daemons beside socat, Mosquitto and Zenoh, under load and after faults, all on loopback.
 
-    A missed target is shown and is no error. A soak in which something wrong is delivered exits with 1.
+    A soak in which something wrong is delivered exits with 1.
     """
     from gotl.policies import load_policy
     from gotl_models.lab.latency import report
@@ -44,7 +46,7 @@ def latency(
     parts = ["soak"] if soak is not None else [only] if only else ["latency", "load", "recovery"]
     results: dict[str, Any] = {}
     tables: list[str] = []
-    verdicts: list[report.Verdict] = []
+    figures: list[report.Figure] = []
     if "latency" in parts:
         rounds = round(seconds * _ROUNDS_PER_SECOND)
         with progress("Latency", rounds) as advance:
@@ -52,21 +54,21 @@ def latency(
         for peer, why in found.missing.items():
             print(f"{peer} is left out: {why}", file=sys.stderr)
         tables.append(report.latency_table(found))
-        verdicts += report.of_latency(found)
+        figures += report.of_latency(found)
     if "load" in parts:
         results["load"] = receiver_load(loops, seconds)
-        verdicts += report.of_load(results["load"])
+        figures += report.of_load(results["load"])
     if "recovery" in parts:
         with progress("Recovery", trials * len(FAULTS)) as advance:
             results["recovery_s"] = recovery_times_s(trials, policy, advance)
-        verdicts += report.of_recovery(results["recovery_s"])
+        figures += report.of_recovery(results["recovery_s"])
     if soak is not None:
         with progress("Soak", max(1.0, soak * 60)) as advance:
             results["soak"] = run_soak(soak, policy, advance)
-        verdicts += report.of_soak(results["soak"])
+        figures += report.of_soak(results["soak"])
     if as_json:
         print(orjson.dumps({"version": 1, **results}).decode())
     else:
-        print(*tables, report.verdict_table(verdicts), sep="\n\n")
+        print(*tables, report.figure_table(figures), sep="\n\n")
     if soak is not None and results["soak"].wrong:
         raise GotlError("the soak found a fault in gotl; please report it with the lines above")

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from gotl_models.lab.relay import Relay, open_tun
+from gotl_models.lab.tunnel import Tunnel, open_tun
 from gotl_models.network.ip_spec import IpNetwork
 from gotl_protocol.errors import GotlError
 
@@ -119,8 +119,8 @@ class Network(ExitStack):
 
     def start_clock(self) -> None:
         """A rate that changes does so from now. Until then the line has room, so that peers can connect."""
-        if self._relay:
-            self._relay.start_clock()
+        if self._tunnel:
+            self._tunnel.start_clock()
 
     def use_tcp(self, congestion_control: str) -> None:
         """For new connections, whatever this machine's default is."""
@@ -133,7 +133,7 @@ class Network(ExitStack):
         host.ip(f"address delete {old}/24 dev wan", *_addressing(host))
 
     def _join(self, stack: ExitStack) -> None:
-        line, router, self._relay = self._line, self._router, None
+        line, router, self._tunnel = self._line, self._router, None
         ports = {f"lan{number}": host for number, host in enumerate(self.gateways)}
         veths = dict(ports)
         ports["line"] = self.centre
@@ -142,7 +142,7 @@ class Network(ExitStack):
             with router.entered():
                 near = stack.enter_context(open_tun("line"))
             far = stack.enter_context(open_tun("wan"))
-            self._relay = stack.enter_context(Relay(near, far, line.delay_ms, changing))
+            self._tunnel = stack.enter_context(Tunnel(near, far, line.delay_ms, changing))
         else:
             veths["line"] = self.centre
         router.ip(

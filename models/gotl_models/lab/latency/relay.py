@@ -4,13 +4,13 @@ import heapq
 import random
 import select
 import socket
-import threading
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Self
+from typing import Any
 
+from gotl_models.lab.background import Background
 from gotl_models.lab.process import udp_url
 
 _LONGEST_DELAY_S = 0.05
@@ -40,7 +40,7 @@ BLACKOUT = Faults(lose=1.0)
 HOSTILE = Faults(0.1, 0.2, 0.2, 0.2, 0.2)
 
 
-class Relay:
+class Relay(Background):
     """One sensor sends to `url`; frames go on to the receiver at `port`. Assign to `faults` at any time."""
 
     def __init__(self, port: int) -> None:
@@ -48,36 +48,27 @@ class Relay:
         self.counts: Counter[str] = Counter()
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         self._socket.bind(("127.0.0.1", 0))
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
         self.url = udp_url(self._socket.getsockname()[1])
         self._receiver = self._sensor = ("127.0.0.1", port)
         self._random = random.Random(0)
         self._late: list[tuple[float, int, bytes, Any]] = []
         self._order = count()
         self._past: deque[bytes] = deque(maxlen=_REMEMBERED)
-        self._stopping = False
-        self._thread = threading.Thread(target=self._run, daemon=True)
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stopping = True
-        self._thread.join()
+    def _close(self) -> None:
         self._socket.close()
 
-    def _run(self) -> None:
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        while not self._stopping:
-            if poller.poll(5 if self._late else 50):
-                frame, source = self._socket.recvfrom(2048)
-                if source != self._receiver:
-                    self._sensor = source
-                self.counts["bytes"] += len(frame) + _IP_AND_UDP_BYTES
-                self._pass(frame, self._sensor if source == self._receiver else self._receiver)
-            while self._late and self._late[0][0] <= time.monotonic():
-                self._socket.sendto(*heapq.heappop(self._late)[2:])
+    def _turn(self) -> None:
+        if self._poller.poll(5 if self._late else 50):
+            frame, source = self._socket.recvfrom(2048)
+            if source != self._receiver:
+                self._sensor = source
+            self.counts["bytes"] += len(frame) + _IP_AND_UDP_BYTES
+            self._pass(frame, self._sensor if source == self._receiver else self._receiver)
+        while self._late and self._late[0][0] <= time.monotonic():
+            self._socket.sendto(*heapq.heappop(self._late)[2:])
 
     def _pass(self, frame: bytes, to: Any) -> None:
         self._past.append(frame)

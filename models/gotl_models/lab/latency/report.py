@@ -1,28 +1,21 @@
-"""The results as Markdown, each beside its target."""
+"""The results as Markdown."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 
-from gotl_models.lab.latency import compare, recovery
 from gotl_models.lab.latency.compare import Comparison
 from gotl_models.lab.latency.load import RATE_HZ, Load
 from gotl_models.lab.latency.paths import DECISION, DELIVERY
 from gotl_models.lab.latency.soak import Soak
+from gotl_models.markdown import table
 
-Verdict = tuple[str, str, str, bool]  # measure, result, target, and whether it is met
+Figure = tuple[str, str]  # the measure and its result
 
 _MEASURES = {DECISION: "Sample to decision", DELIVERY: "App to controller"}
-_RATIOS = ((DECISION, compare.ECHO, 2.5), (DELIVERY, compare.MQTT, 0.5), (DELIVERY, compare.PAIR, 3.0))
-_NOISE_MB = 1.0
 
 
-def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (heads, ["---"] * len(heads), *rows))
-
-
-def verdict_table(verdicts: Sequence[Verdict]) -> str:
-    rows = [(*cells, "yes" if met else "**no**") for *cells, met in verdicts]
-    return table(("Measure", "Result", "Target", "Met"), rows)
+def figure_table(figures: Sequence[Figure]) -> str:
+    return table(("Measure", "Result"), figures)
 
 
 def latency_table(found: Comparison) -> str:
@@ -38,60 +31,45 @@ def latency_table(found: Comparison) -> str:
     return table(("Measure", "Path", "At 100 Hz, median / p99 µs", "Back to back, median / p99 µs"), rows)
 
 
-def of_latency(found: Comparison) -> Iterator[Verdict]:
+def of_latency(found: Comparison) -> Iterator[Figure]:
     median_us = {(row.measure, row.path): row.paced_median_us for row in found.rows}
-    decision_us = median_us[DECISION, found.subject]
-    yield f"{_MEASURES[DECISION]} at 100 Hz", f"{decision_us:.0f} µs", "under 1,000 µs", decision_us < 1000
-    for measure, peer, most in _RATIOS:
-        if peer not in found.missing:
-            ratio = median_us[measure, found.subject] / median_us[measure, peer]
-            yield (
-                f"{_MEASURES[measure]}, against {peer}",
-                f"{ratio:.2f}x",
-                f"at most {most:g}x",
-                ratio <= most,
-            )
-    yield "Sensor at 100 Hz: CPU", f"{found.core_share:.1%} of a core", "under 3%", found.core_share < 0.03
-    yield (
-        "Sensor at 100 Hz: resident memory",
-        f"{found.resident_mb:.1f} MB",
-        "under 110 MB",
-        found.resident_mb < 110,
-    )
-    yield "Sensor: start to ready", f"{found.ready_s:.2f} s", "within 0.5 s", found.ready_s <= 0.5
+    for measure, path in median_us:
+        if not path.startswith("gotl"):
+            ratio = median_us[measure, found.subject] / median_us[measure, path]
+            yield f"{_MEASURES[measure]} at 100 Hz, against {path}", f"{ratio:.2f} times as long"
+    yield "Sensor at 100 Hz: CPU", f"{found.core_share:.1%} of a core"
+    yield "Sensor at 100 Hz: resident memory", f"{found.resident_mb:.1f} MB"
+    yield "Sensor: start to ready", f"{found.ready_s:.2f} s"
 
 
-def of_load(load: Load) -> Iterator[Verdict]:
+def of_load(load: Load) -> Iterator[Figure]:
     yield (
         f"One receiver, {load.loops:,} loops at {RATE_HZ} frames/s",
         f"{load.sent - load.received:,} of {load.sent:,} lost at {load.frames_per_s:,.0f} frames/s; "
         f"{load.core_share:.0%} of a core, {load.resident_mb:.0f} MB",
-        "none lost",
-        load.received == load.sent and load.frames_per_s > 0.98 * load.loops * RATE_HZ,
     )
 
 
-def of_recovery(times_s: dict[str, list[float]]) -> Iterator[Verdict]:
+def of_recovery(times_s: dict[str, list[float]]) -> Iterator[Figure]:
     for fault, taken_s in times_s.items():
-        most_s = 1.0 if fault == recovery.REPLUG else 0.3
         result = f"median {statistics.median(taken_s):.2f} s, worst of {len(taken_s)} {max(taken_s):.2f} s"
-        yield f"Samples flow after {fault}", result, f"within {most_s:g} s", max(taken_s) <= most_s
+        yield f"Samples flow after {fault}", result
 
 
-def of_soak(soak: Soak) -> Iterator[Verdict]:
-    sent, answered, delivered = (soak.counts.get(name, 0) for name in ("sent", "answered", "delivered"))
-    wrong = ", ".join(f"{count:,} {name}" for name, count in soak.wrong.items())
+def of_soak(soak: Soak) -> Iterator[Figure]:
+    count = {name: f"{number:,}" for name, number in soak.counts.items()}.get
+    yield "Length", f"{soak.minutes:.1f} minutes, with {soak.faults} faults"
+    yield "Numbered loops", f"{count('sent', 0)} samples, of which {count('delivered', 0)} were delivered"
     yield (
-        f"Soak: {soak.minutes:.1f} minutes, {soak.faults} faults",
-        f"{sent:,} samples, {answered:,} answered, {delivered:,} delivered; wrong: {wrong or 'none'}",
-        "nothing wrong",
-        delivered > 0 and not wrong,
+        "Named loops",
+        f"{count('named_loops', 0)} came and went, with {count('values', 0)} values delivered",
     )
+    yield "Events", f"{count('events', 0)} delivered"
+    yield "Commands", f"{count('commands', 0)} delivered"
+    yield "Wrong", ", ".join(f"{number:,} {name}" for name, number in soak.wrong.items()) or "nothing"
     for name, size in soak.footprints.items():
         yield (
-            f"Soak: the {name}, second quarter to last",
+            f"The {name}, from the second quarter to the last",
             f"{size.early_mb:.1f} to {size.late_mb:.1f} MB, "
             f"{size.early_descriptors:g} to {size.late_descriptors:g} descriptors",
-            f"no growth, to {_NOISE_MB:g} MB",
-            size.late_mb - size.early_mb < _NOISE_MB and size.late_descriptors <= size.early_descriptors,
         )

@@ -1,4 +1,4 @@
-"""A long run at 1 kHz under a round of faults. The two daemons that are weighed are never restarted."""
+"""A long run of all kinds of traffic under a round of faults. The two daemons that are weighed never restart."""
 
 import signal
 import socket
@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 
+from gotl_models.lab.apps import wait_until_up
+from gotl_models.lab.latency.bustle import SENSOR_WORDS, Bustle
+from gotl_models.lab.latency.ledger import Ledger
 from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, HOSTILE, Faults, Relay
 from gotl_models.lab.latency.witness import Witness
 from gotl_models.lab.process import Daemon, descriptors, free_port, resident_mb, udp_url
@@ -24,7 +27,7 @@ _CROWD = 400
 
 
 @dataclass(frozen=True)
-class Footprint:
+class Growth:
     """Medians over the second quarter of the run, when buffers have filled, and over the last."""
 
     early_mb: float
@@ -39,7 +42,7 @@ class Soak:
     faults: int
     counts: dict[str, int]
     wrong: dict[str, int]
-    footprints: dict[str, Footprint]
+    footprints: dict[str, Growth]
 
 
 def soak(minutes: float, policy: str, advance: Advance) -> Soak:
@@ -48,8 +51,11 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
         relay = stack.enter_context(Relay(port))
         saving = ("--incident-dir", rig.folder / "incidents")
         receiver = Daemon(rig, "receiver", "receiver", udp_url(port), *saving)
-        sensor = Daemon(rig, "sensor", "sensor", relay.url, "--loop", 1, "--policy", policy, *saving)
+        own = ("--loop", 1, "--policy", policy, *SENSOR_WORDS)
+        sensor = Daemon(rig, "sensor", "sensor", relay.url, *own, *saving)
         other = Daemon(rig, "other", "sensor", udp_url(port), "--loop", 2, "--policy", "all")
+        wait_until_up(rig, sensor.socket)
+        bustle = stack.enter_context(Bustle(sensor.socket, receiver.socket))
         witnesses = [
             stack.enter_context(Witness(sensor.socket, receiver.socket, 1, RATE_HZ)),
             stack.enter_context(Witness(other.socket, receiver.socket, 2, 20.0)),
@@ -70,6 +76,7 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             fault()
             if witnesses[0].time_to_flow_s() == float("inf"):
                 wrong["no_recovery"] += 1
+            bustle.settle()
             time.sleep(_CALM_S)
             rig.check()
             for daemon, past in readings.items():
@@ -79,19 +86,21 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             wrong["internal_error"] += (
                 (rig.folder / f"{daemon.name}.log").read_text().count('"internal_error"')
             )
+        books: list[Witness | Ledger] = [*witnesses, bustle.ledger]
+        stack.close()  # the threads have stopped counting
         return Soak(
             (time.monotonic() - began_s) / 60,
             count,
-            dict(sum((witness.counts for witness in witnesses), Counter())),
-            dict(sum((witness.wrong for witness in witnesses), +wrong)),
+            dict(sum((each.counts for each in books), Counter())),
+            dict(sum((each.wrong for each in books), +wrong)),
             {daemon.name: _footprint(past) for daemon, past in readings.items()},
         )
 
 
-def _footprint(readings: list[tuple[float, int]]) -> Footprint:
+def _footprint(readings: list[tuple[float, int]]) -> Growth:
     quarter = max(1, len(readings) // 4)
     early, late = readings[quarter : 2 * quarter] or readings, readings[-quarter:]
-    return Footprint(*(statistics.median(each[i] for each in part) for i in (0, 1) for part in (early, late)))
+    return Growth(*(statistics.median(each[i] for each in part) for i in (0, 1) for part in (early, late)))
 
 
 def _spoil(relay: Relay, faults: Faults) -> None:

@@ -6,24 +6,27 @@ import socket
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import orjson
 
+from gotl_models.lab.background import Background
+
 _REMEMBERED_STEPS = 2**18
-_AGE_MARGIN_MS = 25.0  # the daemons promise 20 ms and half a round trip
+AGE_MARGIN_MS = 25.0  # the daemons promise 20 ms and half a round trip
 _RECONNECT_MS = 5.0
 
 
-def value_at(step: int) -> float:
+def value_at(step: float) -> float:
     """A slow swing with noise on it, from the step alone."""
     return 3 * math.sin(step / 40) + 4 * (math.sin(step * 12.9898) * 43758.5453 % 1 - 0.5)
 
 
-class _End:
-    """A connection that comes back by itself and never blocks."""
+class End:
+    """A connection that never blocks, and can be made again."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -39,9 +42,11 @@ class _End:
             self.close()
         return self.socket is not None
 
-    def write(self, line: dict[str, Any]) -> bool:
+    def write(self, *lines: dict[str, Any]) -> bool:
+        """Up to 32 kB, which a UNIX socket takes whole or not at all."""
+        data = b"".join(orjson.dumps(line) + b"\n" for line in lines)
         with suppress(OSError):
-            return self.socket is not None and self.socket.send(orjson.dumps(line) + b"\n") > 0
+            return self.socket is not None and self.socket.send(data) > 0
         return False
 
     def read(self) -> list[dict[str, Any]]:
@@ -59,13 +64,21 @@ class _End:
         self.socket, self._partial = None, b""
 
 
-class Witness:
+def readable(ends: Iterable[End], wait_ms: float) -> list[End]:
+    by_descriptor = {end.socket.fileno(): end for end in ends if end.socket}
+    poller = select.poll()
+    for descriptor in by_descriptor:
+        poller.register(descriptor, select.POLLIN)
+    return [by_descriptor[descriptor] for descriptor, _ in poller.poll(wait_ms)]
+
+
+class Witness(Background):
     def __init__(self, sensor: Path, receiver: Path, loop: int = 1, rate_hz: float = 100.0) -> None:
         self.counts: Counter[str] = Counter()
         """`sent`, `answered` and `delivered` samples, and `stale` and `live` events."""
         self.wrong: Counter[str] = Counter()
         """`reply`, `corrupt`, `repeated`, `reordered`, or `old`: older than its line says."""
-        self._app, self._controller = _End(sensor), _End(receiver)
+        self._app, self._controller = End(sensor), End(receiver)
         self._loop, self._period_s = loop, 1 / rate_hz
         # Steps come from the clock, so that the last value of an earlier witness is not taken for one of ours.
         self._step = self._first_step = int(time.monotonic() * 10_000)
@@ -74,16 +87,9 @@ class Witness:
         self._unanswered: deque[int] = deque()
         self._since_s = self._flowed_s = math.inf
         self._flowing = threading.Event()
-        self._stopping = False
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._due_s = time.monotonic()
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stopping = True
-        self._thread.join()
+    def _close(self) -> None:
         self._app.close()
         self._controller.close()
 
@@ -93,26 +99,21 @@ class Witness:
         self._flowing.clear()
         return self._flowed_s - since_s if self._flowing.wait(patience_s) else math.inf
 
-    def _run(self) -> None:
-        due_s = time.monotonic()
-        while not self._stopping:
-            if self._app.connect():
-                self._unanswered.clear()
-            if self._controller.connect():
-                self._last_step = -1  # a connection starts with the last value
-                self._controller.write({"subscribe": [self._loop]})
-            if (now_s := time.monotonic()) >= due_s:
-                due_s = max(due_s + self._period_s, now_s - 0.1)
-                self._sample()
-            ends = {end.socket.fileno(): end for end in (self._app, self._controller) if end.socket}
-            poller = select.poll()
-            for descriptor in ends:
-                poller.register(descriptor, select.POLLIN)
-            wait_ms = max(0.0, due_s - time.monotonic()) * 1000
-            for descriptor, _ in poller.poll(wait_ms if len(ends) == 2 else min(wait_ms, _RECONNECT_MS)):
-                take = self._on_reply if ends[descriptor] is self._app else self._on_delivery
-                for line in ends[descriptor].read():
-                    take(line)
+    def _turn(self) -> None:
+        if self._app.connect():
+            self._unanswered.clear()
+        if self._controller.connect():
+            self._last_step = -1  # a connection starts with the last value
+            self._controller.write({"subscribe": [self._loop]})
+        if (now_s := time.monotonic()) >= self._due_s:
+            self._due_s = max(self._due_s + self._period_s, now_s - 0.1)
+            self._sample()
+        wait_ms = max(0.0, self._due_s - time.monotonic()) * 1000
+        if not (self._app.socket and self._controller.socket):
+            wait_ms = min(wait_ms, _RECONNECT_MS)
+        for end in readable((self._app, self._controller), wait_ms):
+            for line in end.read():
+                (self._on_reply if end is self._app else self._on_delivery)(line)
 
     def _sample(self) -> None:
         self._step += 1
@@ -140,7 +141,7 @@ class Witness:
             "corrupt": line["x"] != [value_at(step)] or step > self._step,
             "repeated": step == self._last_step,
             "reordered": step < self._last_step,
-            "old": step > self._first_step and age_ms > line["age_ms"] + _AGE_MARGIN_MS,
+            "old": step > self._first_step and age_ms > line["age_ms"] + AGE_MARGIN_MS,
         }
         self.wrong.update(name for name, failed in checks.items() if failed)
         self.counts["delivered"] += 1

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gotl_models.lab.trials import Trials
+from gotl_models.markdown import table
 
 _NOTED_HELD_SHARE = 0.03
 
@@ -49,9 +50,8 @@ class Section:
         return [[_cell(row.get(key)) for key in self.columns] for row in self.rows]
 
     def as_markdown(self) -> str:
-        rows = [list(self.columns.values()), ["---"] * len(self.columns), *self.cells()]
-        table = "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
-        return "\n\n".join([f"{self.title} ({self.kind}):", table, *self.notes])
+        grid = table(list(self.columns.values()), self.cells())
+        return "\n\n".join([f"{self.title} ({self.kind}):", grid, *self.notes])
 
 
 def _cell(value: object) -> str:

@@ -7,13 +7,12 @@ netem is missing from many kernels, and tbf refills its bucket whenever its rate
 import fcntl
 import select
 import struct
-import threading
-import time
 from contextlib import suppress
 from functools import partial
 from io import FileIO
-from typing import Self
 
+from gotl.runtime.pulse import clock_ms
+from gotl_models.lab.background import Background
 from gotl_models.network.ip import HEADER_BYTES, MTU_BYTES
 from gotl_models.network.ip_emulator import Route
 from gotl_models.network.ip_spec import IpNetwork
@@ -30,48 +29,33 @@ def open_tun(name: str) -> FileIO:
     return device
 
 
-class Relay:
+class Tunnel(Background):
     """The uplink is from `near` to `far`. Until `start_clock` it has only the delay."""
 
     def __init__(self, near: FileIO, far: FileIO, delay_ms: float, changing: IpNetwork | None) -> None:
         self._near, self._far = near, far
         # Each with the moment from which its time counts. The last takes the new packets.
         self._routes = [
-            (Route(IpNetwork(rate_kbit_s=1e6, buffer_bytes=10**6, delay_ms=delay_ms), 0), _now_ms())
+            (Route(IpNetwork(rate_kbit_s=1e6, buffer_bytes=10**6, delay_ms=delay_ms), 0), clock_ms())
         ]
         self._changing = changing and Route(changing.changed(delay_ms=delay_ms), 0)
-        self._stopping = False
-        self._thread = threading.Thread(target=self._run, daemon=True)
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stopping = True
-        self._thread.join()
 
     def start_clock(self) -> None:
         if self._changing:
-            self._routes = [self._routes[0], (self._changing, _now_ms())]
+            self._routes = [self._routes[0], (self._changing, clock_ms())]
 
-    def _run(self) -> None:
-        while not self._stopping:
-            due_ms = min(zero_ms + route.next_event_ms for route, zero_ms in self._routes)
-            wait_ms = max(0.0, min(due_ms - _now_ms(), _LOOK_FOR_STOP_MS))
-            for source in select.select([self._near, self._far], (), (), wait_ms / 1000)[0]:
-                packet, uplink = source.read(MTU_BYTES), source is self._near
-                deliver = partial(_deliver, self._far if uplink else self._near, packet)
-                route, zero_ms = self._routes[-1]
-                route.send(_now_ms() - zero_ms, 0, uplink, len(packet) - HEADER_BYTES, deliver)
-            for route, zero_ms in self._routes:
-                route.run_until(_now_ms() - zero_ms)
+    def _turn(self) -> None:
+        due_ms = min(zero_ms + route.next_event_ms for route, zero_ms in self._routes)
+        wait_ms = max(0.0, min(due_ms - clock_ms(), _LOOK_FOR_STOP_MS))
+        for source in select.select([self._near, self._far], (), (), wait_ms / 1000)[0]:
+            packet, uplink = source.read(MTU_BYTES), source is self._near
+            deliver = partial(_deliver, self._far if uplink else self._near, packet)
+            route, zero_ms = self._routes[-1]
+            route.send(clock_ms() - zero_ms, 0, uplink, len(packet) - HEADER_BYTES, deliver)
+        for route, zero_ms in self._routes:
+            route.run_until(clock_ms() - zero_ms)
 
 
 def _deliver(device: FileIO, packet: bytes) -> None:
     with suppress(OSError):  # the device is not up yet
         device.write(packet)
-
-
-def _now_ms() -> float:
-    return 1000 * time.monotonic()
