@@ -107,6 +107,7 @@ def test_a_command_is_current_until_its_app_goes(ends):
 async def test_tasks_share_an_asyncio_client_and_may_be_cancelled(daemons):
     receiver, sensor = daemons
     async with (
+        asyncio.timeout(PATIENCE_S),
         gotl.AsyncReceiver(receiver.socket, "task/*", gateways="robot*", **PATIENT) as hub,
         gotl.AsyncSensor(sensor.socket, subscribe=["cmd/task"], **PATIENT) as robot,
     ):
@@ -128,6 +129,7 @@ async def test_tasks_share_an_asyncio_client_and_may_be_cancelled(daemons):
         assert events == list(range(50))
         assert await hub.send_event(loop="cmd/task", value="go", to="robot7")
         while not isinstance(item := await command, gotl.Sample):
+            assert item.event != "expired", "the host stalled for longer than a command lives"
             command = robot.receive()
         assert item.value == "go"
 

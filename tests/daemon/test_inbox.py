@@ -17,7 +17,7 @@ def inbox_with(*lines):
     inbox = Inbox()
     inbox.begin(0)
     for line in ({"pulse": 0}, *lines):
-        inbox.take(line, 100, line.get("time_ms", line.get("pulse", 0)))
+        inbox.take([line], 100, line.get("time_ms", line.get("pulse", 0)))
     return inbox
 
 
@@ -58,9 +58,9 @@ def test_nothing_is_trusted_before_the_pulse_that_ends_a_greeting():
     inbox = Inbox()
     inbox.begin(0)
     for now_ms in (0, 9000):  # on connecting, and after the socket has lain full
-        inbox.take(sample(1, now_ms), 100, now_ms)
+        inbox.take([sample(1, now_ms)], 100, now_ms)
         assert inbox.is_stale("a", None, now_ms)
-        inbox.take({"pulse": now_ms}, 20, now_ms)
+        inbox.take([{"pulse": now_ms}], 20, now_ms)
         assert not inbox.is_stale("a", None, now_ms)
 
 
@@ -68,7 +68,7 @@ def test_is_stale_speaks_of_the_sample_that_latest_has_just_given():
     inbox = inbox_with(sample(0), STALE)
     assert inbox.latest("a", None, 500).step == 0
     for line in (LIVE, sample(1, 500)):
-        inbox.take(line, 100, 500)
+        inbox.take([line], 100, 500)
     assert [inbox.is_stale("a", None, 501), inbox.is_stale("a", None, 501)] == [True, False]
 
 
@@ -80,9 +80,9 @@ def test_a_daemon_without_a_pulse_makes_its_loops_stale():
     inbox.on_silence(5001)
     assert inbox.is_stale("a", None, 5001)
     assert [(each.event, each.cause) for each in unread(inbox, 5001)] == [("stale", "daemon")]
-    inbox.take({"pulse": 4200}, 20, 9000)  # written before it froze
+    inbox.take([{"pulse": 4200}], 20, 9000)  # written before it froze
     assert (inbox.is_stale("a", None, 9000), unread(inbox, 9000)) == (True, [])
-    inbox.take({"pulse": 9000}, 20, 9000)
+    inbox.take([{"pulse": 9000}], 20, 9000)
     assert (inbox.is_stale("a", None, 9000), unread(inbox, 9000)) == (False, [("a", "live")])
 
 
@@ -98,7 +98,7 @@ def test_a_command_is_current_while_fresh_the_latest_until_an_outage_and_a_stop_
     assert inbox.latest("a", None, 900).step == inbox.current("a", None, 900, math.inf).step == 0
     assert inbox.latest("stop", None, 100).is_event
     for line in (STALE, LIVE, STALE | {"loop": "stop"}):
-        inbox.take(line, 100, 900)
+        inbox.take([line], 100, 900)
     assert (inbox.latest("a", None, 900), inbox.latest("stop", None, 900).step) == (None, 0)
 
 
@@ -107,7 +107,7 @@ def test_events_outlast_the_samples_around_them_and_a_loss_is_reported():
     got = unread(inbox, 0)
     assert (got[0].loop, got[1], got[2].step, len(got)) == ("stop", ("a", "stale"), 5, MAX_UNREAD + 2)
     for step in range(2000):
-        inbox.take(sample(step, goal="event"), 2**16, 0)
+        inbox.take([sample(step, goal="event")], 2**16, 0)
     with pytest.raises(gotl.Refused, match="976 events were dropped"):
         inbox.next(0)
     assert [each.step for each in unread(inbox, 0)] == list(range(976, 2000))
@@ -131,7 +131,7 @@ def test_two_gateways_loops_are_never_mixed():
     ],
 )
 def test_a_sample_is_written_exactly(given, written):
-    assert repr(json.loads(encode(fill({}, given)))) == repr(written)
+    assert repr(json.loads(encode([fill({}, given)]))) == repr(written)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_a_sample_is_written_exactly(given, written):
 )
 def test_what_would_not_arrive_as_given_is_refused(given, why):
     with pytest.raises(gotl.Refused, match=why):
-        encode(fill({}, given))
+        encode([fill({}, given)])
 
 
 def test_a_misspelt_field_is_an_error():

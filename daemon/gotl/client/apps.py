@@ -1,7 +1,8 @@
 """The four clients: for each daemon, one that blocks and one for asyncio. All of them send and receive."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar, Unpack, cast
+from time import monotonic
+from typing import Any, Self, TypeVar, Unpack
 
 from gotl.client.conversation import Address, Conversation, Loops, Waits, subscription
 from gotl.client.lines import Fields
@@ -22,7 +23,7 @@ class Blocking(Conversation):
 
     def send(self, x: Any = ..., step: int | None = None, **fields: Unpack[Fields]) -> Reply:
         """Give the daemon a sample: numbers as `x`, or anything that JSON can hold as `value`."""
-        return _block(self._send(_sample(x, step, fields)))[0]
+        return _block(self._exchange([_sample(x, step, fields)], {})).reply()
 
     def send_many(
         self, samples: Iterable[Mapping[str, Any]], *, wait: bool = True, **common: Unpack[Fields]
@@ -31,7 +32,7 @@ class Blocking(Conversation):
 
         Without `wait` there are no replies, and the next such call, or `receive`, raises any refusal.
         """
-        return _block(self._send_many(samples, dict(common), wait))
+        return _block(self._send_many(samples, common, wait))
 
     def send_event(
         self,
@@ -46,23 +47,25 @@ class Blocking(Conversation):
 
     def receive(self, timeout_s: float | None = None) -> Item | None:
         """The next sample, event or receipt; None if there is none in time."""
-        return _block(self._receive(timeout_s))
+        item = self._inbox.next(1000 * monotonic())
+        return _block(self._receive(timeout_s)) if item is None else item
 
     def __iter__(self) -> Iterator[Item]:
         while True:
-            yield cast(Item, self.receive())
+            if (item := self.receive()) is not None:
+                yield item
 
 
 class Asynchronous(Conversation):
     """The calls of `Blocking`, to be awaited. Tasks may share one, and may be cancelled."""
 
     async def send(self, x: Any = ..., step: int | None = None, **fields: Unpack[Fields]) -> Reply:
-        return (await _await(self._send(_sample(x, step, fields))))[0]
+        return (await _await(self._exchange([_sample(x, step, fields)], {}))).reply()
 
     async def send_many(
         self, samples: Iterable[Mapping[str, Any]], *, wait: bool = True, **common: Unpack[Fields]
     ) -> list[Reply]:
-        return await _await(self._send_many(samples, dict(common), wait))
+        return await _await(self._send_many(samples, common, wait))
 
     async def send_event(
         self,
@@ -75,11 +78,13 @@ class Asynchronous(Conversation):
         return await _await(self._send_event(_sample(x, step, fields), timeout_s))
 
     async def receive(self, timeout_s: float | None = None) -> Item | None:
-        return await _await(self._receive(timeout_s))
+        item = self._inbox.next(1000 * monotonic())
+        return await _await(self._receive(timeout_s)) if item is None else item
 
     async def __aiter__(self) -> AsyncIterator[Item]:
         while True:
-            yield cast(Item, await self.receive())
+            if (item := await self.receive()) is not None:
+                yield item
 
     async def __aenter__(self) -> Self:
         return self
@@ -131,7 +136,8 @@ def _block(call: Waits[T]) -> T:
             connection, deadline_s = next(call)
             connection.wait(deadline_s)
     except StopIteration as end:
-        return cast(T, end.value)
+        result: T = end.value
+        return result
     finally:
         call.close()
 
@@ -142,6 +148,7 @@ async def _await(call: Waits[T]) -> T:
             connection, deadline_s = next(call)
             await connection.ready(deadline_s)
     except StopIteration as end:
-        return cast(T, end.value)
+        result: T = end.value
+        return result
     finally:
         call.close()

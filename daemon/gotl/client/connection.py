@@ -1,6 +1,5 @@
 """One connection to a daemon. Nothing here blocks but `wait`; asyncio has `ready` in its place."""
 
-import math
 import select
 import socket
 import time
@@ -11,6 +10,8 @@ from gotl.client.status import explain_socket_error
 
 if TYPE_CHECKING:
     import asyncio
+
+    from gotl.client.watch import Watch
 
 _READ_BYTES = 2**16
 _REDIAL_S = 0.01
@@ -27,11 +28,12 @@ class Connection:
         self._path = path
         self._partial = b""
         self._connected = False
-        self._waiters: list[asyncio.Future[None]] = []
+        self._watch: Watch | None = None
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._poller = select.poll()
+        self._polls_for_room = False
 
-    def write(self, data: bytes = b"") -> None:
+    def write(self, data: bytes | bytearray = b"") -> None:
         """As much as the socket takes now. The rest stays in `unsent` for the next call."""
         self.unsent += data
         try:
@@ -46,64 +48,52 @@ class Connection:
         except OSError as error:
             raise self.fail(error) from error
 
-    def read(self) -> list[bytes]:
-        """The whole lines that have come."""
+    def read(self) -> bytes:
+        """The whole lines that have come, less the last one's end."""
         if self.lost:
             raise DaemonError(self.lost)
         if self.unsent or not self._connected:
             self.write()
         self.drained = True
         if not self._connected:
-            return []
+            return b""
         try:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
-            return []
+            return b""
         except OSError as error:
             raise self.fail(error) from error
         if not data:
             raise self.fail(ConnectionResetError("it closed the connection"))
         self.drained = len(data) < _READ_BYTES
-        *lines, self._partial = (self._partial + data).split(b"\n")
+        lines, _, self._partial = (self._partial + data).rpartition(b"\n")
         return lines
 
     def wait(self, deadline_s: float) -> None:
         """Until there may be something to read or room to write."""
-        if self._connected:
+        if self.lost:
+            raise DaemonError(self.lost)
+        if self._connected and self._polls_for_room != bool(self.unsent):
+            self._polls_for_room = bool(self.unsent)
             self._poller.modify(self._socket, select.POLLIN | (select.POLLOUT if self.unsent else 0))
         self._poller.poll(1000 * self._patience_s(deadline_s))
 
-    async def ready(self, deadline_s: float) -> None:
+    def ready(self, deadline_s: float) -> "asyncio.Future[None]":
         """`wait` for any number of tasks."""
-        import asyncio
+        if self.lost:
+            raise DaemonError(self.lost)
+        if self._watch is None:
+            from gotl.client.watch import Watch  # a blocking app need not load asyncio
 
-        loop = asyncio.get_running_loop()
-        self._waiters.append(waiter := loop.create_future())
-        if self._connected:
-            loop.add_reader(self._socket.fileno(), self.wake)
-            if self.unsent:
-                loop.add_writer(self._socket.fileno(), self.wake)
-        # uvloop's timers count whole milliseconds, and may fire early.
-        timer = loop.call_later(math.ceil(1000 * self._patience_s(deadline_s)) / 1000, self.wake)
-        try:
-            await waiter
-        finally:
-            timer.cancel()
-            if waiter.cancelled():
-                self.wake()
+            self._watch = Watch(self._socket.fileno())
+        return self._watch.wait(
+            self._connected, self._connected and bool(self.unsent), self._patience_s(deadline_s)
+        )
 
     def wake(self) -> None:
         """End every wait in `ready`: another task may have read what they wait for."""
-        if not self._waiters:
-            return
-        waiters, self._waiters = self._waiters, []
-        loop = waiters[0].get_loop()
-        if not loop.is_closed():
-            loop.remove_reader(self._socket.fileno())
-            loop.remove_writer(self._socket.fileno())
-            for waiter in waiters:
-                if not waiter.done():
-                    waiter.set_result(None)
+        if self._watch is not None:
+            self._watch.wake()
 
     def fail(self, error: OSError) -> DaemonError:
         self.close(explain_socket_error(self._path, error))
@@ -111,7 +101,8 @@ class Connection:
 
     def close(self, why: str = "") -> None:
         self.lost = self.lost or why or f"the connection to {self._path} was closed"
-        self.wake()
+        if self._watch is not None:
+            self._watch.stop()
         self._socket.close()
 
     def _patience_s(self, deadline_s: float) -> float:

@@ -8,15 +8,15 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import orjson
 
 from gotl.client.connection import Connection
 from gotl.client.inbox import Inbox
-from gotl.client.lines import SETTINGS, encode, fill, numbers
+from gotl.client.lines import SETTINGS, encode, fill, lines_of, numbers
 from gotl.client.messages import (
     DaemonError,
     Event,
@@ -43,10 +43,19 @@ _CATCH_UP_S = 0.05
 class _Call:
     """Lines that are owed replies. They are counted off even if the caller has stopped waiting."""
 
+    connection: Connection
     lines: list[Line]
+    settings: frozenset[str]
+    """Those that any of the lines gives."""
+    wants_receipt: bool
     replies: list[Reply | Refused] = field(default_factory=list)
-    wants_receipt: bool = False
+    has_refusal: bool = False
     receipt: Receipt | None = None
+
+    def reply(self) -> Reply:
+        if isinstance(reply := self.replies[0], Refused):
+            raise reply
+        return reply
 
 
 def subscription(loops: Loops = None, gateways: str | Iterable[str] | None = None) -> bytes:
@@ -56,7 +65,7 @@ def subscription(loops: Loops = None, gateways: str | Iterable[str] | None = Non
         line["subscribe"] = [loop if isinstance(loop, str) else int(loop) for loop in each]
     if gateways is not None:
         line["from"] = [gateways] if isinstance(gateways, str) else list(gateways)
-    return encode(line)
+    return bytes(encode([line]))
 
 
 class Conversation:
@@ -110,7 +119,7 @@ class Conversation:
         line = {"loop": loop, "step": step, "u": numbers("u", u)} | ({"from": gateway} if gateway else {})
         connection = self._open()
         was_clear = not connection.unsent
-        connection.write(encode(line))
+        connection.write(encode([line]))
         if was_clear and connection.unsent:
             self._drain(connection)
             raise connection.fail(TimeoutError())
@@ -125,68 +134,69 @@ class Conversation:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send(self, sample: Line, wants_receipt: bool = False) -> Waits[tuple[Reply, _Call]]:
-        call = yield from self._exchange([sample], {}, True, wants_receipt)
-        [reply] = call.replies
-        if isinstance(reply, Refused):
-            raise reply
-        return reply, call
-
     def _send_many(
-        self, samples: Iterable[Mapping[str, Any]], common: Line, wait: bool
+        self, samples: Iterable[Mapping[str, Any]], common: Mapping[str, Any], wait: bool
     ) -> Waits[list[Reply]]:
         call = yield from self._exchange(samples, common, wait)
-        replies = [reply for reply in call.replies if isinstance(reply, Reply)]
-        if len(replies) < len(call.replies):
-            line, first = next(
-                each for each in zip(call.lines, call.replies, strict=True) if _failed(each[1])
-            )
-            count = f"{len(call.replies) - len(replies)} of {len(call.replies)} samples were refused"
-            refused = refusal_of({"loop": line.get("loop"), "error": f"{first} ({count})"})
+        if call.has_refusal:
+            refusals = [reply for reply in call.replies if isinstance(reply, Refused)]
+            count = f"{len(refusals)} of {len(call.replies)} samples were refused"
+            refused = refusal_of({"loop": refusals[0].loop, "error": f"{refusals[0]} ({count})"})
             refused.replies = call.replies
             raise refused
         if not wait and (earlier := self._inbox.take_refusal()):
             raise earlier
-        return replies
+        return cast("list[Reply]", call.replies)
 
     def _send_event(self, sample: Line, timeout_s: float) -> Waits[Receipt]:
-        connection = self._open()
-        reply, call = yield from self._send(sample | {"goal": "event", "confirm": True}, wants_receipt=True)
-        to, loop = call.lines[0].get("to"), call.lines[0].get("loop")
+        call = yield from self._exchange(
+            [sample | {"goal": "event", "confirm": True}], {}, wants_receipt=True
+        )
+        reply, connection, deadline_s = call.reply(), call.connection, time.monotonic() + timeout_s
         try:
-            yield from self._until(connection, lambda: call.receipt is not None, timeout_s)
+            while call.receipt is None and time.monotonic() < deadline_s:
+                yield connection, deadline_s
+                while call.receipt is None and self._read(connection) and not connection.drained:
+                    pass
         finally:
             call.wants_receipt = False
+        to, loop = call.lines[0].get("to"), call.lines[0].get("loop")
         return Receipt(loop, reply.step, False, "timeout", to) if call.receipt is None else call.receipt
 
     def _exchange(
-        self, samples: Iterable[Mapping[str, Any]], common: Line, wait: bool, wants_receipt: bool = False
+        self,
+        samples: Iterable[Mapping[str, Any]],
+        common: Mapping[str, Any],
+        wait: bool = True,
+        wants_receipt: bool = False,
     ) -> Waits[_Call]:
-        shared = fill(self._defaults | {"time_ms": math.floor(100 * _now_ms()) / 100}, common)
+        shared = fill(self._defaults | {"time_ms": math.floor(1e5 * time.monotonic()) / 100}, common)
         if not wait:
             shared["reply"] = False
-        lines = [fill(shared.copy(), sample) for sample in samples]
-        data = b"".join([encode(self._with_settings(line)) for line in lines])
-        connection, call = self._open(), _Call(lines, wants_receipt=wants_receipt)
+        lines = lines_of(samples, shared)
+        settings = SETTINGS & set().union(*lines)
+        data = encode(self._with_settings(lines) if settings or self._settings else lines)
+        connection = self._open()
+        call = _Call(connection, lines, settings, wants_receipt)
         if not wait:
-            for line in lines:
-                self._remember(line)
+            self._remember(lines, settings)
             self._read(connection)
         elif lines:
             self._calls.append(call)
-
-        def progress() -> tuple[int, int]:
-            return len(connection.unsent), len(call.replies)
-
-        def done() -> bool:
-            return len(call.replies) == len(lines) if wait else not connection.unsent
-
+        replies, owed, progress, deadline_s = call.replies, len(lines), None, 0.0
         try:
             connection.write(data)
-            while not done():
-                before = progress()
-                if not (yield from self._until(connection, lambda: progress() != before, self._timeout_s)):  # noqa: B023
+            while len(replies) < owed if wait else connection.unsent:
+                if progress != (progress := (len(connection.unsent), len(replies))):
+                    deadline_s = time.monotonic() + self._timeout_s
+                elif time.monotonic() >= deadline_s:
                     raise DaemonError(explain_socket_error(self._path, TimeoutError()))
+                yield connection, deadline_s
+                if wait and len(replies) == owed:
+                    break  # another task has read them
+                # A stall of this process is no fault of the daemon's, so all that has come counts.
+                while self._read(connection) and wait and len(replies) < owed and not connection.drained:
+                    pass
         except BaseException:
             call.wants_receipt = False
             if connection.unsent:  # or samples would pile up here behind a daemon that is stopped
@@ -195,29 +205,17 @@ class Conversation:
         return call
 
     def _receive(self, timeout_s: float | None) -> Waits[Sample | Event | Receipt | None]:
+        """For when nothing is unread."""
         deadline_s = math.inf if timeout_s is None else time.monotonic() + timeout_s
-        connection = None
-        while (item := self._inbox.next(_now_ms())) is None:
-            if connection is not None and connection.drained:
-                if time.monotonic() >= deadline_s:
-                    break
+        connection = self._listen()
+        while True:
+            if connection.drained and time.monotonic() < deadline_s:
                 yield connection, min(deadline_s, self._inbox.frozen_at_ms() / 1000)
-            connection = connection or self._listen()
-            self._read(connection)
-        return item
-
-    def _until(self, connection: Connection, done: Callable[[], bool], timeout_s: float) -> Waits[bool]:
-        deadline_s = time.monotonic() + timeout_s
-        while not done():
-            if connection.lost:
-                raise DaemonError(connection.lost)
-            if time.monotonic() >= deadline_s:
-                return False
-            yield connection, deadline_s
-            # A stall of this process is no fault of the daemon's, so all that has come counts.
-            while not done() and self._read(connection) and not connection.drained:
-                pass
-        return True
+            if not self._inbox.has_unread():  # or another task has read it meanwhile
+                self._read(connection)
+            item = self._inbox.next(_now_ms())
+            if item is not None or (connection.drained and time.monotonic() >= deadline_s):
+                return item
 
     def _catch_up(self) -> None:
         connection = self._listen()
@@ -238,16 +236,16 @@ class Conversation:
         return had_lines
 
     def _read(self, connection: Connection) -> bool:
-        texts, now_ms = connection.read(), _now_ms()
-        if not texts:
+        text, now_ms = connection.read(), _now_ms()
+        if not text:
             self._inbox.on_silence(now_ms)
             return False
-        for text in texts:
-            line = orjson.loads(text)
-            if "confirmed" in line:
-                self._receipts.append(line)
-            elif "age_ms" in line or not self._answers_a_call(line):
-                self._inbox.take(line, len(text), now_ms)
+        lines = orjson.loads(b"[%b]" % text.replace(b"\n", b","))
+        line_bytes = len(text) / len(lines)
+        if self._calls or self._confirming:
+            lines = [line for line in lines if "age_ms" in line or not self._answers_a_call(line)]
+        if lines:
+            self._inbox.take(lines, line_bytes, now_ms)
         if self._receipts:
             self._hand_out_receipts(now_ms)
         connection.wake()
@@ -265,38 +263,41 @@ class Conversation:
             elif call is None and any(each.wants_receipt for each in self._calls):
                 self._receipts.append(line)
             else:
-                self._inbox.take(line, 0, now_ms)
+                self._inbox.take([line], 0, now_ms)
 
     def _answers_a_call(self, line: Line) -> bool:
+        if "confirmed" in line:
+            self._receipts.append(line)
+            return True
         if not self._calls or not ("admitted" in line or ("error" in line and "loop" not in line)):
             return False
         call = self._calls[0]
         sent = call.lines[len(call.replies)]
         if "error" in line:
             call.replies.append(refused := refusal_of(line))
-            refused.loop = sent.get("loop")
+            refused.loop, call.has_refusal = sent.get("loop"), True
         else:
-            call.replies.append(Reply(line["step"], line["admitted"], line["reason"]))
-            self._remember(sent)
+            call.replies.append(tuple.__new__(Reply, (line["step"], line["admitted"], line["reason"])))
+            if call.settings:
+                self._remember([sent], call.settings)
             if call.wants_receipt:
                 self._confirming[sent.get("to"), sent.get("loop"), line["step"]] = call
         if len(call.replies) == len(call.lines):
             self._calls.popleft()
         return True
 
-    def _with_settings(self, line: Line) -> Line:
-        if ("x" in line) == ("value" in line):
-            raise Refused("a sample needs either x or value")
+    def _with_settings(self, lines: list[Line]) -> list[Line]:
+        held = self._settings.get
         try:
-            held = self._settings.get((line.get("to"), line.get("loop")))
+            return [held((line.get("to"), line.get("loop")), {}) | line for line in lines]
         except TypeError:
             raise Refused("loop must be a number or a name, and to a name") from None
-        return line if held is None else held | line
 
-    def _remember(self, line: Line) -> None:
-        if not SETTINGS.isdisjoint(line):
-            held = self._settings.setdefault((line.get("to"), line.get("loop")), {})
-            held.update((name, line[name]) for name in SETTINGS.intersection(line))
+    def _remember(self, lines: list[Line], settings: frozenset[str]) -> None:
+        for name in settings:
+            for line in lines:
+                if name in line:
+                    self._settings.setdefault((line.get("to"), line.get("loop")), {})[name] = line[name]
 
     def _listen(self) -> Connection:
         """The connection, subscribed to every loop unless the caller has named some."""
@@ -320,10 +321,6 @@ class Conversation:
         connection.write(self._subscribe)
         if self._subscribe:
             self._inbox.begin(_now_ms())
-
-
-def _failed(reply: Reply | Refused) -> bool:
-    return isinstance(reply, Refused)
 
 
 def _now_ms() -> float:

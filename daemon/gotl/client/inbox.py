@@ -29,21 +29,28 @@ Key = tuple[Loop, str | None]  # a loop and its gateway
 
 
 class _Queue:
+    """Its bytes are counted for each read, and not for each line. Anyone may take lines from the left."""
+
     def __init__(self) -> None:
-        self.lines: deque[tuple[Line, int]] = deque()
-        self._bytes = 0
+        self.lines: deque[Line] = deque()
+        self._reads: deque[tuple[int, float]] = deque()  # how many lines each brought, and their mean size
+        self._count, self._bytes = 0, 0.0
 
-    def add(self, line: Line, size: int) -> None:
-        self.lines.append((line, size))
-        self._bytes += size
+    def add(self, lines: list[Line], line_bytes: float) -> None:
+        self.lines += lines
+        self._reads.append((len(lines), line_bytes))
+        self._count += len(lines)
+        self._bytes += len(lines) * line_bytes
 
-    def pop(self) -> tuple[Line, int]:
-        oldest = self.lines.popleft()
-        self._bytes -= oldest[1]
-        return oldest
-
-    def overflows(self) -> bool:
-        return len(self.lines) > MAX_UNREAD or self._bytes > MAX_UNREAD_BYTES
+    def pop_excess(self) -> tuple[Line, float] | None:
+        """The oldest line and its size, if there are too many."""
+        while self._reads and self._count - self._reads[0][0] >= len(self.lines):
+            count, line_bytes = self._reads.popleft()
+            self._count -= count
+            self._bytes -= count * line_bytes
+        if len(self.lines) > MAX_UNREAD or self._bytes > MAX_UNREAD_BYTES:
+            return self.lines.popleft(), self._reads[0][1]
+        return None
 
 
 class Inbox:
@@ -55,7 +62,7 @@ class Inbox:
         self._dropped = 0
         self._errors: deque[Line] = deque(maxlen=MAX_UNREAD)
         self._latest: dict[Loop, dict[str | None, Line]] = {}
-        self._heard: set[Key] = set()  # on this connection
+        self._heard: dict[Key, dict[str | None, Line]] = {}  # on this connection, with its part of `_latest`
         self._stale: set[Key] = set()
         self._gave_stale_ms: dict[Key, float] = {}
         self._frozen = self._greeted = False
@@ -74,26 +81,32 @@ class Inbox:
         self._frozen = self._greeted = False
         self._written_ms = self._read_ms = math.inf
 
-    def take(self, line: Line, size: int, now_ms: float) -> None:
-        self._read_ms = now_ms
-        if "age_ms" in line:
-            # After a gap, the news of other loops may still be to come. A pulse marks its end.
-            if not self.is_outdated(line["time_ms"]):
-                self._written_at(line["time_ms"], now_ms)
-            loop, gateway = key = line["loop"], line.get("from")
-            self._latest.setdefault(loop, {})[gateway] = line
-            self._heard.add(key)
-        elif "pulse" in line:
-            self._greeted = True
-            return self._written_at(line["pulse"], now_ms)
-        elif line.get("event") == "stale":
-            self._stale.add(key := (line["loop"], line.get("from")))
-            self._forget_command(key)
-        elif line.get("event") == "live":
-            self._stale.discard((line["loop"], line.get("from")))
-        elif "error" in line:
-            self._errors.append(line)
-        self._queue(line, size)
+    def take(self, lines: list[Line], line_bytes: float, now_ms: float) -> None:
+        """`line_bytes` is their mean size."""
+        self._read_ms, heard, written_ms = now_ms, self._heard, -math.inf
+        unread: list[Line] = []
+        for line in lines:
+            if "age_ms" in line:
+                # After a gap, the news of other loops may still be to come. A pulse marks its end.
+                if line["time_ms"] != written_ms and not self.is_outdated(written_ms := line["time_ms"]):
+                    self._written_at(written_ms, now_ms, unread)
+                key = line["loop"], line.get("from")
+                if (known := heard.get(key)) is None:
+                    known = heard[key] = self._latest.setdefault(key[0], {})
+                known[key[1]] = line
+            elif "pulse" in line:
+                self._greeted = True
+                self._written_at(line["pulse"], now_ms, unread)
+                continue
+            elif line.get("event") == "stale":
+                self._stale.add(key := (line["loop"], line.get("from")))
+                self._forget_command(key)
+            elif line.get("event") == "live":
+                self._stale.discard((line["loop"], line.get("from")))
+            elif "error" in line:
+                self._errors.append(line)
+            unread.append(line)
+        self._queue(unread, line_bytes)
 
     def is_outdated(self, now_ms: float) -> bool:
         """Whether the newest line was written long ago: the daemon is frozen, or the socket was full."""
@@ -111,16 +124,19 @@ class Inbox:
         """The socket has been found empty."""
         if now_ms >= self.frozen_at_ms():
             self._frozen = True
-            self._tell_all(event="stale", cause="daemon")
+            self._queue(self._for_all(event="stale", cause="daemon"), 0)
             for key in self._heard:
                 self._forget_command(key)
+
+    def has_unread(self) -> bool:
+        return bool(self._kept.lines or self._unread.lines)
 
     def next(self, now_ms: float) -> Sample | Event | Receipt | None:
         if self._dropped:
             dropped, self._dropped = self._dropped, 0
             raise Refused(f"{dropped} events were dropped, since this app left too many unread")
-        while self._kept.lines or self._unread.lines:
-            line, _ = (self._kept if self._kept.lines else self._unread).pop()
+        while lines := self._kept.lines or self._unread.lines:
+            line = lines.popleft()
             if "age_ms" in line:
                 if "max_age_ms" not in line or _may_give(line, now_ms):
                     return sample_of(line, now_ms)
@@ -138,6 +154,8 @@ class Inbox:
 
     def take_refusal(self) -> Refused | None:
         """The errors that came out of turn, as one, for an app that sends and does not call `next`."""
+        if not self._errors:
+            return None
         lines = [line for line in self._errors if "raised" not in line]
         self._errors.clear()
         for line in lines:
@@ -199,26 +217,27 @@ class Inbox:
         if _lapses(known.get(key[1], {})):
             del known[key[1]]
 
-    def _written_at(self, time_ms: float, now_ms: float) -> None:
+    def _written_at(self, time_ms: float, now_ms: float, unread: list[Line]) -> None:
         self._written_ms = max(self._written_ms, time_ms)
         if self._frozen and not self.is_outdated(now_ms):
             self._frozen = False
-            self._tell_all(event="live")
+            unread += self._for_all(event="live")
 
-    def _tell_all(self, **fields: str) -> None:
-        for loop, gateway in self._heard - self._stale:
-            self._queue({"loop": loop, "from": gateway, **fields}, 0)
+    def _for_all(self, **fields: str) -> list[Line]:
+        return [
+            {"loop": loop, "from": gateway, **fields} for loop, gateway in self._heard.keys() - self._stale
+        ]
 
-    def _queue(self, line: Line, size: int) -> None:
-        self._unread.add(line, size)
-        while self._unread.overflows():
-            line, size = self._unread.pop()
+    def _queue(self, lines: list[Line], line_bytes: float) -> None:
+        if lines:
+            self._unread.add(lines, line_bytes)
+        while excess := self._unread.pop_excess():
+            line, line_bytes = excess
             if "age_ms" in line and line.get("goal") != "event":
                 self.skipped += 1
                 continue
-            self._kept.add(line, size)
-            while self._kept.overflows():
-                self._kept.pop()
+            self._kept.add([line], line_bytes)
+            while self._kept.pop_excess():
                 self._dropped += 1
 
 

@@ -30,6 +30,7 @@ class Fields(TypedDict, total=False):
 
 SETTINGS = frozenset({"goal", "tolerance", "priority", "ignore", "periodic"})
 _KNOWN = Fields.__optional_keys__ | {"x", "step"}
+_AS_GIVEN = _KNOWN - {"x", "reference", "ignore"}
 _EXACT_AS_FLOAT = 2**53
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_DATACLASS
 
@@ -37,21 +38,24 @@ _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_PASSTHROUGH_DATETIME | orjson.
 def fill(line: Line, sample: Mapping[str, Any]) -> Line:
     """Put a caller's fields into `line`. None leaves a field out, except that it is a missing reading."""
     for name, given in sample.items():
-        if name == "x":
-            line[name] = numbers(name, given)
-        elif name == "value":
+        if (given is not None and name in _AS_GIVEN) or name == "value":
             line[name] = given
         elif name not in _KNOWN:
             raise TypeError(f"a sample has no field {name!r}; it has {', '.join(sorted(_KNOWN))}")
-        elif given is None:
-            pass
-        elif name == "reference":
+        elif name == "x" or (name == "reference" and given is not None):
             line[name] = numbers(name, given)
-        elif name == "ignore":
+        elif given is not None:
             line[name] = [given] if isinstance(given, str) else list(given)
-        else:
-            line[name] = given
     return line
+
+
+def lines_of(samples: Iterable[Mapping[str, Any]], shared: Line) -> list[Line]:
+    lines = []
+    for sample in samples:
+        lines.append(line := fill(shared.copy(), sample))
+        if ("x" in line) == ("value" in line):
+            raise Refused("a sample needs either x or value")
+    return lines
 
 
 def numbers(name: str, given: Any) -> list[float | int | None]:
@@ -77,18 +81,22 @@ def _number(name: str, given: Any) -> float | int | None:
     raise Refused(f"{name} takes numbers, not the {type(given).__name__} {given!r:.40}{advice}")
 
 
-def encode(line: Line) -> bytes:
-    try:
-        data = orjson.dumps(line, _plain, _OPTIONS)
-    except orjson.JSONEncodeError as error:
-        raise Refused(f"this sample cannot be sent as JSON: {error.__cause__ or error}") from None
-    if len(data) > MAX_LINE_BYTES:
-        raise Refused(f"this sample takes {len(data)} bytes as JSON, and the limit is {MAX_LINE_BYTES}")
+def encode(lines: list[Line]) -> bytearray:
+    data = bytearray()
+    for line in lines:
+        try:
+            text = orjson.dumps(line, _plain, _OPTIONS)
+        except orjson.JSONEncodeError as error:
+            raise Refused(f"this sample cannot be sent as JSON: {error.__cause__ or error}") from None
+        if len(text) > MAX_LINE_BYTES:
+            raise Refused(f"this sample takes {len(text)} bytes as JSON, and the limit is {MAX_LINE_BYTES}")
+        data += text  # each holds kilobytes of room, so a list of them all costs five times as much
     # orjson writes NaN as null, which is what it means, but Infinity too.
-    if b"null" in data:
-        for name, given in line.items():
-            if _has_infinity(given):
-                raise Refused(f"{name} must be finite; send None or NaN for a missing reading")
+    if data.find(b"null") >= 0:
+        for line, written in zip(lines, data.splitlines(), strict=True):
+            for name, given in line.items() if written.find(b"null") >= 0 else ():
+                if _has_infinity(given):
+                    raise Refused(f"{name} must be finite; send None or NaN for a missing reading")
     return data
 
 

@@ -97,14 +97,18 @@ def age_of(line: Line, now_ms: float) -> float:
 
 
 def sample_of(line: Line, now_ms: float) -> Sample:
-    sample = Sample(line["loop"], line["run"], line["step"], line.get("x"), age_of(line, now_ms))
-    sample.time_ms = line["time_ms"] - line["age_ms"]
-    if "value" in line:
-        sample.value = line["value"]
-    if "from" in line:
-        sample.gateway = line["from"]
-    if line.get("goal") == "event":
-        sample.is_event = True
+    """Every sample comes this way, and the class's own constructor takes twice as long."""
+    age_ms, time_ms = line["age_ms"], line["time_ms"]
+    unread_ms = now_ms - time_ms if now_ms > time_ms else 0.0
+    x = line.get("x")
+    sample = tuple.__new__(Sample, (line["loop"], line["run"], line["step"], x, age_ms + unread_ms))
+    sample.__dict__ = {
+        "time_ms": time_ms - age_ms,
+        "value": line.get("value", x),
+        "gateway": line.get("from"),
+    }
+    if "goal" in line:
+        sample.is_event = line["goal"] == "event"
     return sample
 
 
