@@ -2,28 +2,16 @@
 
 import re
 import shlex
-from functools import cache
-from importlib import import_module
 
 import pytest
-import typer
 
 from gotl.cli.commands import COMMANDS, GROUPS
-from support.manual import DOCS, FENCED, headings
+from support.manual import DOCS, FENCED, headings, options_of
 
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 # The firmware's name, and labels in the derivation of keys.
 NOT_COMMANDS = {"gotl bridge", "gotl 1 key id", "gotl 2 psk", "gotl 2"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-@cache
-def options_of(name):
-    module, _, function = COMMANDS[name][0].partition(":")
-    app = typer.Typer(add_completion=False)
-    app.command()(getattr(import_module(module), function))
-    parameters = typer.main.get_command(app).params
-    return {"--help", *(option for each in parameters for option in each.opts + each.secondary_opts)}
 
 
 def command_lines(text):

@@ -1,10 +1,25 @@
 """The examples of the manual, so that tests run what readers copy."""
 
 import re
+from functools import cache
+from importlib import import_module
 from pathlib import Path
+
+import typer
+
+from gotl.cli.commands import COMMANDS
 
 DOCS = Path(__file__).parents[2] / "docs"
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+
+
+@cache
+def options_of(name):
+    module, _, function = COMMANDS[name][0].partition(":")
+    app = typer.Typer(add_completion=False)
+    app.command()(getattr(import_module(module), function))
+    parameters = typer.main.get_command(app).params
+    return {"--help", *(option for each in parameters for option in each.opts + each.secondary_opts)}
 
 
 def headings(text):
