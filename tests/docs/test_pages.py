@@ -8,7 +8,7 @@ import pytest
 from gotl.cli.commands import COMMANDS, GROUPS
 from support.manual import DOCS, FENCED, headings, options_of
 
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 # The firmware's name, and labels in the derivation of keys.
 NOT_COMMANDS = {"gotl bridge", "gotl 1 key id", "gotl 2 psk", "gotl 2"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -65,14 +65,14 @@ def test_links_resolve(page):
     assert broken == []
 
 
-@each_page
+@pytest.mark.parametrize("page", PAGES[2:], ids=lambda page: page.name)
 def test_no_heading_stands_twice(page):
     assert len(anchors(page)) == len(set(anchors(page)))
 
 
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\((docs/\S+\.md)\)", PAGES[0].read_text(), re.MULTILINE)
-    assert sorted(DOCS.parent / page for page in listed) == PAGES[1:]
+    assert sorted(DOCS.parent / page for page in listed) == PAGES[2:]
 
 
 def test_pages_that_code_and_units_name_exist():

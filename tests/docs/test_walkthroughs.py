@@ -48,12 +48,16 @@ def run_bash(script):
 
 def test_the_readme_carries_a_sample_from_end_to_end():
     need("socat", "apt install socat")
-    [script] = [block for block in code_blocks("../README.md", "sh") if "gotl keygen" in block]
+    start, end = code_blocks("../README.md#send-your-own-signal", "sh")
+    [program] = code_blocks("../README.md", "python")
+    script = f"{start}python <<'END'\n{program}END\n{end}"
     patient = "until gotl status --socket sensor.sock &> /dev/null; do sleep 0.2; done"
     text, failed = run_bash(edited(script, {"4750": str(free_port()), "sleep 2": patient}) + "wait")
     assert failed == []
     assert '{"step":0,"admitted":true,' in text
-    assert re.search(r'{"loop":"tank/level",.*"step":0,.*"value":1.5,"age_ms":', text)
+    level = re.search(r"^tank/level (\S+) is [\d.]+ ms old", text, re.MULTILINE)
+    assert abs(float(level[1]) - 1.5) <= 0.01
+    assert re.search(r'{"loop":"tank/valve",.*"step":0,.*"value":"open","age_ms":', text)
     assert re.search(r"gotl sensor .*: healthy", text)
 
 

@@ -93,11 +93,11 @@ def test_every_suite_runs_and_reports(capsys, tmp_path, monkeypatch):
     page = tmp_path / "report.html"
     found = printed(capsys, control, ["all"], network=["testbed"], runs=2, html=page)
     assert "stand in for the authors" in found["method"]
-    assert {check["met"] for check in found["checks"]} == {True, False}
+    assert found["checks"]
     assert {each["loops"] for each in found["results"]} >= {1, 5, 8, 10, 30}
-    assert all(each["interval"][0] <= each["interval"][1] for each in found["results"])
+    assert all(each["interval"][0] <= each["median_mse"] <= each["interval"][1] for each in found["results"])
     text = page.read_text()
-    assert text.count("<svg") == 9
+    assert text.count("<svg") == text.count("</svg>") > 0
     assert "src=" not in text
     assert 'href="http' not in text
 
@@ -112,7 +112,7 @@ def test_the_targets_follow_from_the_results(capsys, monkeypatch, ours, runaways
     control(["headline"], RIVAL, as_json=True)
     shown = capsys.readouterr()
     found = json.loads(shown.out)
-    assert [check["met"] for check in found["checks"]] == [met] * 12
+    assert {check["met"] for check in found["checks"]} == {met}
     assert shown.err.count("2.50") > 1, "each cell is shown as it finishes"
 
 

@@ -1,5 +1,6 @@
 import os
 
+import distributed
 import pytest
 
 from gotl_models.network.spec import load_network
@@ -10,7 +11,6 @@ NAMES = ["testbed", "ieee802154", "testbed"]
 
 
 def test_a_cluster_gives_what_the_local_cores_give():
-    distributed = pytest.importorskip("distributed")
     with jobs() as mapper:
         local = mapper(load_network, NAMES)
     options = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 1, "threads_per_worker": 1}
@@ -22,6 +22,5 @@ def test_a_cluster_gives_what_the_local_cores_give():
 
 
 def test_an_address_that_makes_no_sense_is_named():
-    pytest.importorskip("distributed")
     with pytest.raises(GotlError, match="cannot reach a Dask scheduler at nonsense://"), jobs("nonsense://"):
         pass
