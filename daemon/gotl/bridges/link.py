@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from gotl.bridges.config import BridgeConfig
 from gotl.client import DaemonError, Event, Receipt, Receiver, Refused, Sample
+from gotl.client.lines import MAX_LINE_BYTES, encode
 from gotl.client.messages import Line
 from gotl.client.status import fetch_status
 from gotl.monitoring.logs import log
@@ -19,18 +20,22 @@ TICK_S = 0.1
 MAX_TOPICS = 16_384
 MAX_EVENTS = 10_000
 
+_ROOM_BYTES = 512  # of a line, for the names and for what the client adds
 _GATEWAYS_S = 2.0
 _SUMMARY_S = 60.0
 
 
 class Bus(Protocol):
-    """The broker, or ROS. It calls `Link.send` from a thread of its own."""
+    """The broker, or ROS. It calls `Link.send` and `Link.flush` from a thread of its own."""
 
     def start(self) -> None: ...
 
     def tick(self) -> None: ...
 
     def publish(self, topic: str, sample: Sample) -> None: ...
+
+    def flush(self) -> None:
+        """Nothing more is to be published for now."""
 
     def announce(self, topic: str, cause: str | None) -> None:
         """The topic is stale for this cause, or live."""
@@ -46,7 +51,10 @@ class Link:
         self.counts: Counter[str] = Counter()
         self.at_receiver = False
         """There, what is sent is a command, and what arrives belongs to a gateway."""
+        self.connected_ms = math.inf
+        """A sample that was taken before this is the daemon's memory, and no news."""
         self._config = config
+        self._inbox: Receiver | None = None
         self._said: set[tuple[str, str]] = set()
         self._gateways: set[str] = set()
         self._gateways_s = -math.inf
@@ -58,6 +66,7 @@ class Link:
         self._lock = threading.RLock()
         self._sender: Receiver | None = None
         self._last: dict[str, tuple[Line, bool]] = {}
+        self._unwritten: list[Line] = []
         self._events: deque[Line] = deque()
 
     def run(self, bus: Bus) -> None:
@@ -79,31 +88,52 @@ class Link:
                 self._announce(topic, "bridge")
             bus.close()
 
-    def send(self, topic: str, sample: Line, *, holds: bool = False) -> None:
-        """`holds`: the value stands until the next one, as a retained or latched message does."""
+    def send(self, topic: str, sample: Line, *, holds: bool = False) -> bool:
+        """It leaves with the next `flush`. False if it never can, as when it is too large.
+
+        `holds`: the value stands until the next one, as a retained or latched message does.
+        """
+        sample["loop"] = topic
+        try:
+            if len(encode([sample])) > MAX_LINE_BYTES - _ROOM_BYTES:
+                raise Refused(f"this sample is too large: the limit is {MAX_LINE_BYTES} bytes of JSON")
+        except Refused as error:
+            self.problem("left_out", topic, str(error))
+            return False
         with self._lock:
             self._dial()
             if self.at_receiver:
                 for gateway, loop in self._addressees(topic):
-                    if not self._write(sample | {"loop": loop, "to": gateway}):
+                    if not self._write([sample | {"loop": loop, "to": gateway}]):
                         self.problem("left_out", topic, "the daemon is away, and a command is not kept")
-                return
-            sample["loop"] = topic
-            if sample.get("goal") != "event":
+            elif "goal" not in sample:
                 if topic in self._last or len(self._last) < MAX_TOPICS:
                     self._last[topic] = sample, holds
-                self._write(sample)
-            elif self._events or not self._write(sample):
+                self._unwritten.append(sample)
+            # Alone, for after a failed write of several nobody knows which to write again.
+            elif self._events or not self._write([sample]):
                 if len(self._events) < MAX_EVENTS:
                     self._events.append(sample)
                 else:
                     self.problem("left_out", topic, f"{MAX_EVENTS} events are waiting for the daemon")
+        return True
+
+    def flush(self) -> None:
+        with self._lock:
+            if samples := self._unwritten:
+                self._unwritten = []
+                self._write(samples)
 
     def withdraw(self) -> None:
         """The source of every topic is gone. The daemon takes a closed connection for that."""
         with self._lock:
             self._last.clear()
             self._hang_up()
+
+    def is_current(self, sample: Sample) -> bool:
+        """Whether it is the newest of a loop that is live. For the main thread."""
+        newest = self._inbox.current(sample.loop, sample.gateway) if self._inbox else None
+        return newest is not None and (newest.run, newest.step) == (sample.run, sample.step)
 
     def problem(self, kind: str, subject: object, why: str) -> None:
         """Count it, and log it once a minute for each subject."""
@@ -113,19 +143,17 @@ class Link:
             log.warning(kind, about=subject, problem=why)
 
     def _serve(self) -> None:
-        inbox, tick_s, summary_s = None, 0.0, time.monotonic() + _SUMMARY_S
+        tick_s, summary_s = 0.0, time.monotonic() + _SUMMARY_S
         while self._failure is None:
             try:
-                inbox = inbox or Receiver(self._config.socket)
-                self._take(inbox.receive(max(0.0, tick_s - time.monotonic())))
-                if time.monotonic() >= tick_s:
-                    self._announce_new(inbox)
+                self._receive(tick_s)
             except Refused as error:
                 self.problem("refused", error.loop, str(error))
             except DaemonError as error:
                 self.problem("daemon_away", str(self._config.socket), str(error))
                 for topic in self._causes:
                     self._announce(topic, "daemon")
+                self._inbox = None
                 self._owners.clear()
                 self._unsure.clear()
                 time.sleep(TICK_S)
@@ -138,6 +166,19 @@ class Link:
                 log.info("summary", **dict(self.counts))
         raise self._failure
 
+    def _receive(self, until_s: float) -> None:
+        if self._inbox is None:
+            self._inbox, self.connected_ms = Receiver(self._config.socket), 1000 * time.monotonic()
+        try:
+            item = self._inbox.receive(max(0.0, until_s - time.monotonic()))
+            while item is not None:
+                self._take(item)
+                item = self._inbox.receive(0) if time.monotonic() < until_s else None
+        finally:
+            self._bus.flush()
+        if time.monotonic() >= until_s:
+            self._announce_new(self._inbox)
+
     def _tick(self) -> None:
         notify("WATCHDOG=1")
         self._bus.tick()
@@ -145,12 +186,12 @@ class Link:
             self._ask_status(_GATEWAYS_S)
         with self._lock:
             self._dial()
-            while self._events and self._write(self._events[0]):
+            while self._events and self._write([self._events[0]]):
                 self._events.popleft()
             self._use_sender(self._read_answers)
 
-    def _take(self, item: Sample | Event | Receipt | None) -> None:
-        if not isinstance(item, Sample | Event):
+    def _take(self, item: Sample | Event | Receipt) -> None:
+        if isinstance(item, Receipt):
             return
         topic = str(item.loop)
         if self._config.by_gateway and item.gateway is not None:
@@ -227,13 +268,15 @@ class Link:
         except DaemonError:
             return
         # The daemon may be a new one, and a topic at rest would never tell it its value.
-        for sample, holds in self._last.values():
-            self._write(sample | {"time_ms": None} if holds else sample)
+        self._unwritten = [
+            sample | {"time_ms": None} if holds else sample for sample, holds in self._last.values()
+        ]
+        self.flush()
 
-    def _write(self, sample: Line) -> bool:
+    def _write(self, samples: list[Line]) -> bool:
         """False if the daemon is away."""
-        written = self._use_sender(lambda sender: sender.send_many([sample], wait=False), sample["loop"])
-        self.counts["sent"] += written
+        written = self._use_sender(lambda sender: sender.send_many(samples, wait=False))
+        self.counts["sent"] += written * len(samples)
         return written
 
     def _read_answers(self, sender: Receiver) -> None:
@@ -241,13 +284,13 @@ class Link:
             if isinstance(item, Receipt) and not item:
                 self.problem("not_delivered", item.loop, f"{item.reason}, on its way to {item.to}")
 
-    def _use_sender(self, use: Callable[[Receiver], Any], topic: str | None = None) -> bool:
+    def _use_sender(self, use: Callable[[Receiver], Any]) -> bool:
         if self._sender is None:
             return False
         try:
             use(self._sender)
         except Refused as error:
-            self.problem("refused", error.loop or topic, str(error))
+            self.problem("refused", error.loop, str(error))
         except DaemonError:
             self._hang_up()
             return False

@@ -91,6 +91,9 @@ class Ros2:
             self._told = dict(self._stale)
             self._stale_publisher.publish(String(data=orjson.dumps(self._told).decode()))
 
+    def flush(self) -> None:
+        return
+
     def announce(self, topic: str, cause: str | None) -> None:
         if cause is None:
             self._stale.pop(f"/{topic}", None)
@@ -206,6 +209,7 @@ class Ros2:
         if _matches(name, self._config.events):
             sample |= {"goal": "event", "periodic": False}
         self._link.send(topic, sample, holds=latched)
+        self._link.flush()
 
     def _is_own(self, topic: str, data: bytes, published_ns: int) -> bool:
         """Jazzy's rclpy does not say who published a message, but it does say when."""

@@ -70,7 +70,7 @@ def test_payloads_cross_and_too_large_a_one_is_named(chain, peers):
     for number, payload in enumerate(payloads):
         site.publish(f"plant/{number}", payload)
         hub.wait(f"plant/{number}", payload)
-    assert chain.site_bridge.logged("refused", "plant/image")
+    assert chain.site_bridge.logged("left_out", "plant/image")
 
 
 def test_a_loop_that_can_be_no_topic_is_left_out_and_the_others_go_on(chain, peers):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from gotl.bridges.config import BridgeConfig, load_bridge_config
-from gotl.bridges.mqtt import Backlog, MqttConfig
+from gotl.bridges.mqtt import MqttConfig
+from gotl.bridges.mqtt_broker import Backlog
 from gotl.bridges.mqtt_payloads import to_message, to_value
 from support.daemons import run_gotl
 from support.programs import need
