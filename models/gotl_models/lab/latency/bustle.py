@@ -77,7 +77,7 @@ class Bustle(Background):
             if isinstance(line["loop"], str):  # the others come only before the subscription holds
                 self.ledger.on_delivery(line)
         elif "error" in line:
-            self.ledger.on_refusal(*end.unanswered.popleft())
+            self.ledger.on_refusal(*end.unanswered.popleft(), line["error"])
         elif "admitted" in line:
             loop, step = end.unanswered.popleft()
             self.ledger.wrong["reply"] += line["step"] != step

@@ -55,9 +55,10 @@ class Ledger:
     def on_write(self, loop: str, step: int, now_ms: float) -> None:
         self._owed.update(dict.fromkeys(_debts(loop, step), now_ms))
 
-    def on_refusal(self, loop: str, step: int) -> None:
+    def on_refusal(self, loop: str, step: int, error: str) -> None:
         """A command is rightly refused while its gateway is away. Nothing else here comes near a limit."""
-        (self.counts if loop in (SPEED, STOP) else self.wrong)["refused"] += 1
+        if loop not in (SPEED, STOP):
+            self.wrong[f"refused ({error.replace(loop, 'LOOP')})"] += 1
         self.forgive(loop, step)
 
     def forgive(self, loop: str, step: int) -> None:

@@ -67,6 +67,8 @@ def of_soak(soak: Soak) -> Iterator[Figure]:
     yield "Events", f"{count('events', 0)} delivered"
     yield "Commands", f"{count('commands', 0)} delivered"
     yield "Wrong", ", ".join(f"{number:,} {name}" for name, number in soak.wrong.items()) or "nothing"
+    if soak.first_wrong:
+        yield "First wrong", soak.first_wrong
     for name, size in soak.footprints.items():
         yield (
             f"The {name}, from the second quarter to the last",

@@ -42,6 +42,8 @@ class Soak:
     faults: int
     counts: dict[str, int]
     wrong: dict[str, int]
+    first_wrong: str
+    """When, and after which fault; empty if never."""
     footprints: dict[str, Growth]
 
 
@@ -60,16 +62,23 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             stack.enter_context(Witness(sensor.socket, receiver.socket, 1, RATE_HZ)),
             stack.enter_context(Witness(other.socket, receiver.socket, 2, 20.0)),
         ]
-        faults: list[Callable[[], object]] = [
-            *(partial(_spoil, relay, each) for each in (HOSTILE, BLACKOUT, Faults(lose=0.5))),
-            *(partial(fault, each) for fault in (_freeze, _reload, _crowd) for each in (sensor, receiver)),
-            other.kill,
-            other.start,
-        ]
+        paths = {"a hostile path": HOSTILE, "a blackout": BLACKOUT, "50% loss": Faults(lose=0.5)}
+        upsets = {"a freeze of": _freeze, "a reload of": _reload, "a crowd at": _crowd}
+        faults: dict[str, Callable[[], object]] = {
+            **{name: partial(_spoil, relay, each) for name, each in paths.items()},
+            **{
+                f"{name} the {daemon.name}": partial(upset, daemon)
+                for name, upset in upsets.items()
+                for daemon in (sensor, receiver)
+            },
+            "a kill of the second sensor": other.kill,
+            "its start": other.start,
+        }
+        books: list[Witness | Ledger] = [*witnesses, bustle.ledger]
         readings: dict[Daemon, list[tuple[float, int]]] = {sensor: [], receiver: []}
         wrong: Counter[str] = Counter()
-        began_s = time.monotonic()
-        for count, fault in enumerate(cycle(faults)):
+        began_s, first_wrong = time.monotonic(), ""
+        for count, (name, fault) in enumerate(cycle(faults.items())):
             lap_s = time.monotonic()
             if lap_s - began_s >= minutes * 60 and count:
                 break
@@ -77,6 +86,8 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             if witnesses[0].time_to_flow_s() == float("inf"):
                 wrong["no_recovery"] += 1
             bustle.settle()
+            if not first_wrong and (wrong or any(any(each.wrong.copy().values()) for each in books)):
+                first_wrong = f"after {name} at {lap_s - began_s:.0f} s"
             time.sleep(_CALM_S)
             rig.check()
             for daemon, past in readings.items():
@@ -86,13 +97,13 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             wrong["internal_error"] += (
                 (rig.folder / f"{daemon.name}.log").read_text().count('"internal_error"')
             )
-        books: list[Witness | Ledger] = [*witnesses, bustle.ledger]
         stack.close()  # the threads have stopped counting
         return Soak(
             (time.monotonic() - began_s) / 60,
             count,
             dict(sum((each.counts for each in books), Counter())),
             dict(sum((each.wrong for each in books), +wrong)),
+            first_wrong,
             {daemon.name: _footprint(past) for daemon, past in readings.items()},
         )
 
