@@ -11,7 +11,7 @@ from geometry_msgs.msg import PoseStamped, Twist, Vector3
 from nav_msgs.msg import Odometry, Path
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
-from sensor_msgs.msg import Image, JointState, LaserScan
+from sensor_msgs.msg import Image, JointState, LaserScan, TimeReference
 from std_msgs.msg import Bool, ByteMultiArray, Int32, String, UInt64
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
@@ -26,8 +26,8 @@ class Graph:
         self.executor.add_node(self.node)
         self.got = defaultdict(list)
 
-    def listen(self, kind, topic, qos=100):
-        self.node.create_subscription(kind, topic, self.got[topic].append, qos)
+    def listen(self, kind, topic, qos=100, name=None):
+        self.node.create_subscription(kind, topic, self.got[name or topic].append, qos)
 
     def talk(self, kind, topic, qos=100):
         return self.node.create_publisher(kind, topic, qos)
@@ -36,11 +36,31 @@ class Graph:
 def until(condition, action=lambda: None):
     deadline_s = time.monotonic() + 30
     while not condition():
-        assert time.monotonic() < deadline_s, (dict(robot.got), dict(desk.got))
+        assert time.monotonic() < deadline_s, [
+            {name: len(got) for name, got in each.got.items()} for each in (robot, desk)
+        ]
         action()
         time.sleep(0.02)
         for graph in (robot, desk) * 10:
             graph.executor.spin_once(0)
+
+
+def linger(seconds, action=lambda: None):
+    end_s = time.monotonic() + seconds
+    until(lambda: time.monotonic() > end_s, action)
+
+
+def transforms(second, **x_of):
+    """See ros_bridge.py."""
+    frames = [
+        {"header": {"stamp": {"sec": second}}, "child_frame_id": name, "x": x} for name, x in x_of.items()
+    ]
+    return TimeReference(source=json.dumps({"transforms": frames}))
+
+
+def frames_in(messages):
+    heard = [each for message in messages for each in json.loads(message.source)["transforms"]]
+    return [(each["child_frame_id"], each["header"]["stamp"]["sec"], each["x"]) for each in heard]
 
 
 robot, desk, found = Graph(1), Graph(2), {}
@@ -61,6 +81,12 @@ for topic, message in messages.items():
     qos = qos_profile_sensor_data if topic == "/robot/scan" else 100
     talkers[topic] = robot.talk(type(message), topic, qos)
     desk.listen(type(message), topic, qos)
+for frame in ("camera", "laser"):
+    robot.talk(TimeReference, "/tf_static", LATCHED).publish(transforms(1, **{frame: 0.5}))
+once, ended = robot.talk(Int32, "/robot/once"), robot.talk(Int32, "/robot/ended")
+wheels, arm = robot.talk(TimeReference, "/tf"), robot.talk(TimeReference, "/tf")
+for kind, topic in ((Int32, "/robot/once"), (Int32, "/robot/ended"), (TimeReference, "/tf")):
+    desk.listen(kind, topic)
 camera = robot.talk(Image, "/robot/image")
 robot.talk(String, "/robot/description", LATCHED).publish(String(data="two wheels"))
 desk.talk(Twist, "/cmd_vel", LATCHED).publish(Twist(linear=Vector3(x=9.0)))
@@ -77,18 +103,7 @@ def publish_all():
         talkers[topic].publish(message)
 
 
-def stir():
-    """A value that never changes is published once, perhaps before the desk has found the bridge."""
-    for topic, message in messages.items():
-        if not desk.got[topic]:
-            talkers[topic].publish(type(message)())
-    time.sleep(0.05)
-    publish_all()
-
-
-until(lambda: all(desk.got[topic] for topic in messages), stir)
-settled_s = time.monotonic() + 0.7
-until(lambda: time.monotonic() > settled_s, publish_all)
+until(lambda: all(desk.got[topic] for topic in messages), publish_all)
 found["changed"] = [
     topic for topic, message in messages.items() if repr(desk.got[topic][-1]) != repr(message)
 ]
@@ -101,15 +116,46 @@ until(lambda: camera.get_subscription_count())
 image = Image(data=array.array("B", bytes(100_000)))
 until(lambda: not camera.get_subscription_count(), lambda: camera.publish(image))
 
-# Only the stamps move, and then the robot does.
-path, before = messages["/robot/path"], {topic: len(desk.got[topic]) for topic in ("/odom", "/robot/path")}
+# Only the stamps move, and then the robot does. A send before that tells the far end of the topics' rhythm.
+linger(0.5, publish_all)
+path = messages["/robot/path"]
 for second in range(1, 31):
     odom.header.stamp.sec = path.poses[1].header.stamp.sec = second
     publish_all()
     time.sleep(0.02)
 odom.pose.pose.position.x = path.poses[0].pose.position.x = 5.0
 until(lambda: desk.got["/odom"][-1] == odom and desk.got["/robot/path"][-1] == path, publish_all)
-found["sent for stamps"] = {topic: len(desk.got[topic]) - count - 1 for topic, count in before.items()}
+stamps = {each.header.stamp.sec for each in desk.got["/odom"]}
+stamps |= {each.poses[1].header.stamp.sec for each in desk.got["/robot/path"]}
+found["sent for stamps"] = sorted(stamps & set(range(1, 30)))
+
+until(lambda: all(talker.get_subscription_count() for talker in (once, ended, wheels, arm)), publish_all)
+linger(0.2, publish_all)
+once.publish(Int32(data=1))
+linger(0.5, lambda: publish_all() or ended.publish(Int32(data=2)))
+until(lambda: desk.got["/robot/once"] and desk.got["/robot/ended"], publish_all)
+
+# The base moves and the hand rests, and then both rest.
+for second in range(1, 11):
+    wheels.publish(transforms(second, base=float(second)))
+    arm.publish(transforms(second, hand=0.25))
+    linger(0.03, publish_all)
+
+
+def rest():
+    publish_all()
+    wheels.publish(transforms(11, base=11.0))
+    arm.publish(transforms(11, hand=0.25))
+
+
+until(lambda: ("base", 11, 11.0) in frames_in(desk.got["/tf"]), rest)
+found["the hand's stamp moves on"] = (
+    max(sec for name, sec, _ in frames_in(desk.got["/tf"]) if name == "hand") > 5
+)
+until(lambda: desk.node.count_publishers("/tf_static"), rest)
+desk.listen(TimeReference, "/tf_static", LATCHED)
+until(lambda: len(set(frames_in(desk.got["/tf_static"]))) == 2, rest)
+found["static"] = frames_in(desk.got["/tf_static"][-1:])
 
 until(lambda: desk.node.count_publishers("/robot/description"))
 desk.listen(String, "/robot/description", LATCHED)
@@ -132,6 +178,32 @@ for number, graph in enumerate((robot, desk, robot, desk), 1):
 found["both"] = [[each.data for each in graph.got["/both"]] for graph in both]
 
 desk.listen(String, "/gotl/stale", LATCHED)
+until(lambda: desk.got["/gotl/stale"] and "/robot/ended" in desk.got["/gotl/stale"][-1].data, rest)
+late = {
+    "/odom": Odometry,
+    "/robot/scan": LaserScan,
+    "/tf": TimeReference,
+    "/robot/once": Int32,
+    "/robot/ended": Int32,
+}
+for topic, kind in late.items():
+    desk.listen(kind, topic, qos_profile_sensor_data, f"late {topic}")
+robot.listen(Twist, "/cmd_vel", name="late /cmd_vel")
+until(lambda: all(desk.got[f"late {topic}"] for topic in ("/odom", "/robot/scan", "/tf")), rest)
+linger(1, rest)
+found["late"] = [name for name, got in (desk.got | robot.got).items() if got and name.startswith("late")]
+found["late frames"] = [(name, x) for name, _, x in frames_in(desk.got["late /tf"][:1])]
 print(json.dumps(found), flush=True)
-until(lambda: desk.got["/gotl/stale"] and "/robot/description" in desk.got["/gotl/stale"][-1].data)
+
+# The desk's bridge is restarted, and its daemon greets the new one with every topic's last value.
+bridges = {each.node_name for each in desk.node.get_publishers_info_by_topic("/odom")}
+until(lambda: {each.node_name for each in desk.node.get_publishers_info_by_topic("/odom")} - bridges, rest)
+desk.got["/odom"].clear()
+until(lambda: desk.got["/odom"], rest)
+linger(0.5, rest)
+print(
+    json.dumps([len(desk.got[name]) for name in ("/robot/once", "late /robot/once", "late /robot/ended")]),
+    flush=True,
+)
+until(lambda: "app_gone" in json.loads(desk.got["/gotl/stale"][-1].data).get("/robot/description", ""))
 print(desk.got["/gotl/stale"][-1].data, flush=True)

@@ -1,25 +1,28 @@
 """The ROS 2 bridge, on the `rclpy` of the user's ROS."""
 
+import math
 import os
 import re
 import threading
 import time
-from collections import deque
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 import orjson
 import rclpy
+from rclpy.event_handler import SubscriptionEventCallbacks
 from rclpy.executors import SingleThreadedExecutor
-from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
-from rclpy.serialization import deserialize_message, serialize_message
+from rclpy.qos import DurabilityPolicy, ReliabilityPolicy
+from rclpy.serialization import deserialize_message
 from rclpy.signals import SignalHandlerOptions
 from std_msgs.msg import String
 
 from gotl.bridges.config import BridgeConfig
 from gotl.bridges.link import Link
 from gotl.bridges.ros2_messages import codec_of, message_class
+from gotl.bridges.ros2_sink import ABOUT, DEPTH, RESTS, Sink, qos
+from gotl.bridges.ros2_values import OWN_TOPICS, TRANSFORMS, TREE_PERIOD_S, Rhythm, Tree
 from gotl.client import Sample
 from gotl.client.lines import MAX_LINE_BYTES
 from gotl.monitoring.logs import log
@@ -27,37 +30,27 @@ from gotl.monitoring.logs import log
 STALE_TOPIC = "/gotl/stale"
 MAX_PUBLISHERS = 1024
 
-_KEY = "$ros"
 _NAME = re.compile(r"[A-Za-z_]\w*(/[A-Za-z_]\w*)*", re.ASCII)
-_OWN_TOPICS = (STALE_TOPIC, "/rosout", "/parameter_events")
 _LOOK_S = 0.25
-_MATCH_S = 0.5
-_DEPTH = 100
-_ROOM_BYTES = 1024  # of a line, for the loop's name and settings
 
 
-@dataclass
+@dataclass(eq=False)
 class _Source:
+    name: str
     about: dict[str, Any]
+    is_event: bool
+    tree: Tree | None = None
+    rhythm: Rhythm = field(default_factory=Rhythm)
     subscription: Any = None
-    has_sent: bool = False
-    transforms: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class _Sink:
-    about: dict[str, Any]
-    publisher: Any
-    recent: deque[tuple[int, int, bytes]] = field(default_factory=lambda: deque(maxlen=_DEPTH))
-    """When each of the last messages was published, between which two times, and its start."""
+    sent_s: float = -math.inf
 
 
 class Ros2:
     def __init__(self, config: BridgeConfig, link: Link) -> None:
         self._config, self._link = config, link
         self._sources: dict[str, _Source] = {}
-        self._sinks: dict[str, _Sink] = {}
-        self._publishing = threading.Lock()
+        self._sinks: dict[str, Sink] = {}
+        self._waiting_trees: dict[_Source, float] = {}  # and when each last had a message
         self._stale: dict[str, str] = {}
         self._told: dict[str, str] | None = None
         self._closing = False
@@ -67,7 +60,7 @@ class Ros2:
             enable_rosout=False,
             start_parameter_services=False,
         )
-        self._stale_publisher = self._node.create_publisher(String, STALE_TOPIC, _qos(True, True, 1))
+        self._stale_publisher = self._node.create_publisher(String, STALE_TOPIC, qos(True, True, 1))
         self._executor = SingleThreadedExecutor()
         self._executor.add_node(self._node)
         self._thread = threading.Thread(target=self._spin, name="ros", daemon=True)
@@ -90,6 +83,8 @@ class Ros2:
         if self._stale != self._told:
             self._told = dict(self._stale)
             self._stale_publisher.publish(String(data=orjson.dumps(self._told).decode()))
+        for sink in self._sinks.values():
+            sink.repeat()
 
     def flush(self) -> None:
         return
@@ -101,49 +96,45 @@ class Ros2:
             self._stale[f"/{topic}"] = cause
 
     def publish(self, topic: str, sample: Sample) -> None:
-        about = sample.value.get(_KEY) if isinstance(sample.value, dict) else None
+        about = sample.value.get(ABOUT) if isinstance(sample.value, dict) else None
         if not isinstance(about, dict):
             return  # some other app's loop
         try:
-            fields = {name: each for name, each in sample.value.items() if name != _KEY}
-            data = serialize_message(codec_of(str(about.get("type"))).to_message(fields))
-            sink = self._sink(topic, about)
+            self._sink(topic, about).take(sample)
         except (TypeError, ValueError) as error:
-            return self._link.problem("left_out", f"/{topic}", str(error))
-        with self._publishing:
-            before_ns = time.time_ns()
-            sink.publisher.publish(data)
-            sink.recent.append((before_ns, time.time_ns(), data[4:260]))
+            self._link.problem("left_out", f"/{topic}", str(error))
 
-    def _sink(self, topic: str, about: dict[str, Any]) -> _Sink:
+    def _sink(self, topic: str, about: dict[str, Any]) -> Sink:
         about = {name: about.get(name, name == "reliable") for name in ("type", "reliable", "latched")}
         sink = self._sinks.get(topic)
         if sink is not None and sink.about == about:
             return sink
-        if not _NAME.fullmatch(topic) or f"/{topic}" in _OWN_TOPICS:
+        if not _NAME.fullmatch(topic) or f"/{topic}" in OWN_TOPICS:
             raise ValueError("ROS allows no topic of this name")
         if sink is not None:
             self._node.destroy_publisher(self._sinks.pop(topic).publisher)
         if len(self._sinks) >= MAX_PUBLISHERS:
             raise ValueError(f"the bridge already publishes {MAX_PUBLISHERS} topics")
-        qos = _qos(about["reliable"], about["latched"], 1 if about["latched"] else _DEPTH)
-        publisher = self._node.create_publisher(message_class(about["type"]), f"/{topic}", qos)
-        # What is published before the subscribers have found the publisher is lost, and it may be a stop.
-        deadline_s, waiting = time.monotonic() + _MATCH_S, self._node.count_subscribers(f"/{topic}")
-        while publisher.get_subscription_count() < waiting and time.monotonic() < deadline_s:
-            time.sleep(0.002)
+        sink = self._sinks[topic] = Sink(self._node, f"/{topic}", about, self._link)
         log.info("publishing", topic=f"/{topic}", **about)
-        sink = self._sinks[topic] = _Sink(about, publisher)
         return sink
 
     def _spin(self) -> None:
         while not self._closing:
-            self._executor.spin_once(_LOOK_S)
+            wait_s = _LOOK_S
+            for source, published_s in list(self._waiting_trees.items()):
+                if (left_s := source.sent_s + TREE_PERIOD_S - time.monotonic()) > 0:
+                    wait_s = min(wait_s, left_s)
+                elif source.tree is not None:
+                    del self._waiting_trees[source]
+                    self._send(source, source.tree.value(), published_s)
+            self._link.flush()
+            self._executor.spin_once(wait_s)
 
     def _look(self) -> None:
         """Follow the publishers of the topics that were asked for, as they come, go and change."""
         for name, _ in self._node.get_topic_names_and_types():
-            if name in _OWN_TOPICS or not _matches(name, self._config.topics + self._config.events):
+            if name in OWN_TOPICS or not _matches(name, self._config.topics + self._config.events):
                 continue
             others = [
                 each
@@ -163,71 +154,70 @@ class Ros2:
         }
         if name in self._sources and self._sources[name].about == about:
             return
-        self._unsubscribe(name)
-        source = self._sources[name] = _Source(about)
+        if name in self._sources:
+            self._unsubscribe(self._sources[name])
+        source = self._sources[name] = _Source(name, about, _matches(name, self._config.events))
         try:
-            kind = message_class(about["type"])
+            kind = message_class(str(about["type"]))
         except ValueError as error:
             return self._link.problem("left_out", name, str(error))
+        if about["type"] == TRANSFORMS and not source.is_event:
+            source.tree = Tree(about["latched"])
         # At a receiver, what a publisher has latched is an old command; and it is never a new event.
-        takes_latched = about["latched"] and not (
-            self._link.at_receiver or _matches(name, self._config.events)
-        )
+        takes_latched = about["latched"] and not (self._link.at_receiver or source.is_event)
         source.subscription = self._node.create_subscription(
             kind,
             name,
-            lambda data, info: self._on_message(name, kind, data, info["source_timestamp"]),
-            _qos(about["reliable"], takes_latched, _DEPTH),
+            lambda data, info: self._on_message(source, kind, data, info["source_timestamp"]),
+            qos(about["reliable"], takes_latched, DEPTH),
+            # The executor looks at every handler for each message, and `_look` follows the publishers' QoS.
+            event_callbacks=SubscriptionEventCallbacks(use_default_callbacks=False),
             raw=True,  # so that an image is left out before it is decoded
         )
         log.info("sending", topic=name, **about)
 
-    def _unsubscribe(self, name: str) -> None:
-        if (source := self._sources.get(name)) and source.subscription is not None:
+    def _unsubscribe(self, source: _Source) -> None:
+        self._waiting_trees.pop(source, None)
+        if source.subscription is not None:
             self._node.destroy_subscription(source.subscription)
             source.subscription = None
 
-    def _on_message(self, name: str, kind: Any, data: bytes, published_ns: int) -> None:
-        source, topic = self._sources[name], name[1:]
-        if self._is_own(topic, data, published_ns):
+    def _on_message(self, source: _Source, kind: Any, data: bytes, published_ns: int) -> None:
+        if (sink := self._sinks.get(source.name[1:])) and sink.has_published(data, published_ns):
             return
-        codec, latched = codec_of(source.about["type"]), source.about["latched"]
-        value = codec.to_value(deserialize_message(data, kind)) if len(data) <= MAX_LINE_BYTES else None
-        if value is not None and latched and source.about["type"] == "tf2_msgs/msg/TFMessage":
-            # Each publisher of /tf_static latches its own part, and the far end has one publisher for all.
-            source.transforms |= {each["child_frame_id"]: each for each in value["transforms"]}
-            value["transforms"] = list(source.transforms.values())
-        if value is None or len(orjson.dumps(value)) > MAX_LINE_BYTES - _ROOM_BYTES:
-            if not source.has_sent:
-                self._unsubscribe(name)
+        if len(data) > MAX_LINE_BYTES:
             why = f"a {source.about['type']} of {len(data)} bytes is too large: a sample is 64 KiB of JSON"
-            return self._link.problem("left_out", name, why)
-        source.has_sent = True
-        sample = {"value": value | {_KEY: source.about}, "ignore": codec.stamps, "periodic": not latched}
-        if self._link.at_receiver or not latched:
-            sample["time_ms"] = 1000 * time.monotonic() - max(0, time.time_ns() - published_ns) / 1e6
-        if _matches(name, self._config.events):
-            sample |= {"goal": "event", "periodic": False}
-        self._link.send(topic, sample, holds=latched)
-        self._link.flush()
+            self._link.problem("left_out", source.name, why)
+            return self._give_up(source)
+        value = codec_of(source.about["type"]).to_value(deserialize_message(data, kind))
+        published_s = time.monotonic() - max(0, time.time_ns() - published_ns) / 1e9
+        if source.tree is None:
+            return self._send(source, value, published_s)
+        source.tree.add(value, published_s)
+        self._waiting_trees[source] = published_s
 
-    def _is_own(self, topic: str, data: bytes, published_ns: int) -> bool:
-        """Jazzy's rclpy does not say who published a message, but it does say when."""
-        with self._publishing:
-            recent = self._sinks[topic].recent if topic in self._sinks else ()
-            return any(
-                before_ns <= published_ns <= after_ns and data.startswith(start, 4)
-                for before_ns, after_ns, start in recent
-            )
+    def _send(self, source: _Source, value: dict[str, Any], published_s: float) -> None:
+        about, latched = source.about, source.about["latched"]
+        sample = {"ignore": codec_of(about["type"]).stamps, "periodic": not (latched or source.is_event)}
+        if self._link.at_receiver or not latched:
+            sample["time_ms"] = 1000 * published_s
+        if source.is_event:
+            sample["goal"] = "event"
+        elif not (latched or self._link.at_receiver):
+            # tf2 goes by the stamps, so a tree may be repeated whatever its rhythm.
+            within_s = TREE_PERIOD_S if source.tree else source.rhythm.next_within_s(published_s)
+            if within_s:
+                about = about | {RESTS: f"{1000 * within_s:.0f}"}
+        if self._link.send(source.name[1:], sample | {"value": value | {ABOUT: about}}, holds=latched):
+            source.sent_s = time.monotonic()
+        else:
+            self._give_up(source)
+
+    def _give_up(self, source: _Source) -> None:
+        """On a topic whose first message is too large. One that has had a fit one may have another."""
+        if source.sent_s == -math.inf:
+            self._unsubscribe(source)
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(name, "/" + pattern.lstrip("/")) for pattern in patterns)
-
-
-def _qos(reliable: bool, latched: bool, depth: int) -> Any:
-    return QoSProfile(
-        depth=depth,
-        reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT,
-        durability=DurabilityPolicy.TRANSIENT_LOCAL if latched else DurabilityPolicy.VOLATILE,
-    )

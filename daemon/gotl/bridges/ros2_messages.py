@@ -1,6 +1,5 @@
 """A ROS 2 message of any type as a loop's value, and back, by the type's own description of its fields."""
 
-import math
 import re
 from collections.abc import Callable
 from functools import cache
@@ -11,16 +10,21 @@ from typing import Any, NamedTuple
 
 from rosidl_parser.definition import AbstractNestedType, BasicType, NamespacedType
 
-_TIME = ("builtin_interfaces", "msg", "Time")
-_INFINITE = {"inf": math.inf, "-inf": -math.inf}
+from gotl.bridges.ros2_values import FLOAT, OCTET, PLAIN, Field, float_of, reader_of, stamps_of
+
+_KINDS = {"float": FLOAT, "double": FLOAT, "octet": OCTET}
+_BASIC: dict[str, Callable[[Any], Any]] = {
+    FLOAT: float_of,
+    OCTET: lambda number: bytes([number]),
+    PLAIN: lambda value: value,
+}
 
 
 class Codec(NamedTuple):
-    to_value: Callable[[Any], Any]
+    to_value: Callable[[Any], dict[str, Any]]
     to_message: Callable[[Any], Any]
     """Raises TypeError or ValueError for a value that does not fit."""
-    stamps: tuple[str, ...] = ()
-    """The paths of the fields that hold a time."""
+    stamps: list[str]
 
 
 def message_class(name: str) -> Any:
@@ -36,66 +40,37 @@ def message_class(name: str) -> Any:
 
 @cache
 def codec_of(name: str) -> Codec:
-    kind = message_class(name)
-    fields = dict(zip(kind.get_fields_and_field_types(), map(_codec_of_field, kind.SLOT_TYPES), strict=True))
+    return Codec(reader_of(name, _describe), _writer_of(name), stamps_of(name, _describe))
 
-    def to_value(message: Any) -> dict[str, Any]:
-        return {field: codec.to_value(getattr(message, field)) for field, codec in fields.items()}
 
-    def to_message(value: Any) -> Any:
-        if not isinstance(value, dict) or not value.keys() <= fields.keys():
-            raise ValueError(f"a {name} has the fields {', '.join(fields)}, not {value!r:.80}")
+def _describe(name: str) -> list[Field]:
+    kind, fields = message_class(name), []
+    for field, slot in zip(kind.get_fields_and_field_types(), kind.SLOT_TYPES, strict=True):
+        is_list = isinstance(slot, AbstractNestedType)
+        item = slot.value_type if is_list else slot
+        if isinstance(item, NamespacedType):
+            fields.append(Field(field, "/".join(item.namespaced_name()), is_list))
+        else:
+            basic = item.typename if isinstance(item, BasicType) else "string"
+            fields.append(Field(field, _KINDS.get(basic, PLAIN), is_list))
+    return fields
+
+
+def _writer_of(name: str) -> Callable[[Any], Any]:
+    kind, writers = message_class(name), {field.name: _writer_of_field(field) for field in _describe(name)}
+
+    def write(value: Any) -> Any:
+        if not isinstance(value, dict) or not value.keys() <= writers.keys():
+            raise ValueError(f"a {name} has the fields {', '.join(writers)}, not {value!r:.80}")
         try:
             # Unchecked, a field of the wrong type would abort the process in ROS's own C.
-            return kind(
-                check_fields=True, **{key: fields[key].to_message(each) for key, each in value.items()}
-            )
+            return kind(check_fields=True, **{key: writers[key](each) for key, each in value.items()})
         except (AssertionError, OverflowError) as error:
             raise ValueError(f"{error!s:.120}") from None
 
-    if tuple(name.split("/")) == _TIME:
-        return Codec(to_value, to_message, ("",))
-    stamps = tuple(_join(field, path) for field, codec in fields.items() for path in codec.stamps)
-    return Codec(to_value, to_message, stamps)
+    return write
 
 
-def _codec_of_field(kind: Any) -> Codec:
-    if isinstance(kind, NamespacedType):
-        return codec_of("/".join(kind.namespaced_name()))
-    if isinstance(kind, AbstractNestedType):
-        each = _codec_of_field(kind.value_type)
-        return Codec(
-            lambda items: [each.to_value(item) for item in _as_list(items)],
-            lambda items: [each.to_message(item) for item in items],
-            tuple(_join("*", path) for path in each.stamps),
-        )
-    basic = kind.typename if isinstance(kind, BasicType) else "string"
-    if basic in ("float", "double"):
-        return Codec(_float_to_value, _float_to_message)
-    if basic == "octet":
-        return Codec(
-            lambda octet: octet if isinstance(octet, int) else octet[0], lambda number: bytes([number])
-        )
-    return Codec(_same, _same)
-
-
-def _join(field: str, path: str) -> str:
-    return f"{field}.{path}" if path else field
-
-
-def _as_list(items: Any) -> Any:
-    return items.tolist() if hasattr(items, "tolist") else items
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _float_to_value(number: float) -> float | str | None:
-    if math.isfinite(number):
-        return number
-    return None if math.isnan(number) else str(number)
-
-
-def _float_to_message(value: Any) -> float:
-    return math.nan if value is None else _INFINITE.get(value) or float(value)
+def _writer_of_field(field: Field) -> Callable[[Any], Any]:
+    write = _BASIC.get(field.kind) or _writer_of(field.kind)
+    return (lambda items: list(map(write, items))) if field.is_list else write

@@ -1,8 +1,8 @@
 """ROS 1 bags, ROS 2 bags and MCAP files as the loops that `gotl bridge ros2` would write."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from rosbags.interfaces import Nodetype
 from rosbags.typesys import Stores, get_typestore
 from rosbags.typesys.store import Typestore
 
+from gotl.bridges import ros2_values
+from gotl.bridges.ros2_values import OWN_TOPICS, TRANSFORMS, TREE_PERIOD_S, Field, Tree
 from gotl.client.lines import MAX_LINE_BYTES
 from gotl_models.preview.recording import Series, Signal, numbers_of, spread
 from gotl_models.progress import progress
@@ -23,8 +25,6 @@ from gotl_protocol.wire.values import NUMBER_TYPES, fields, matcher
 MAX_BYTES = 32 * 2**20
 """Of messages as JSON. They are held as objects, which take ten times that."""
 
-_TIME, _HEADER = "builtin_interfaces/msg/Time", "std_msgs/msg/Header"
-_OWN_TOPICS = ("/rosout", "/rosout_agg", "/parameter_events")
 _LONG_ARRAY = 16
 
 _Message = tuple[int, int, Any]
@@ -51,7 +51,10 @@ def _read_topics(
 ) -> tuple[dict[str, list[_Message]], dict[str, list[str]]]:
     topics: dict[str, list[_Message]] = defaultdict(list)
     store, stamps, left_out, held_bytes = reader.typestore, {}, {}, 0
-    chosen = [c for c in reader.connections if c.topic not in _OWN_TOPICS and wanted(c.topic.lstrip("/"))]
+    describe = partial(_describe, store)
+    reader_of = cache(lambda kind: ros2_values.reader_of(kind, describe))
+    trees: dict[str, Tree] = {}
+    chosen = [c for c in reader.connections if c.topic not in OWN_TOPICS and wanted(c.topic.lstrip("/"))]
     with progress("Reading", sum(each.msgcount for each in chosen) or 1) as advance:
         for connection, time_ns, data in reader.messages(chosen) if chosen else ():
             advance(1)
@@ -60,15 +63,28 @@ def _read_topics(
                 left_out[name] = f"the bag does not define its type, {kind}"
             if name in left_out and name not in topics:
                 continue
-            value = (
-                _value(reader.deserialize(data, kind), kind, store) if len(data) <= MAX_LINE_BYTES else None
-            )
+            value = reader_of(kind)(reader.deserialize(data, kind)) if len(data) <= MAX_LINE_BYTES else None
+            if value is not None and kind == TRANSFORMS:
+                tree = trees.setdefault(name, Tree(name.endswith("_static")))
+                tree.add(value, time_ns / 1e9)
+                value = tree.value()
             if value is None or (size_bytes := len(orjson.dumps(value))) > MAX_LINE_BYTES:
                 left_out[name] = f"a {kind} of {len(data):,} bytes is too large: a sample is 64 KiB of JSON"
                 continue
             if name not in stamps:
-                stamps[name] = _stamps(kind, store)
-            topics[name].append((time_ns, len(data), value))
+                stamps[name] = ros2_values.stamps_of(kind, describe)
+            messages = topics[name]
+            if (
+                kind == TRANSFORMS
+                and messages
+                and (due_ns := messages[-1][0]) + 1e9 * TREE_PERIOD_S > time_ns
+            ):
+                # The bridge sends it with whatever else comes before the tree's next turn.
+                if due_ns > time_ns:
+                    messages[-1] = due_ns, messages[-1][1] + len(data), value
+                    continue
+                time_ns = due_ns + round(1e9 * TREE_PERIOD_S)
+            messages.append((time_ns, len(data), value))
             if (held_bytes := held_bytes + size_bytes) > MAX_BYTES:
                 seconds = (time_ns - reader.start_time) / 1e9
                 say(path, f"only the first {seconds:,.0f} s are read; choose fewer topics with --signal")
@@ -78,32 +94,17 @@ def _read_topics(
     return topics, stamps
 
 
-def _value(message: Any, kind: str, store: Typestore) -> dict[str, Any]:
-    def convert(item: Any, node: Any) -> Any:
-        if node[0] == Nodetype.NAME:
-            return _value(item, node[1], store)
-        if node[0] != Nodetype.BASE:
-            items = item.tolist() if isinstance(item, np.ndarray) else item
-            return [convert(each, node[1][0]) for each in items]
-        if type(item) is float and not math.isfinite(item):
-            return None if math.isnan(item) else str(item)
-        return item
-
-    return {name: convert(getattr(message, name), node) for name, node in store.fielddefs[kind][1]}
-
-
-def _stamps(kind: str, store: Typestore) -> list[str]:
-    """The fields that never cause a send: times, and the count in a header of ROS 1."""
-    paths = []
+def _describe(store: Typestore, kind: str) -> Iterator[Field]:
     node: Any
     for name, node in store.fielddefs[kind][1]:
-        if node[0] in (Nodetype.ARRAY, Nodetype.SEQUENCE):
-            name, node = f"{name}.*", node[1][0]
-        if node == (Nodetype.NAME, _TIME) or (kind, name) == (_HEADER, "seq"):
-            paths.append(name)
-        elif node[0] == Nodetype.NAME:
-            paths += [f"{name}.{path}" for path in _stamps(node[1], store)]
-    return paths
+        is_list = node[0] in (Nodetype.ARRAY, Nodetype.SEQUENCE)
+        item = node[1][0] if is_list else node
+        if item[0] == Nodetype.NAME:
+            yield Field(name, item[1], is_list)
+        else:
+            yield Field(
+                name, ros2_values.FLOAT if item[1][0].startswith("float") else ros2_values.PLAIN, is_list
+            )
 
 
 def _series(name: str, messages: list[_Message], stamps: list[str], first_ns: int) -> Series:

@@ -149,6 +149,34 @@ def test_a_bag_gives_the_loops_of_the_bridge_and_stamps_cause_no_send(kind, tmp_
     assert outcome.copies[0].time_ms[1:] == pytest.approx([2000], abs=1)
 
 
+def test_a_bags_transforms_are_one_tree_as_the_bridge_sends_it(tmp_path):
+    store, kind = get_typestore(Stores.ROS2_JAZZY), "tf2_msgs/msg/TFMessage"
+
+    def make(name, *fields):
+        return store.types[name.replace("/", "/msg/")](*fields)
+
+    with rosbag2.Writer(tmp_path / "run", version=9) as writer:
+        connection = writer.add_connection("/tf", kind, typestore=store)
+        for i in range(30):
+            header = make("std_msgs/Header", make("builtin_interfaces/Time", i, 0), "odom")
+            place = make("geometry_msgs/Vector3", float(i // 3), 0.0, 0.0)
+            pose = make(
+                "geometry_msgs/Transform", place, make("geometry_msgs/Quaternion", 0.0, 0.0, 0.0, 1.0)
+            )
+            frame = make("geometry_msgs/TransformStamped", header, "cab"[i % 3], pose)
+            time_ns = 10**18 + i // 3 * 10**8 + i % 3 * 10**6
+            writer.write(connection, time_ns, store.serialize_cdr(store.types[kind]([frame]), kind))
+    (series,) = read_recording(tmp_path / "run", Timing(), []).series
+    assert series.time_ms[:4].tolist() == [0, 20, 100, 120]
+    last = series.values[-1]["transforms"]
+    assert [(each["child_frame_id"], each["transform"]["translation"]["x"]) for each in last] == [
+        (name, 9) for name in "abc"
+    ]
+    assert [signal.name for signal in series.signals if signal.span] == [
+        f"tf.transforms.{i}.transform.translation.x" for i in range(3)
+    ]
+
+
 def test_a_damaged_bag_is_named(tmp_path):
     path = write_bag(tmp_path / "run", "mcap")
     path.write_bytes(path.read_bytes()[:3000])

@@ -31,8 +31,9 @@ def test_the_walkthrough(inside, monkeypatch):
     python = need(str(CHECKOUT / ".venv/ros/bin/python"), "make .venv/.ros")
     source = os.pathsep.join(str(CHECKOUT / each) for each in ("protocol", "daemon"))
     changes = {
-        "/opt/gotl-ros/bin/gotl": f"PYTHONPATH={source} {python} -m gotl",
+        "/opt/gotl-ros/bin/gotl": f"PYTHONPATH={source} {python} {CHECKOUT}/tests/support/ros_bridge.py",
         "--topic /": "--topic /both --topic /",
+        "--topic /odom": "--topic /odom --topic '/tf*'",
         "--accept stop": "--accept stop --accept both",
     }
     with Rig() as rig:
@@ -43,17 +44,25 @@ def test_the_walkthrough(inside, monkeypatch):
         nodes = [*inside, python, CHECKOUT / "tests/support/ros_nodes.py"]
         with (
             subprocess.Popen(nodes, stdout=subprocess.PIPE) as user,
-            walkthrough("ros2", rig, changes, inside) as (_, _, _, robot_bridge),
+            walkthrough("ros2", rig, changes, inside) as (_, desk_bridge, _, robot_bridge),
         ):
             assert json.loads(user.stdout.readline()) == {
                 "changed": [],
                 "reliability": {"/odom": "RELIABLE", "/robot/scan": "BEST_EFFORT"},
-                "sent for stamps": {"/odom": 0, "/robot/path": 0},
+                "sent for stamps": [],
+                "the hand's stamp moves on": True,
+                "static": [["camera", 1, 0.5], ["laser", 1, 0.5]],
                 "latched": "two wheels",
                 "speeds": [0.5],
                 "stops": [True, True, False],
                 "both": [[1, 2, 3, 4]] * 2,
+                "late": ["late /odom", "late /robot/scan", "late /tf"],
+                "late frames": [["base", 11.0], ["hand", 0.25]],
             }
+            desk_bridge.process.terminate()
+            desk_bridge.process.wait()
+            desk_bridge.start()
+            assert json.loads(user.stdout.readline()) == [1, 0, 0]
             assert robot_bridge.logged("left_out", "/robot/image")
             robot_bridge.process.terminate()
             assert robot_bridge.process.wait() == 143
