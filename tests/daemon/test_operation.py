@@ -15,7 +15,7 @@ from gotl.monitoring.events import EVENTS
 from gotl.monitoring.metrics import DAEMON_METRICS, LOOP_METRICS
 from gotl_protocol.records.trace import Arrival
 from support.daemons import PATIENCE_S, free_port, run_gotl, scrape, wait_for
-from support.fake_bridge import FakeBridge
+from support.ptys import PtyRadio
 
 ROOT = Path(__file__).parents[2]
 
@@ -196,7 +196,7 @@ def test_an_unread_log_holds_up_nothing(rig):
 
 async def test_two_loops_share_one_serial_radio(rig):
     air = []
-    near, far = (FakeBridge(rig.folder / name, air).plug() for name in ("near", "far"))
+    near, far = (PtyRadio(rig.folder / name, air).plug() for name in ("near", "far"))
 
     def exchange():
         receiver = rig.receiver("--link", far.url, wait=False)

@@ -20,13 +20,13 @@ from gotl.links.dispatch import open_link
 from gotl.links.serial_port import PortError
 from gotl_protocol.radio import bridge
 from gotl_protocol.radio.framing import Deframer, enframe
-from support.fake_bridge import FakeBridge, Pty
 from support.link_listener import Recorder, reaches, until
+from support.ptys import Pty, PtyRadio
 
 
 @pytest.fixture
 async def radio(tmp_path):
-    first = FakeBridge(tmp_path / "pci-0000:00:14.0-usb-0:1:1.0-port0").plug()
+    first = PtyRadio(tmp_path / "pci-0000:00:14.0-usb-0:1:1.0-port0").plug()
     yield first
     for each in first.air:
         each.unplug()
@@ -88,7 +88,7 @@ async def fill(radio):
 
 async def test_default_addresses_join_two_sensors_to_a_receiver(radio, start, tmp_path):
     receiver, at_receiver = await start(address=None)
-    sensors = {n: await start(FakeBridge(tmp_path / f"s{n}", radio.air).plug().url, n) for n in (0, 7)}
+    sensors = {n: await start(PtyRadio(tmp_path / f"s{n}", radio.air).plug().url, n) for n in (0, 7)}
     for number, (link, _) in sensors.items():
         assert link.send(bytes([0x7E, 0x7D, 0x11, number]) * 29, number)
     await until(lambda: len(at_receiver.frames) == 2)

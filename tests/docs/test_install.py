@@ -21,7 +21,8 @@ def installed(tmp_path_factory):
     def uv(*words):
         subprocess.run([UV, "--quiet", *words], cwd=folder, check=True)
 
-    uv("build", "--wheel", "--python", sys.executable, "--out-dir", folder, DOCS.parent)
+    # Without --wheel it builds an sdist, and the wheel from that.
+    uv("build", "--python", sys.executable, "--out-dir", folder, DOCS.parent)
     uv("venv", "--python", sys.executable, "venv")
     uv("pip", "install", "--python", "venv", *folder.glob("*.whl"))
     return folder / "venv"
@@ -31,11 +32,11 @@ def test_every_file_of_the_packages_is_in_the_wheel(installed):
     [site] = installed.glob("lib/*/site-packages")
     shipped = [
         file.relative_to(DOCS.parent / root)
-        for root in ("protocol", "daemon", "models")
+        for root in ("protocol", "daemon", "models", "firmware/model")
         for file in (DOCS.parent / root).glob("gotl*/**/*.*")
         if file.suffix not in (".pyc", ".nbi", ".nbc")
     ]
-    assert Path("gotl/shipped/default.onnx") in shipped
+    assert {Path("gotl/shipped/default.onnx"), Path("gotl_c/gotl.c")} <= set(shipped)
     assert [file for file in shipped if not (site / file).exists()] == []
 
 

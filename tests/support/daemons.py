@@ -23,6 +23,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from gotl.client.status import connect, fetch_status
+from gotl_models.lab.process import free_port
 from gotl_protocol.wire.keys import SECRET_BYTES, format_key
 
 PATIENCE_S = 30.0
@@ -40,12 +41,6 @@ def wait_for(condition, timeout_s=PATIENCE_S):
 
 def now_ms():
     return time.monotonic() * 1000
-
-
-def free_port(kind=socket.SOCK_DGRAM):
-    with socket.socket(socket.AF_INET, kind) as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def scrape(port):

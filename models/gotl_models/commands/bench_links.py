@@ -15,7 +15,7 @@ from typer import Option
 from gotl_protocol.errors import GotlError, UsageError
 
 if TYPE_CHECKING:
-    from gotl_models.lab.links.sections import Section
+    from gotl_models.lab.links.sections import Findings
 
 _SECONDS, _QUICK_SECONDS, _MOST_SECONDS = 28, 7, 120
 _LINE_EVERY_S = 20.0
@@ -46,7 +46,7 @@ def links(
     """
     from gotl_models.lab.links.parts import PARTS, run_parts
     from gotl_models.lab.links.recordings import recordings
-    from gotl_models.lab.links.sections import Bench
+    from gotl_models.lab.links.sections import BenchSetup
     from gotl_models.lab.namespaces import check_machine
     from gotl_models.lab.trials import Trials
     from gotl_models.network.capacity import capacity_of
@@ -81,7 +81,9 @@ def links(
             print(f"Runs done: {done}", file=sys.stderr, flush=True)
 
     print(f"Running {', '.join(names)}", file=sys.stderr, flush=True)
-    bench = Bench(Trials(on_done), seconds, seed, quick, thorough, trace or (), trace_scale, recording or ())
+    bench = BenchSetup(
+        Trials(on_done), seconds, seed, quick, thorough, trace or (), trace_scale, recording or ()
+    )
     sections, failures = asyncio.run(run_parts(bench, names))
     if as_json:
         summary = {"version": 1, "seconds": seconds, "seed": seed, "sections": list(map(asdict, sections))}
@@ -94,7 +96,7 @@ def links(
         raise GotlError("; ".join(failures))
 
 
-def _show(sections: "list[Section]") -> None:
+def _show(sections: "list[Findings]") -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table

@@ -15,7 +15,7 @@ from gotl.runtime.files import replacing
 from gotl_protocol.errors import UsageError
 
 if TYPE_CHECKING:
-    from gotl_models.lab.demo.control import Experiment, Result
+    from gotl_models.lab.demo.control import DemoRun, Experiment
 
 MAX_LOOPS = 20
 
@@ -27,7 +27,7 @@ class Story(StrEnum):
     RENDEZVOUS = "rendezvous"
 
 
-class Plants(StrEnum):
+class PlantKinds(StrEnum):
     MIXED = "mixed"
     LQG = "lqg"
     PID = "pid"
@@ -50,7 +50,7 @@ def demo(
     ] = None,
     network: Annotated[str | None, Option(help="NAME or FILE.toml. Default: testbed.")] = None,
     plant: Annotated[
-        Plants | None, Option(case_sensitive=False, help="Default: LQG and PID in turn.")
+        PlantKinds | None, Option(case_sensitive=False, help="Default: LQG and PID in turn.")
     ] = None,
     relay: Annotated[
         bool | None, Option(help="Run again sending everything, to compare. Default: on.")
@@ -75,7 +75,7 @@ def demo(
     from gotl_models.lab.demo import picture
     from gotl_models.lab.demo.control import Experiment
 
-    kinds = ("lqg", "pid") if plant in (None, Plants.MIXED) else (str(plant),)
+    kinds = ("lqg", "pid") if plant in (None, PlantKinds.MIXED) else (str(plant),)
     plants = [kinds[i % len(kinds)] for i in range(loops or 5)]
     seed = secrets.randbits(31) if seed is None else seed
     experiment = Experiment(network or "testbed", plants, seconds or 15.0, seed)
@@ -91,7 +91,7 @@ def demo(
             scratch.write_text(picture.as_svg(results, experiment.network), "utf-8")
 
 
-def _run(experiment: "Experiment", policy: str, relay: bool) -> "list[Result]":
+def _run(experiment: "Experiment", policy: str, relay: bool) -> "list[DemoRun]":
     from rich.console import Console, Group
     from rich.live import Live
 
@@ -106,11 +106,11 @@ def _run(experiment: "Experiment", policy: str, relay: bool) -> "list[Result]":
         load_policy(name)
     runs = {"gotl": policies, "relay": []} if relay else {"gotl": policies}
     console = Console(stderr=True)
-    results: list[Result] = []
+    results: list[DemoRun] = []
     # No thread draws by itself, since it would hold up the plants' ticks.
     live = Live(console=console, auto_refresh=False, transient=True)
 
-    def look(result: "Result") -> None:
+    def look(result: "DemoRun") -> None:
         if console.is_terminal:
             clock = f"\n{result.seconds:.0f} of {experiment.seconds:g} s"
             live.update(Group(picture.table([*results, result]), clock), refresh=True)

@@ -32,7 +32,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True)
-class Line:
+class Bottleneck:
     rate: float | IpNetwork | None = None
     """Of the uplink: kbit/s through the kernel's tbf, a schedule or trace, or no limit."""
     delay_ms: float = 0.0
@@ -42,19 +42,19 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class WireBytes:
     """IP bytes that were sent each way, lost ones too, and those that reached the centre from each gateway."""
 
     up: int
     down: int
     arrived: tuple[int, ...]
 
-    def __sub__(self, earlier: "Traffic") -> "Traffic":
+    def __sub__(self, earlier: "WireBytes") -> "WireBytes":
         arrived = tuple(a - b for a, b in zip(self.arrived, earlier.arrived, strict=True))
-        return Traffic(self.up - earlier.up, self.down - earlier.down, arrived)
+        return WireBytes(self.up - earlier.up, self.down - earlier.down, arrived)
 
 
-class Host:
+class Namespace:
     def __init__(self, stack: ExitStack, subnet: int) -> None:
         self.subnet = f"10.77.{subnet}"
         self.address = f"{self.subnet}.2"
@@ -88,17 +88,17 @@ class Host:
             Path("/proc/sys/net", name).write_text(str(value))
 
 
-class Network(ExitStack):
+class LabNetwork(ExitStack):
     """Within the block this thread is at the centre, so nothing that it starts can reach a real network."""
 
-    def __init__(self, line: Line, gateways: int = 1) -> None:
+    def __init__(self, line: Bottleneck, gateways: int = 1) -> None:
         super().__init__()
         self._line, self._count = line, gateways
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self.centre, self._router = Host(stack, 0), Host(stack, 0)
-            self.gateways = [Host(stack, number) for number in range(1, self._count + 1)]
+            self.centre, self._router = Namespace(stack, 0), Namespace(stack, 0)
+            self.gateways = [Namespace(stack, number) for number in range(1, self._count + 1)]
             self.gateway = self.gateways[0]
             stack.enter_context(self.centre.entered())
             self._join(stack)
@@ -106,7 +106,7 @@ class Network(ExitStack):
             self.push(stack.pop_all())
         return self
 
-    def traffic(self) -> Traffic:
+    def traffic(self) -> WireBytes:
         """So far, by the kernel's counters."""
         counted = {
             item["counter"]["name"]: item["counter"]["bytes"]
@@ -115,7 +115,7 @@ class Network(ExitStack):
             if "counter" in item
         }
         arrived = tuple(counted[f"from{number}"] for number in range(self._count))
-        return Traffic(counted["up"], counted["down"], arrived)
+        return WireBytes(counted["up"], counted["down"], arrived)
 
     def start_clock(self) -> None:
         """A rate that changes does so from now. Until then the line has room, so that peers can connect."""
@@ -127,7 +127,7 @@ class Network(ExitStack):
         for host in (self.centre, *self.gateways):
             host.ip(f"route replace default via {host.subnet}.1 congctl {congestion_control}")
 
-    def renumber(self, host: Host) -> None:
+    def renumber(self, host: Namespace) -> None:
         """Take a gateway's address away and give it another, as a carrier does."""
         old, host.address = host.address, f"{host.subnet}.{int(host.address.rpartition('.')[2]) + 1}"
         host.ip(f"address delete {old}/24 dev wan", *_addressing(host))
@@ -193,7 +193,7 @@ def check_machine() -> None:
     """Raise, with what to do about it, unless a `Network` can be made here."""
     for program in _PACKAGE_OF:
         _find(program)
-    with Network(Line(1000, delay_ms=1)):
+    with LabNetwork(Bottleneck(1000, delay_ms=1)):
         pass
 
 
@@ -201,7 +201,7 @@ def _raising(device: str) -> list[str]:
     return [f"link set {device} addrgenmode none arp off", f"link set {device} up"]
 
 
-def _addressing(host: Host) -> list[str]:
+def _addressing(host: Namespace) -> list[str]:
     return [f"address add {host.address}/24 dev wan", f"route add default via {host.subnet}.1"]
 
 

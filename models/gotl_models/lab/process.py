@@ -33,7 +33,7 @@ def udp_url(port: int) -> str:
     return f"udp://127.0.0.1:{port}"
 
 
-class Daemon:
+class LabDaemon:
     """One daemon of a rig, which can be killed and started again with the same options."""
 
     def __init__(self, rig: LabRig, name: str, role: str, link: str, *words: object) -> None:

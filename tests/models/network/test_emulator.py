@@ -1,5 +1,7 @@
 """The emulated bridges, on virtual time."""
 
+import weakref
+
 import pytest
 
 from gotl_models.network.emulator import Air, Bridge
@@ -113,7 +115,7 @@ def test_configuring_again_forgets_queued_frames():
     assert [message.frame for message in receiver.heard()] == [b"new"]
 
 
-def test_a_long_lossy_run_delivers_late_frames_and_forgets_lost_ones():
+def test_a_long_lossy_run_delivers_late_frames():
     air, sensor, receiver = pair(loss=0.5, delay_ms=500)
     for step in range(6000):
         sensor.say(Send(step % 256, 9, step.to_bytes(2)), 10.0 * step)
@@ -122,4 +124,11 @@ def test_a_long_lossy_run_delivers_late_frames_and_forgets_lost_ones():
     assert steps == sorted(set(steps))
     assert len(steps) == pytest.approx(3000, rel=0.05)
     assert len(sensor.heard()) == 6000
-    assert len(air._flights) < 2000
+
+
+def test_frames_that_are_lost_are_not_kept():
+    air, kept = Air(load_network("ieee802154").changed(loss=0.5), 0), weakref.WeakSet()
+    for step in range(6000):
+        kept.add(on_arrival := lambda: None)
+        air.send(10.0 * step, 0, True, 20, on_arrival)
+    assert len(kept) < 2000

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from gotl_models.lab.demo import picture
-from gotl_models.lab.demo.control import LoopResult, Result
+from gotl_models.lab.demo.control import DemoRun, LoopResult
 from support.daemons import run_gotl, wait_for
 
 # The command as on a gateway, where no training library can be imported.
@@ -92,7 +92,7 @@ def test_a_mistake_gets_one_line(words, code, message):
 
 def test_the_plot_puts_each_error_at_its_place_on_the_axis():
     def steady(title, rms):
-        return Result(title, [LoopResult(1, "lqg", "[bold]", [rms**2] * 100, [True] * 100)], seconds=1)
+        return DemoRun(title, [LoopResult(1, "lqg", "[bold]", [rms**2] * 100, [True] * 100)], seconds=1)
 
     report = picture.report([steady("gotl", 1.5), steady("relay", 150.0)], "testbed", ascii_only=True)
     text = "\n".join(getattr(part, "plain", "") for part in report.renderables)

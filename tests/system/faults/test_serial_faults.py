@@ -13,7 +13,7 @@ import pytest
 
 from gotl_models.lab.process import descriptors
 from support.daemons import PATIENCE_S, Rig, wait_for
-from support.fake_bridge import FakeBridge
+from support.ptys import PtyRadio
 from support.watching import core_share, flows, is_answered, watched
 
 ROLES = pytest.mark.parametrize("role", ["sensor", "receiver"])
@@ -35,7 +35,7 @@ def site():
     with Rig() as rig:
         air = []
         names = {"sensor": "platform-xhci-hcd.0-usb-0:1.2:1.0-port0", "receiver": "usb-Zolertia-if00-port0"}
-        radios = {role: FakeBridge(rig.folder / name, air) for role, name in names.items()}
+        radios = {role: PtyRadio(rig.folder / name, air) for role, name in names.items()}
         radios["receiver"].path.symlink_to("/dev/gone")
         try:
             receiver = rig.receiver("--link", radios["receiver"].url, wait=False)
@@ -194,7 +194,7 @@ def test_port_thieves_are_named_and_outlasted(site, witness):
 
 
 def test_a_daemon_with_a_full_port_obeys_sigterm(site):
-    radio = FakeBridge(site.rig.folder / "full")
+    radio = PtyRadio(site.rig.folder / "full")
     site.do(radio.plug)
     try:
         daemon = site.rig.sensor("--link", radio.url, "--policy", "all")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from gotl_models.lab.links import nat, signals, stops
-from gotl_models.lab.links.peers import Mqtt
+from gotl_models.lab.links.peers import MqttPeer
 from gotl_models.lab.trials import Trials
 from support.daemons import GOTL, run_gotl, wait_for
 from support.programs import need
@@ -34,8 +34,8 @@ async def test_tags_stay_within_tolerance_for_fewer_bytes_and_a_wider_deadband_i
     feed, trials = signals.Feed(walks, np.full(50, 0.1), period_s=0.25, warmup_ticks=4), Trials()
     ours, usual, wide = await asyncio.gather(
         trials.run(0, signals.run_gotl, feed, True),
-        trials.run(0, signals.run_mqtt, feed, Mqtt(tls=True), False),
-        trials.run(0, signals.run_mqtt, feed, Mqtt(), True, band=3),
+        trials.run(0, signals.run_mqtt, feed, MqttPeer(tls=True), False),
+        trials.run(0, signals.run_mqtt, feed, MqttPeer(), True, band=3),
     )
     assert (ours.outside, usual.outside) == (0, 0)
     assert wide.outside > 0
@@ -47,7 +47,7 @@ async def test_each_stop_comes_once_through_loss_and_a_full_uplink(namespaces):
     trials = Trials()
     scores = await asyncio.gather(
         trials.run(0, stops.run_gotl, 30, 1),
-        trials.run(0, stops.run_peer, 30, 1, Mqtt(small_buffer=True), False),
+        trials.run(0, stops.run_peer, 30, 1, MqttPeer(small_buffer=True), False),
     )
     for score in scores:
         assert (score.lost, score.repeated) == (0, 0)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gotl_models.lab.namespaces import Line, Network
+from gotl_models.lab.namespaces import Bottleneck, LabNetwork
 from gotl_models.network.ip_spec import IpNetwork
 
 pytestmark = pytest.mark.usefixtures("namespaces")
@@ -17,7 +17,7 @@ PAYLOAD = bytes(172)  # 200 bytes of IP
 
 @contextmanager
 def joined(line):
-    with Network(line) as network, socket.socket(type=socket.SOCK_DGRAM) as far:
+    with LabNetwork(line) as network, socket.socket(type=socket.SOCK_DGRAM) as far:
         far.bind((network.centre.address, 0))
         far.settimeout(10)
         with network.gateway.entered(), socket.socket(type=socket.SOCK_DGRAM) as near:
@@ -32,7 +32,7 @@ def joined(line):
     ids=["tbf", "schedule"],
 )
 def test_the_line_is_no_faster_than_its_rate_and_every_byte_is_counted(rate, least_s):
-    with joined(Line(rate)) as (network, near, far):
+    with joined(Bottleneck(rate)) as (network, near, far):
         began_s = time.monotonic()
         network.start_clock()
         for _ in range(50):
@@ -46,7 +46,7 @@ def test_the_line_is_no_faster_than_its_rate_and_every_byte_is_counted(rate, lea
 
 
 def test_delay_is_added_each_way_and_nat_hides_the_gateway():
-    with joined(Line(delay_ms=50, nat=True)) as (network, near, far):
+    with joined(Bottleneck(delay_ms=50, nat=True)) as (network, near, far):
         began_s = time.monotonic()
         near.send(PAYLOAD)
         source = far.recvfrom(2048)[1]
@@ -67,7 +67,7 @@ def test_loss_is_the_same_each_way():
                     arrived += 1
         return arrived
 
-    with joined(Line(loss=0.3)) as (_, near, far):
+    with joined(Bottleneck(loss=0.3)) as (_, near, far):
         far.connect(near.getsockname())
         assert [count(near, far), count(far, near)] == pytest.approx([1400, 1400], abs=120)
 
@@ -79,7 +79,7 @@ def test_an_error_leaves_this_thread_at_home_and_nothing_holding_a_namespace():
         return Path("/proc/thread-self/ns/net").readlink(), devices, held
 
     before = state()
-    with pytest.raises(KeyboardInterrupt), Network(Line(96, delay_ms=1), gateways=2):
+    with pytest.raises(KeyboardInterrupt), LabNetwork(Bottleneck(96, delay_ms=1), gateways=2):
         assert len(state()[2]) >= 4
         raise KeyboardInterrupt
     assert state() == before

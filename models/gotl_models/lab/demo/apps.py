@@ -19,7 +19,7 @@ _PATIENCE_S = 30.0
 
 
 @dataclass
-class App:
+class PlantApp:
     loop: int
     spec: PlantSpec
     plant: Plant
@@ -47,7 +47,7 @@ class Apps:
         report_u: bool = False,
         plain: bool = False,
     ) -> None:
-        self.loops: list[App] = []
+        self.loops: list[PlantApp] = []
         self.paused_ms = 0.0
         self._tick_jitter_ms = tick_jitter_ms
         self._report_u = report_u
@@ -63,7 +63,7 @@ class Apps:
                     else Sensor(rig.sensor_sockets[loop], timeout_s=_PATIENCE_S)
                 )
                 sockets.enter_context(sensor)
-                app = App(loop, spec, new_plant(spec), sensor)
+                app = PlantApp(loop, spec, new_plant(spec), sensor)
                 reseed(app.plant.rng, seed, 2 * loop)
                 reseed(app.timing, seed, 2 * loop + 1)
                 app.tick_ms = spec.period_ms * uniform(app.timing)
@@ -89,7 +89,7 @@ class Apps:
     def _now_ms(self) -> float:
         return 1000 * time.monotonic() - self._start_ms - self.paused_ms
 
-    def _tick(self, app: App) -> None:
+    def _tick(self, app: PlantApp) -> None:
         for loop, step, x in self._arrived():
             receive(self.loops[loop - 1].plant.controller, step, x)
         plant, controller, set_point = app.plant, app.plant.controller, app.spec.set_point

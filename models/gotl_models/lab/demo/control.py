@@ -39,7 +39,7 @@ class LoopResult:
 
 
 @dataclass
-class Result:
+class DemoRun:
     """One run, so far."""
 
     title: str
@@ -64,7 +64,7 @@ class Experiment:
     seconds: float
     seed: int
 
-    def run(self, title: str, policies: Sequence[str], look: Callable[[Result], None]) -> Result:
+    def run(self, title: str, policies: Sequence[str], look: Callable[[DemoRun], None]) -> DemoRun:
         """Run with a policy for each loop, or with none as a plain relay. Call `look` twice a second."""
         tick_jitter_ms = load_radio(self.network).tick_jitter_ms
         specs = [load_plant(name) for name in self.plants]
@@ -82,7 +82,7 @@ class Experiment:
                 rig.check()  # the daemon's own last words say more
                 raise
 
-    def _watch(self, title: str, rig: LabRig, apps: Apps, look: Callable[[Result], None]) -> Result:
+    def _watch(self, title: str, rig: LabRig, apps: Apps, look: Callable[[DemoRun], None]) -> DemoRun:
         loops = [
             LoopResult(
                 app.loop,
@@ -93,7 +93,7 @@ class Experiment:
             )
             for app, plant in zip(apps.loops, self.plants, strict=True)
         ]
-        result = Result(title, loops)
+        result = DemoRun(title, loops)
         while result.seconds < self.seconds:
             start_s, result.seconds = result.seconds, min(result.seconds + _LOOK_EVERY_S, self.seconds)
             # One sensor at a time, so that asking fits between two ticks.

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from gotl_models.lab.apps import Clock
 from gotl_models.lab.demo import picture
-from gotl_models.lab.demo.control import LoopResult, Result
+from gotl_models.lab.demo.control import DemoRun, LoopResult
 from gotl_models.lab.demo.sides import Sides, both_sides
 from gotl_models.lab.plants import LOST_MSE, PERIOD_S, Carrier, Floats, Plants, ThroughGotl
 from gotl_models.network.ip_spec import IpNetwork
@@ -80,7 +80,7 @@ def run(as_json: bool, seconds: float | None, loops: int | None) -> None:
         table.add_row(f"{rate} kbit/s", *(picture.figure(each[stage]) for each in mse.values()))
     table.add_row("loops lost", *map(str, lost.values()), style="bold")
     results = [
-        Result(title, [LoopResult(0, "", "", column.tolist(), []) for column in each.T], seconds)
+        DemoRun(title, [LoopResult(0, "", "", column.tolist(), []) for column in each.T], seconds)
         for title, each in errors.items()
     ]
     console = Console()

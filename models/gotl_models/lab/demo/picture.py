@@ -10,7 +10,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from gotl_models.lab.demo.control import Result
+from gotl_models.lab.demo.control import DemoRun
 
 WIDTH = 80
 
@@ -22,7 +22,7 @@ _ASCII_BLOCKS = " ..::::##"
 _NOTED_PAUSE_SHARE = 0.1
 
 
-def table(results: Sequence[Result]) -> Table:
+def table(results: Sequence[DemoRun]) -> Table:
     """A row for each loop, with the runs side by side."""
     drawn = Table("loop", "plant", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for result, colour in zip(results, COLOURS, strict=False):
@@ -41,7 +41,7 @@ def table(results: Sequence[Result]) -> Table:
     return drawn
 
 
-def report(results: Sequence[Result], network: str, ascii_only: bool) -> Group:
+def report(results: Sequence[DemoRun], network: str, ascii_only: bool) -> Group:
     ours = results[0]
     models = ", ".join(dict.fromkeys(loop.model for loop in ours.loops))
     heading = (
@@ -67,13 +67,13 @@ def busy_note(paused_share: float) -> list[Text]:
     return [Text(note)] if paused_share > _NOTED_PAUSE_SHARE else []
 
 
-def as_svg(results: Sequence[Result], network: str) -> str:
+def as_svg(results: Sequence[DemoRun], network: str) -> str:
     console = Console(file=io.StringIO(), width=WIDTH, record=True)
     console.print(report(results, network, ascii_only=False))
     return console.export_svg(title="gotl demo")
 
 
-def plot(results: Sequence[Result], ascii_only: bool) -> Text:
+def plot(results: Sequence[DemoRun], ascii_only: bool) -> Text:
     """The median loop's RMS error over time, on a logarithmic axis that the runs share."""
     blocks = _ASCII_BLOCKS if ascii_only else _BLOCKS
     width = (WIDTH - _AXIS_WIDTH) // len(results) - 2
@@ -97,7 +97,7 @@ def plot(results: Sequence[Result], ascii_only: bool) -> Text:
     return text + "\n"
 
 
-def _log_rms(result: Result, columns: int) -> list[float]:
+def _log_rms(result: DemoRun, columns: int) -> list[float]:
     def mean_square(errors: list[float], column: int) -> float:
         start = len(errors) * column // columns
         return statistics.fmean(errors[start : max(start + 1, len(errors) * (column + 1) // columns)])

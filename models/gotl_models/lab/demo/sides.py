@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gotl.runtime.files import write_atomic
 from gotl_models.lab.apps import App, wait_until_up
 from gotl_models.lab.demo.plain import PlainEnd
-from gotl_models.lab.process import Daemon
+from gotl_models.lab.process import LabDaemon
 from gotl_models.lab.rig import LabRig
 from gotl_models.network.capacity import capacity_of
 from gotl_models.network.ip_spec import IpNetwork
@@ -34,8 +34,8 @@ def both_sides(network: IpNetwork, seed: int, *words: object) -> Iterator[Sides]
         for rig in (ours, theirs):
             rig.radio(_write(rig, network), 1, "--seed", seed)
             began_s[rig] = time.monotonic()
-        receiver = Daemon(ours, "receiver", "receiver", ours.receiver_url())
-        sensor = Daemon(ours, "sensor", "sensor", ours.sensor_url(1), "--name", GATEWAY, *words)
+        receiver = LabDaemon(ours, "receiver", "receiver", ours.receiver_url())
+        sensor = LabDaemon(ours, "sensor", "sensor", ours.sensor_url(1), "--name", GATEWAY, *words)
         wait_until_up(ours, sensor.socket)
         period_s = capacity_of(network).times_ms[-1] / 1000
         for rig, zero_s in began_s.items():

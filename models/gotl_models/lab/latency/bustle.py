@@ -8,7 +8,7 @@ from pathlib import Path
 from gotl.runtime.pulse import clock_ms
 from gotl_models.lab.background import Background
 from gotl_models.lab.latency.ledger import ALARM, SPEED, STOP, Json, Ledger, value_of
-from gotl_models.lab.latency.witness import End, readable
+from gotl_models.lab.latency.witness import PatientSocket, readable
 
 GATEWAY, MAX_DELAY_MS = "site", 1000
 SENSOR_WORDS = ("--name", GATEWAY, "--accept", "cmd/*", "--max-delay-ms", MAX_DELAY_MS)
@@ -21,7 +21,7 @@ _VISIT_LOOPS = 50
 _EVENT = {"goal": "event", "confirm": True}
 
 
-class _Writer(End):
+class _Writer(PatientSocket):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.unanswered: deque[tuple[str, int]] = deque()
@@ -32,7 +32,7 @@ class Bustle(Background):
         self.ledger = Ledger(MAX_DELAY_MS)
         self._lock = threading.Lock()
         self._alarms, self._visitor, self._desk = _Writer(sensor), _Writer(sensor), _Writer(receiver)
-        self._machine, self._monitor = End(sensor), End(receiver)
+        self._machine, self._monitor = PatientSocket(sensor), PatientSocket(receiver)
         self._ends = (self._alarms, self._visitor, self._desk, self._machine, self._monitor)
         for end, loops in ((self._machine, ["cmd/*"]), (self._monitor, [ALARM, "visit/*"]), (self._desk, [])):
             end.connect()
@@ -67,7 +67,7 @@ class Bustle(Background):
         for end in self._ends:
             end.close()
 
-    def _take(self, end: End, line: Json) -> None:
+    def _take(self, end: PatientSocket, line: Json) -> None:
         if "error" in line and "loop" in line:
             # A visitor may be turned away in a crowd before it has written.
             self.ledger.wrong["error"] += end is not self._visitor

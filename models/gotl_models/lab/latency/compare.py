@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gotl.client.status import fetch_status
 from gotl_models.lab.latency import paths
 from gotl_models.lab.latency.witness import value_at
-from gotl_models.lab.process import Daemon, cpu_s, free_port, resident_mb, udp_url
+from gotl_models.lab.process import LabDaemon, cpu_s, free_port, resident_mb, udp_url
 from gotl_models.lab.rig import LabRig
 from gotl_models.progress import Advance
 from gotl_protocol.errors import GotlError
@@ -23,7 +23,7 @@ _STARTS = 5
 
 
 @dataclass(frozen=True)
-class Row:
+class Latencies:
     measure: str
     path: str
     paced_median_us: float
@@ -36,7 +36,7 @@ class Row:
 class Comparison:
     subject: str
     """The path of the policy that was asked for."""
-    rows: list[Row]
+    rows: list[Latencies]
     missing: dict[str, str]
     """Peers that could not run, and why."""
     core_share: float
@@ -48,12 +48,12 @@ def compare(policy: str, rounds: int, advance: Advance) -> Comparison:
     subject, missing = f"gotl, `{policy}`", {}
     with ExitStack() as stack:
         rig, link = stack.enter_context(LabRig()), udp_url(free_port())
-        receiver = Daemon(rig, "receiver", "receiver", link)
-        sensor = Daemon(rig, "sensor", "sensor", link, "--loop", 1, "--policy", policy)
+        receiver = LabDaemon(rig, "receiver", "receiver", link)
+        sensor = LabDaemon(rig, "sensor", "sensor", link, "--loop", 1, "--policy", policy)
         ready_s = statistics.median(_restart_s(sensor) for _ in range(min(rounds, _STARTS)))
         sensors = {subject: sensor}
         if policy != "all":
-            sensors["gotl, `all`"] = Daemon(rig, "plain", "sensor", link, "--loop", 2, "--policy", "all")
+            sensors["gotl, `all`"] = LabDaemon(rig, "plain", "sensor", link, "--loop", 2, "--policy", "all")
         rig.wait_for(
             lambda: all(fetch_status(each.socket, 30.0)["healthy"] for each in sensors.values()),
             "the sensors to reach the receiver",
@@ -83,14 +83,14 @@ def compare(policy: str, rounds: int, advance: Advance) -> Comparison:
                         memory_mb = resident_mb(sensor.process.pid)
                 advance(not hot)
         rows = [
-            Row(*key, *_quantiles_us(paced), *_quantiles_us(hot))
+            Latencies(*key, *_quantiles_us(paced), *_quantiles_us(hot))
             for key, (paced, hot) in sorted(times.items(), key=lambda item: item[0][0])
         ]
         share = used_s / (rounds * _PACED_BLOCK * _PERIOD_S)
         return Comparison(subject, rows, missing, share, memory_mb, ready_s)
 
 
-def _restart_s(daemon: Daemon) -> float:
+def _restart_s(daemon: LabDaemon) -> float:
     daemon.stop()
     began_s = time.monotonic()
     daemon.start()

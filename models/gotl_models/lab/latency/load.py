@@ -10,7 +10,7 @@ from gotl.client.status import fetch_status
 from gotl.runtime.pulse import clock_ms
 from gotl.service.keyfile import load_key
 from gotl_models.lab.latency.witness import value_at
-from gotl_models.lab.process import Daemon, cpu_s, free_port, resident_mb, udp_url
+from gotl_models.lab.process import LabDaemon, cpu_s, free_port, resident_mb, udp_url
 from gotl_models.lab.rig import LabRig
 from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.errors import GotlError
@@ -32,7 +32,7 @@ _HEARTBEAT_MS = 60_000.0  # the first sensor is silent while the others connect
 
 
 @dataclass(frozen=True)
-class Load:
+class ReceiverLoad:
     loops: int
     sent: int
     received: int
@@ -42,7 +42,7 @@ class Load:
     resident_mb: float
 
 
-def receiver_load(loops: int, seconds: float) -> Load:
+def receiver_load(loops: int, seconds: float) -> ReceiverLoad:
     """Every frame asks for an ACK, which is the dearest case."""
     with (
         LabRig() as rig,
@@ -50,7 +50,7 @@ def receiver_load(loops: int, seconds: float) -> Load:
         socket.socket(socket.AF_UNIX) as controller,
     ):
         port, key = free_port(), load_key(rig.key_file)
-        receiver = Daemon(rig, "receiver", "receiver", udp_url(port))
+        receiver = LabDaemon(rig, "receiver", "receiver", udp_url(port))
         pid = receiver.process.pid
         os.sched_setaffinity(pid, {max(os.sched_getaffinity(0))})
         link.settimeout(0.05)
@@ -79,7 +79,7 @@ def receiver_load(loops: int, seconds: float) -> Load:
         while received < total and time.monotonic() < deadline_s:
             received += _count_samples(controller)
             time.sleep(0.001)
-        return Load(loops, total, received, total / took_s, used_s / took_s, resident_mb(pid))
+        return ReceiverLoad(loops, total, received, total / took_s, used_s / took_s, resident_mb(pid))
 
 
 def _connect(link: socket.socket, key: Key, loop: int) -> Session:

@@ -20,7 +20,7 @@ import aiomqtt
 import uvloop
 
 from gotl_models.lab.broker import Mosquitto
-from gotl_models.lab.process import Daemon, free_port
+from gotl_models.lab.process import LabDaemon, free_port
 from gotl_models.lab.rig import LabRig
 from gotl_protocol.errors import GotlError
 
@@ -62,7 +62,7 @@ def _one_way(measure: str, send: Callable[[bytes], object], receive: Callable[[]
 
 
 @contextmanager
-def gotl_path(sensor: Daemon, receiver: Daemon, loop: int) -> Iterator[Timer]:
+def gotl_path(sensor: LabDaemon, receiver: LabDaemon, loop: int) -> Iterator[Timer]:
     """Deliveries are those of admitted samples, and include reading the reply first."""
 
     def run(lines: list[bytes], period_s: float) -> Times:

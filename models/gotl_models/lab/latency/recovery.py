@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, Relay
 from gotl_models.lab.latency.witness import Witness
-from gotl_models.lab.process import Daemon, free_port, udp_url
+from gotl_models.lab.process import LabDaemon, free_port, udp_url
 from gotl_models.lab.rig import LabRig
 from gotl_models.progress import Advance
 from gotl_protocol.errors import GotlError
@@ -47,16 +47,16 @@ def recovery_times_s(trials: int, policy: str, advance: Advance) -> dict[str, li
     with ExitStack() as stack:
         rig, port = stack.enter_context(LabRig()), free_port()
         relay = stack.enter_context(Relay(port))
-        receiver = Daemon(rig, "receiver", "receiver", udp_url(port))
-        sensor = Daemon(rig, "sensor", "sensor", relay.url, *own)
+        receiver = LabDaemon(rig, "receiver", "receiver", udp_url(port))
+        sensor = LabDaemon(rig, "sensor", "sensor", relay.url, *own)
         witness = stack.enter_context(Witness(sensor.socket, receiver.socket))
         measure(BLACKOUT_ENDS, witness, *(partial(setattr, relay, "faults", f) for f in (BLACKOUT, CLEAN)))
         measure(RECEIVER_RESTARTS, witness, receiver.kill, receiver.start)
         measure(SENSOR_RESTARTS, witness, sensor.kill, sensor.start)
     with LabRig() as rig:
         links = _plug(rig)
-        receiver = Daemon(rig, "receiver", "receiver", links[0])
-        sensor = Daemon(rig, "sensor", "sensor", links[1], *own)
+        receiver = LabDaemon(rig, "receiver", "receiver", links[0])
+        sensor = LabDaemon(rig, "sensor", "sensor", links[1], *own)
         with Witness(sensor.socket, receiver.socket) as witness:
             measure(REPLUG, witness, partial(_unplug, rig), partial(_plug, rig))
     return times_s

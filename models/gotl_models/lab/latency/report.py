@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from gotl_models.lab.latency.compare import Comparison
-from gotl_models.lab.latency.load import RATE_HZ, Load
+from gotl_models.lab.latency.load import RATE_HZ, ReceiverLoad
 from gotl_models.lab.latency.paths import DECISION, DELIVERY
 from gotl_models.lab.latency.soak import Soak
 from gotl_models.markdown import table
@@ -42,7 +42,7 @@ def of_latency(found: Comparison) -> Iterator[Figure]:
     yield "Sensor: start to ready", f"{found.ready_s:.2f} s"
 
 
-def of_load(load: Load) -> Iterator[Figure]:
+def of_load(load: ReceiverLoad) -> Iterator[Figure]:
     yield (
         f"One receiver, {load.loops:,} loops at {RATE_HZ} frames/s",
         f"{load.sent - load.received:,} of {load.sent:,} lost at {load.frames_per_s:,.0f} frames/s; "

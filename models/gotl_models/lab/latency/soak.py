@@ -16,7 +16,7 @@ from gotl_models.lab.latency.bustle import SENSOR_WORDS, Bustle
 from gotl_models.lab.latency.ledger import Ledger
 from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, HOSTILE, Faults, Relay
 from gotl_models.lab.latency.witness import Witness
-from gotl_models.lab.process import Daemon, descriptors, free_port, resident_mb, udp_url
+from gotl_models.lab.process import LabDaemon, descriptors, free_port, resident_mb, udp_url
 from gotl_models.lab.rig import LabRig
 from gotl_models.progress import Advance
 
@@ -52,10 +52,10 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
         rig, port = stack.enter_context(LabRig()), free_port()
         relay = stack.enter_context(Relay(port))
         saving = ("--incident-dir", rig.folder / "incidents")
-        receiver = Daemon(rig, "receiver", "receiver", udp_url(port), *saving)
+        receiver = LabDaemon(rig, "receiver", "receiver", udp_url(port), *saving)
         own = ("--loop", 1, "--policy", policy, *SENSOR_WORDS)
-        sensor = Daemon(rig, "sensor", "sensor", relay.url, *own, *saving)
-        other = Daemon(rig, "other", "sensor", udp_url(port), "--loop", 2, "--policy", "all")
+        sensor = LabDaemon(rig, "sensor", "sensor", relay.url, *own, *saving)
+        other = LabDaemon(rig, "other", "sensor", udp_url(port), "--loop", 2, "--policy", "all")
         wait_until_up(rig, sensor.socket)
         bustle = stack.enter_context(Bustle(sensor.socket, receiver.socket))
         witnesses = [
@@ -75,7 +75,7 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             "its start": other.start,
         }
         books: list[Witness | Ledger] = [*witnesses, bustle.ledger]
-        readings: dict[Daemon, list[tuple[float, int]]] = {sensor: [], receiver: []}
+        readings: dict[LabDaemon, list[tuple[float, int]]] = {sensor: [], receiver: []}
         wrong: Counter[str] = Counter()
         began_s, first_wrong = time.monotonic(), ""
         for count, (name, fault) in enumerate(cycle(faults.items())):
@@ -120,7 +120,7 @@ def _spoil(relay: Relay, faults: Faults) -> None:
     relay.faults = CLEAN
 
 
-def _freeze(daemon: Daemon) -> None:
+def _freeze(daemon: LabDaemon) -> None:
     daemon.process.send_signal(signal.SIGSTOP)
     try:
         time.sleep(_FAULT_S)
@@ -128,11 +128,11 @@ def _freeze(daemon: Daemon) -> None:
         daemon.process.send_signal(signal.SIGCONT)
 
 
-def _reload(daemon: Daemon) -> None:
+def _reload(daemon: LabDaemon) -> None:
     daemon.process.send_signal(signal.SIGHUP)
 
 
-def _crowd(daemon: Daemon) -> None:
+def _crowd(daemon: LabDaemon) -> None:
     """More connections than the daemon takes. None reads, and one writes a megabyte with no end of line."""
     with ExitStack() as stack:
         for number in range(_CROWD):

@@ -25,7 +25,7 @@ def value_at(step: float) -> float:
     return 3 * math.sin(step / 40) + 4 * (math.sin(step * 12.9898) * 43758.5453 % 1 - 0.5)
 
 
-class End:
+class PatientSocket:
     """A connection that never blocks, and can be made again."""
 
     def __init__(self, path: Path) -> None:
@@ -64,7 +64,7 @@ class End:
         self.socket, self._partial = None, b""
 
 
-def readable(ends: Iterable[End], wait_ms: float) -> list[End]:
+def readable(ends: Iterable[PatientSocket], wait_ms: float) -> list[PatientSocket]:
     by_descriptor = {end.socket.fileno(): end for end in ends if end.socket}
     poller = select.poll()
     for descriptor in by_descriptor:
@@ -78,7 +78,7 @@ class Witness(Background):
         """`sent`, `answered` and `delivered` samples, and `stale` and `live` events."""
         self.wrong: Counter[str] = Counter()
         """`reply`, `corrupt`, `repeated`, `reordered`, or `old`: older than its line says."""
-        self._app, self._controller = End(sensor), End(receiver)
+        self._app, self._controller = PatientSocket(sensor), PatientSocket(receiver)
         self._loop, self._period_s = loop, 1 / rate_hz
         # Steps come from the clock, so that the last value of an earlier witness is not taken for one of ours.
         self._step = self._first_step = int(time.monotonic() * 10_000)

@@ -9,8 +9,8 @@ import numpy as np
 
 from gotl_models.lab.apps import App, Clock
 from gotl_models.lab.links import daemons
-from gotl_models.lab.links.peers import End, Peer
-from gotl_models.lab.namespaces import Host, Line, Network
+from gotl_models.lab.links.peers import Peer, PeerEnd
+from gotl_models.lab.namespaces import Bottleneck, LabNetwork, Namespace
 from gotl_models.lab.plants import LOST_MSE, PERIOD_S, Carrier, Floats, Plants, ThroughGotl
 from gotl_models.lab.rig import LabRig
 from gotl_models.lab.trials import take_precedence
@@ -24,7 +24,7 @@ _SAMPLE = struct.Struct("<Bd")  # the loop and its exact state
 
 @dataclass(frozen=True)
 class Work:
-    line: Line
+    line: Bottleneck
     loops: int
     seconds: float
     seed: int
@@ -60,16 +60,16 @@ def gotl_cores(loops: int) -> float:
 
 
 def run_peer(work: Work, threshold: Threshold) -> Score:
-    with Network(work.line) as network, LabRig() as rig, threshold.peer.serve(rig, network) as connect:
+    with LabNetwork(work.line) as network, LabRig() as rig, threshold.peer.serve(rig, network) as connect:
         return drive(work, network, _ThroughPeer(threshold, work.loops, *connect([_TOPIC], [])))
 
 
 def run_gotl(work: Work, *words: object) -> Score:
-    with Network(work.line) as network, through_gotl(network, network.gateways, *words) as carrier:
+    with LabNetwork(work.line) as network, through_gotl(network, network.gateways, *words) as carrier:
         return drive(work, network, carrier)
 
 
-def drive(work: Work, network: Network, carrier: Carrier) -> Score:
+def drive(work: Work, network: LabNetwork, carrier: Carrier) -> Score:
     steps = round(work.seconds / PERIOD_S)
     warmup = round(steps * _WARMUP_SHARE)
     take_precedence()
@@ -94,7 +94,7 @@ def drive(work: Work, network: Network, carrier: Carrier) -> Score:
 
 
 class _ThroughPeer:
-    def __init__(self, threshold: Threshold, loops: int, gateway: End, centre: End) -> None:
+    def __init__(self, threshold: Threshold, loops: int, gateway: PeerEnd, centre: PeerEnd) -> None:
         self._threshold, self._gateway, self._centre = threshold, gateway, centre
         self._free_from = np.zeros(loops)
 
@@ -115,7 +115,7 @@ class _ThroughPeer:
 
 
 @contextmanager
-def through_gotl(network: Network, gateways: Sequence[Host], *words: object) -> Iterator[Carrier]:
+def through_gotl(network: LabNetwork, gateways: Sequence[Namespace], *words: object) -> Iterator[Carrier]:
     with LabRig() as rig, ExitStack() as stack:
         started = daemons.start(rig, network, gateways, *words)
         sensors = [stack.enter_context(App(sensor.socket)) for sensor in started.sensors]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from gotl_models.lab.links.control import Score, Threshold, Work, gotl_cores, run_gotl, run_peer
-from gotl_models.lab.links.peers import SETTINGS, Mqtt, Zenoh
-from gotl_models.lab.links.sections import Bench, Row, Section
+from gotl_models.lab.links.peers import SETTINGS, MqttPeer, ZenohPeer
+from gotl_models.lab.links.sections import BenchSetup, Findings, Row
 from gotl_models.lab.links.tuning import tune
-from gotl_models.lab.namespaces import Line
+from gotl_models.lab.namespaces import Bottleneck
 from gotl_models.network.ip_spec import IpNetwork
 
 _DELAY_MS = 12
@@ -25,42 +25,42 @@ _COLUMNS = {
 }
 
 # Each search starts near the best of a wider one, made on other noise.
-_SMALL = Mqtt(small_buffer=True)
+_SMALL = MqttPeer(small_buffer=True)
 
 
-async def narrow(bench: Bench) -> list[Section]:
+async def narrow(bench: BenchSetup) -> list[Findings]:
     starts = [
         Threshold(_SMALL, False, 2.6),
         Threshold(_SMALL, True, 1.77),
-        Threshold(Zenoh(), False, 2.42),
-        Threshold(Zenoh(), True, 1.63),
+        Threshold(ZenohPeer(), False, 2.42),
+        Threshold(ZenohPeer(), True, 1.63),
     ]
-    work = Work(Line(96), 100, bench.seconds, bench.seed)
+    work = Work(Bottleneck(96), 100, bench.seconds, bench.seed)
     return [await _compare(bench, "control", "100 loops on 96 kbit/s", work, starts)]
 
 
-async def changing(bench: Bench) -> list[Section]:
+async def changing(bench: BenchSetup) -> list[Findings]:
     starts = [
         Threshold(_SMALL, False, 2.9, 4),
         Threshold(_SMALL, True, 2.04, 3),
-        Threshold(Zenoh(), False, 2.68, 3),
-        Threshold(Zenoh(), True, 2.04, 2),
+        Threshold(ZenohPeer(), False, 2.68, 3),
+        Threshold(ZenohPeer(), True, 2.04, 2),
     ]
     rate = IpNetwork(schedule=tuple((bench.seconds * 2 / 7, kbit_s) for kbit_s in (384, 48, 160)))
-    work = Work(Line(rate, _DELAY_MS), 40, bench.seconds, bench.seed)
+    work = Work(Bottleneck(rate, _DELAY_MS), 40, bench.seconds, bench.seed)
     return [await _compare(bench, "changing", "40 loops on 384, 48 and 160 kbit/s in turn", work, starts)]
 
 
-async def on_traces(bench: Bench) -> list[Section]:
+async def on_traces(bench: BenchSetup) -> list[Findings]:
     starts = [
         Threshold(_SMALL, False, 2.6, 3),
         Threshold(_SMALL, True, 2.0, 3),
-        Threshold(Zenoh("tcp", small_buffer=True), False, 2.6, 3),
-        Threshold(Zenoh("tcp", small_buffer=True), True, 2.0, 3),
+        Threshold(ZenohPeer("tcp", small_buffer=True), False, 2.6, 3),
+        Threshold(ZenohPeer("tcp", small_buffer=True), True, 2.0, 3),
     ]
     cases = []
     for path in bench.traces:
-        line = Line(IpNetwork(trace=str(path), scale=bench.trace_scale), _DELAY_MS)
+        line = Bottleneck(IpNetwork(trace=str(path), scale=bench.trace_scale), _DELAY_MS)
         title = f"60 loops with a = 1 on {path.name}, at {bench.trace_scale:g} of its rate"
         cases.append(
             _compare(bench, "trace", title, Work(line, 60, bench.seconds, bench.seed, a=1.0), starts)
@@ -68,16 +68,22 @@ async def on_traces(bench: Bench) -> list[Section]:
     return await asyncio.gather(*cases)
 
 
-async def with_tolerance(bench: Bench) -> list[Section]:
+async def with_tolerance(bench: BenchSetup) -> list[Findings]:
     starts = [Threshold(_SMALL, False, 3.02), Threshold(_SMALL, True, 2.33)]
-    work = Work(Line(48), 40, bench.seconds, bench.seed)
+    work = Work(Bottleneck(48), 40, bench.seconds, bench.seed)
     title = "Four times the loops on 48 kbit/s, with a tolerance"
     return [await _compare(bench, "tolerance", title, work, starts, 160, "--tolerance", "0.15")]
 
 
 async def _compare(
-    bench: Bench, name: str, title: str, work: Work, starts: Sequence[Threshold], loops: int = 0, *words: str
-) -> Section:
+    bench: BenchSetup,
+    name: str,
+    title: str,
+    work: Work,
+    starts: Sequence[Threshold],
+    loops: int = 0,
+    *words: str,
+) -> Findings:
     """`loops` and `words` are for gotl alone."""
     ours = replace(work, loops=loops or work.loops)
     score, rows = await asyncio.gather(
@@ -87,10 +93,10 @@ async def _compare(
     settings = f"`{' '.join(words)}`" if words else "defaults"
     first = {"transport": "gotl", "settings": settings, "loops": ours.loops} | asdict(score)
     notes = [f"The search for {row['transport']} was still gaining." for row in rows if not row["settled"]]
-    return Section(name, "live", title, _COLUMNS, [first, *rows], notes)
+    return Findings(name, "live", title, _COLUMNS, [first, *rows], notes)
 
 
-async def _tuned_row(bench: Bench, work: Work, start: Threshold) -> Row:
+async def _tuned_row(bench: BenchSetup, work: Work, start: Threshold) -> Row:
     rounds = 0 if bench.quick else _THOROUGH_ROUNDS if bench.thorough else _ROUNDS
     peers = [peer for peer in SETTINGS if bench.thorough and peer.name == start.peer.name]
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gotl_models.lab.apps import wait_until_up
-from gotl_models.lab.namespaces import Host, Network
-from gotl_models.lab.process import Daemon
+from gotl_models.lab.namespaces import LabNetwork, Namespace
+from gotl_models.lab.process import LabDaemon
 from gotl_models.lab.rig import LabRig
 
 GATEWAY = "gateway0"
@@ -14,18 +14,18 @@ _PORT = 4750
 
 
 class Daemons(NamedTuple):
-    receiver: Daemon
-    sensors: list[Daemon]
+    receiver: LabDaemon
+    sensors: list[LabDaemon]
 
 
-def start(rig: LabRig, network: Network, gateways: Sequence[Host], *words: object) -> Daemons:
+def start(rig: LabRig, network: LabNetwork, gateways: Sequence[Namespace], *words: object) -> Daemons:
     """Return once every session is up. `words` are for the sensors, of which the first is named GATEWAY."""
     link = f"udp://{network.centre.address}:{_PORT}"
-    receiver, sensors = Daemon(rig, "receiver", "receiver", link), []
+    receiver, sensors = LabDaemon(rig, "receiver", "receiver", link), []
     for number, host in enumerate(gateways):
         with host.entered():
             name = f"gateway{number}"
-            sensors.append(Daemon(rig, name, "sensor", link, "--name", name, *words))
+            sensors.append(LabDaemon(rig, name, "sensor", link, "--name", name, *words))
     for sensor in sensors:
         wait_until_up(rig, sensor.socket)
     return Daemons(receiver, sensors)

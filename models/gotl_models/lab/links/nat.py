@@ -7,8 +7,8 @@ from itertools import count
 
 from gotl_models.lab.apps import App
 from gotl_models.lab.links import daemons
-from gotl_models.lab.links.sections import Bench, Row, Section
-from gotl_models.lab.namespaces import Line, Network
+from gotl_models.lab.links.sections import BenchSetup, Findings, Row
+from gotl_models.lab.namespaces import Bottleneck, LabNetwork
 from gotl_models.lab.rig import LabRig
 
 _DELAY_MS = 20
@@ -16,7 +16,7 @@ _RETRY_S = 0.2
 _GIVE_UP_S = 40.0
 
 
-async def run(bench: Bench) -> list[Section]:
+async def run(bench: BenchSetup) -> list[Findings]:
     silence_s = 2 if bench.quick else 300
     rows = await asyncio.gather(
         bench.trials.run(0.0, first_commands, silence_s),
@@ -29,7 +29,7 @@ async def run(bench: Bench) -> list[Section]:
         "after_new_address_ms": "After a change of address (ms)",
     }
     title = f"Time until a command arrives through NAT, with {_DELAY_MS} ms each way"
-    return [Section("nat", "live", title, columns, list(rows))]
+    return [Findings("nat", "live", title, columns, list(rows))]
 
 
 def first_commands(silence_s: float, *words: str) -> Row:
@@ -47,7 +47,7 @@ def first_commands(silence_s: float, *words: str) -> Row:
                     return 1000 * (time.monotonic() - began_s)
         return math.inf
 
-    with Network(Line(delay_ms=_DELAY_MS, nat=True)) as network, LabRig() as rig:
+    with LabNetwork(Bottleneck(delay_ms=_DELAY_MS, nat=True)) as network, LabRig() as rig:
         receiver, (sensor,) = daemons.start(rig, network, network.gateways, "--accept", "speed", *words)
         with App(sensor.socket) as robot, App(receiver.socket) as console:
             robot.write([{"subscribe": ["speed"]}])

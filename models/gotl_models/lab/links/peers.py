@@ -19,7 +19,7 @@ from paho.mqtt import client as paho
 from paho.mqtt.enums import CallbackAPIVersion
 
 from gotl_models.lab.broker import Mosquitto
-from gotl_models.lab.namespaces import Host, Network
+from gotl_models.lab.namespaces import LabNetwork, Namespace
 from gotl_models.lab.rig import LabRig
 from gotl_protocol.errors import GotlError
 
@@ -28,27 +28,27 @@ _LEAST_BUFFER = 1  # the kernel raises it to its minimum, which holds two or thr
 _LEASE_MS = 300_000  # outlasts the stalls of a cellular link
 
 
-class Message(NamedTuple):
+class PeerMessage(NamedTuple):
     topic: str
     payload: bytes
     arrived_s: float
 
 
-class End(Protocol):
+class PeerEnd(Protocol):
     def publish(self, messages: Sequence[tuple[str, bytes]]) -> None: ...
 
-    def take(self, timeout_s: float = 0.0) -> list[Message]: ...
+    def take(self, timeout_s: float = 0.0) -> list[PeerMessage]: ...
 
     def is_busy(self) -> bool:
         """Whether a message would only queue behind others, so that the app had better keep it."""
 
 
-Connect = Callable[[Sequence[str], Sequence[str]], tuple[End, End]]
+Connect = Callable[[Sequence[str], Sequence[str]], tuple[PeerEnd, PeerEnd]]
 """Takes the topics that go up and those that go down. Returns a new connection's gateway and centre ends."""
 
 
 @dataclass(frozen=True)
-class Mqtt:
+class MqttPeer:
     """paho at both ends, and the broker at the centre. QoS is 0 up and 1 down."""
 
     name: ClassVar[str] = "Mosquitto"
@@ -63,7 +63,7 @@ class Mqtt:
         return ", ".join([self.writes, self.tcp, *["small buffer"] * self.small_buffer, *["TLS"] * self.tls])
 
     @contextmanager
-    def serve(self, rig: LabRig, network: Network) -> Iterator[Connect]:
+    def serve(self, rig: LabRig, network: LabNetwork) -> Iterator[Connect]:
         network.use_tcp(self.tcp)
         settings = ["allow_anonymous true", "set_tcp_nodelay true", "max_inflight_messages 0"]
         settings += ["max_queued_messages 0", f"listener {_PORT} {network.centre.address}"]
@@ -72,8 +72,8 @@ class Mqtt:
             settings += [f"certfile {certificate}", f"keyfile {certificate}"]
         with Mosquitto(rig.folder, "\n".join(settings)) as broker, ExitStack() as stack:
 
-            def connect(up: Sequence[str], down: Sequence[str]) -> tuple[End, End]:
-                centre = _MqttEnd(stack, Mqtt("no delay"), ("127.0.0.1", broker.port), None, qos=1)
+            def connect(up: Sequence[str], down: Sequence[str]) -> tuple[PeerEnd, PeerEnd]:
+                centre = _MqttEnd(stack, MqttPeer("no delay"), ("127.0.0.1", broker.port), None, qos=1)
                 with network.gateway.entered():
                     gateway = _MqttEnd(stack, self, (network.centre.address, _PORT), certificate, qos=0)
                 centre.subscribe(rig, up, qos=0)
@@ -87,15 +87,15 @@ class _MqttEnd:
     """Driven from the app's thread, which costs least and keeps a tick's messages together."""
 
     def __init__(
-        self, stack: ExitStack, settings: Mqtt, address: tuple[str, int], trusted: Path | None, qos: int
+        self, stack: ExitStack, settings: MqttPeer, address: tuple[str, int], trusted: Path | None, qos: int
     ) -> None:
         self._qos, self._corked = qos, settings.writes == "corked"
-        self._arrived: list[Message] = []
+        self._arrived: list[PeerMessage] = []
         client = self._client = paho.Client(CallbackAPIVersion.VERSION2)
         client.max_inflight_messages_set(0)
         client.connect_timeout = 60
         client.on_message = lambda _, __, got: self._arrived.append(
-            Message(got.topic, bytes(got.payload), time.monotonic())
+            PeerMessage(got.topic, bytes(got.payload), time.monotonic())
         )
         if trusted:
             client.tls_set_context(ssl.create_default_context(cafile=trusted))
@@ -123,7 +123,7 @@ class _MqttEnd:
             self._client.publish(topic, payload, self._qos)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
 
-    def take(self, timeout_s: float = 0.0) -> list[Message]:
+    def take(self, timeout_s: float = 0.0) -> list[PeerMessage]:
         if self._client.want_write():
             self._client.loop_write()
         self._client.loop_misc()
@@ -149,7 +149,7 @@ def _certify(folder: Path, address: str) -> Path:
 
 
 @dataclass(frozen=True)
-class Zenoh:
+class ZenohPeer:
     """A client at the gateway and a peer at the centre. Up it drops when congested; down it is reliable."""
 
     name: ClassVar[str] = "Zenoh"
@@ -163,12 +163,12 @@ class Zenoh:
         )
 
     @contextmanager
-    def serve(self, rig: LabRig, network: Network) -> Iterator[Connect]:
+    def serve(self, rig: LabRig, network: LabNetwork) -> Iterator[Connect]:
         network.use_tcp(self.tcp)
         ports = count(_PORT)
         with ExitStack() as stack:
 
-            def connect(up: Sequence[str], down: Sequence[str]) -> tuple[End, End]:
+            def connect(up: Sequence[str], down: Sequence[str]) -> tuple[PeerEnd, PeerEnd]:
                 at = {"endpoints": [f"{self.over}/{network.centre.address}:{next(ports)}"]}
                 centre = _ZenohEnd(self._open(stack, network.centre, mode="peer", listen=at), down, up, True)
                 before = network.traffic()
@@ -182,7 +182,7 @@ class Zenoh:
 
             yield connect
 
-    def _open(self, stack: ExitStack, host: Host, **settings: Any) -> Any:
+    def _open(self, stack: ExitStack, host: Namespace, **settings: Any) -> Any:
         import zenoh
 
         queues = {"size": {"data": 1}, "congestion_control": {"drop": {"wait_before_drop": 0}}}
@@ -217,12 +217,12 @@ class _ZenohEnd:
             "priority": Priority.REAL_TIME if urgent else Priority.DATA,
             "express": urgent,
         }
-        self._arrived: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._arrived: queue.SimpleQueue[PeerMessage] = queue.SimpleQueue()
         self._publishers = {topic: session.declare_publisher(topic, **options) for topic in sends}
         self._subscribers = [session.declare_subscriber(topic, self._hear) for topic in takes]
 
     def _hear(self, sample: Any) -> None:
-        self._arrived.put(Message(str(sample.key_expr), bytes(sample.payload), time.monotonic()))
+        self._arrived.put(PeerMessage(str(sample.key_expr), bytes(sample.payload), time.monotonic()))
 
     def is_heard(self) -> bool:
         return all(publisher.matching_status.matching for publisher in self._publishers.values())
@@ -231,8 +231,8 @@ class _ZenohEnd:
         for topic, payload in messages:
             self._publishers[topic].put(payload)
 
-    def take(self, timeout_s: float = 0.0) -> list[Message]:
-        arrived: list[Message] = []
+    def take(self, timeout_s: float = 0.0) -> list[PeerMessage]:
+        arrived: list[PeerMessage] = []
         with suppress(queue.Empty):
             while True:
                 arrived.append(self._arrived.get(timeout=0.0 if arrived else timeout_s))
@@ -242,12 +242,12 @@ class _ZenohEnd:
         return False
 
 
-Peer = Mqtt | Zenoh
+Peer = MqttPeer | ZenohPeer
 
 _TCP = [(tcp, small) for tcp in ("cubic", "bbr") for small in (False, True)]
 SETTINGS: list[Peer] = [
-    *(Mqtt("corked", *each) for each in _TCP),
-    *(Mqtt("Nagle", *each) for each in _TCP),
-    Zenoh("udp"),
-    *(Zenoh("tcp", *each) for each in _TCP),
+    *(MqttPeer("corked", *each) for each in _TCP),
+    *(MqttPeer("Nagle", *each) for each in _TCP),
+    ZenohPeer("udp"),
+    *(ZenohPeer("tcp", *each) for each in _TCP),
 ]

@@ -13,18 +13,18 @@ from gotl_protocol.errors import GotlError
 _SYNTHETIC_ROWS = 6000
 
 
-class Recording(NamedTuple):
+class Columns(NamedTuple):
     name: str
     values: Floats
     """A column for each signal. None is constant."""
 
 
-def recordings(paths: Sequence[Path], seed: int) -> list[Recording]:
+def recordings(paths: Sequence[Path], seed: int) -> list[Columns]:
     return [_read(path) for path in paths] or [_synthetic(seed)]
 
 
 @cache
-def _read(path: Path) -> Recording:
+def _read(path: Path) -> Columns:
     """A row for each time at which any signal has a sample. The others hold their values."""
     from gotl_models.preview.recording import MAX_VALUES
     from gotl_models.preview.sources import read_recording
@@ -41,10 +41,10 @@ def _read(path: Path) -> Recording:
                 columns.append(numbers[known][rows.clip(0)])
     if not columns:
         raise GotlError(f"no number in {path} ever changes")
-    return Recording(path.name, np.column_stack(columns))
+    return Columns(path.name, np.column_stack(columns))
 
 
-def _synthetic(seed: int) -> Recording:
+def _synthetic(seed: int) -> Columns:
     """A drift, a swing and a level that jumps, each with noise and three decimals."""
     random, rows = np.random.default_rng(seed), _SYNTHETIC_ROWS
     drift = random.standard_normal(rows).cumsum()
@@ -52,4 +52,4 @@ def _synthetic(seed: int) -> Recording:
     level = (random.standard_normal(rows) * (random.random(rows) < 0.01)).cumsum()
     values = np.column_stack([drift, swing, level])
     values += 0.003 * values.std(axis=0) * random.standard_normal(values.shape)
-    return Recording("a synthetic signal", values.round(3))
+    return Columns("a synthetic signal", values.round(3))

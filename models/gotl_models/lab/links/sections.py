@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Bench:
+class BenchSetup:
     trials: Trials
     seconds: float
     """Of one run."""
@@ -29,7 +29,7 @@ class Bench:
 
 
 @dataclass
-class Section:
+class Findings:
     """One table."""
 
     name: str

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 
 from gotl_models.lab.links.control import Score, Work, drive, gotl_cores, through_gotl
-from gotl_models.lab.links.sections import Bench, Section
-from gotl_models.lab.namespaces import Host, Line, Network
+from gotl_models.lab.links.sections import BenchSetup, Findings
+from gotl_models.lab.namespaces import Bottleneck, LabNetwork, Namespace
 
-_LINE = Line(128, delay_ms=12)
+_LINE = Bottleneck(128, delay_ms=12)
 _LOOPS = 40  # on each gateway: enough to fill the line alone
 _COLUMNS = {
     "beside": "gotl beside",
@@ -23,7 +23,7 @@ _COLUMNS = {
 }
 
 
-async def run(bench: Bench) -> list[Section]:
+async def run(bench: BenchSetup) -> list[Findings]:
     # With a = 1, since no unstable plant outlasts the second of queue that TCP keeps standing.
     one, two = (Work(_LINE, count * _LOOPS, bench.seconds, bench.seed, a=1.0) for count in (1, 2))
     scores = await asyncio.gather(
@@ -35,17 +35,17 @@ async def run(bench: Bench) -> list[Section]:
         ours, other = score.arrived_kbit_s
         shares = {"gotl_kbit_s": ours, "other_kbit_s": other, "of_equal_share": 2 * ours / (ours + other)}
         rows.append({"beside": beside} | shares | asdict(score))
-    return [Section("sharing", "live", f"Sharing {_LINE.rate} kbit/s", _COLUMNS, rows)]
+    return [Findings("sharing", "live", f"Sharing {_LINE.rate} kbit/s", _COLUMNS, rows)]
 
 
 def beside_gotl(work: Work) -> Score:
-    with Network(work.line, gateways=2) as network, through_gotl(network, network.gateways) as carrier:
+    with LabNetwork(work.line, gateways=2) as network, through_gotl(network, network.gateways) as carrier:
         return drive(work, network, carrier)
 
 
 def beside_tcp(work: Work) -> Score:
     with (
-        Network(work.line, gateways=2) as network,
+        LabNetwork(work.line, gateways=2) as network,
         through_gotl(network, network.gateways[:1]) as carrier,
         _upload(network, network.gateways[1]),
     ):
@@ -53,7 +53,7 @@ def beside_tcp(work: Work) -> Score:
 
 
 @contextmanager
-def _upload(network: Network, host: Host) -> Iterator[None]:
+def _upload(network: LabNetwork, host: Namespace) -> Iterator[None]:
     def send() -> None:
         with suppress(OSError):  # how the upload ends
             while True:

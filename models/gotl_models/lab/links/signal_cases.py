@@ -6,9 +6,9 @@ from dataclasses import asdict
 
 import numpy as np
 
-from gotl_models.lab.links.peers import Mqtt
-from gotl_models.lab.links.recordings import Recording, recordings
-from gotl_models.lab.links.sections import Bench, Row, Section
+from gotl_models.lab.links.peers import MqttPeer
+from gotl_models.lab.links.recordings import Columns, recordings
+from gotl_models.lab.links.sections import BenchSetup, Findings, Row
 from gotl_models.lab.links.signals import Feed, Score, run_gotl, run_mqtt
 from gotl_models.lab.plants import Floats
 from gotl_protocol.errors import GotlError
@@ -24,7 +24,7 @@ _USUAL = "Mosquitto: names, text, TLS"
 _COMPACT = "Mosquitto: numbers, float32, no TLS"
 
 
-async def tags(bench: Bench) -> list[Section]:
+async def tags(bench: BenchSetup) -> list[Findings]:
     found = recordings(bench.recordings, bench.seed)
     rows = await asyncio.gather(*(_tag_rows(bench, found, count) for count in (300, 20)))
     columns = {
@@ -36,10 +36,10 @@ async def tags(bench: Bench) -> list[Section]:
         "worst_error": "Worst error, in tolerances",
     }
     title = f"Tags within 1% of their deviation, from {', '.join(each.name for each in found)}"
-    return [Section("tags", "live", title, columns, [row for three in rows for row in three])]
+    return [Findings("tags", "live", title, columns, [row for three in rows for row in three])]
 
 
-async def _tag_rows(bench: Bench, found: list[Recording], count: int) -> list[Row]:
+async def _tag_rows(bench: BenchSetup, found: list[Columns], count: int) -> list[Row]:
     ticks, random = round(bench.seconds / _TAG_PERIOD_S), np.random.default_rng(bench.seed)
     columns = [column for each in found for column in each.values.T]
     sources = [columns[tag % len(columns)] for tag in range(count)]
@@ -50,8 +50,8 @@ async def _tag_rows(bench: Bench, found: list[Recording], count: int) -> list[Ro
     feed, cores = Feed(values, tolerances, _TAG_PERIOD_S, ticks // 7), 0.04 + count / 2000
     scores = await asyncio.gather(
         bench.trials.run(2 * cores, run_gotl, feed, True),
-        bench.trials.run(cores, run_mqtt, feed, Mqtt(tls=True), False),
-        bench.trials.run(cores, run_mqtt, feed, Mqtt(), True),
+        bench.trials.run(cores, run_mqtt, feed, MqttPeer(tls=True), False),
+        bench.trials.run(cores, run_mqtt, feed, MqttPeer(), True),
     )
     return [
         {"tags": count, "transport": transport, "bytes_per_tick": score.bytes_per_s * _TAG_PERIOD_S}
@@ -61,7 +61,7 @@ async def _tag_rows(bench: Bench, found: list[Recording], count: int) -> list[Ro
     ]
 
 
-async def budget(bench: Bench) -> list[Section]:
+async def budget(bench: BenchSetup) -> list[Findings]:
     pairs = await asyncio.gather(
         *(_at_equal_bytes(bench, each) for each in recordings(bench.recordings, bench.seed))
     )
@@ -78,16 +78,16 @@ async def budget(bench: Bench) -> list[Section]:
         mean = statistics.geometric_mean(ratios)
         notes.append(f"gotl's RMS error is {mean:.2f} of the deadband's, as a geometric mean.")
     title = "No tolerance, and the bytes of a deadband; errors in deviations"
-    return [Section("budget", "live", title, columns, [row for pair in pairs for row in pair], notes)]
+    return [Findings("budget", "live", title, columns, [row for pair in pairs for row in pair], notes)]
 
 
-async def _at_equal_bytes(bench: Bench, recording: Recording) -> tuple[Row, Row]:
+async def _at_equal_bytes(bench: BenchSetup, recording: Columns) -> tuple[Row, Row]:
     """The deadband goes first, and what it spends is gotl's budget."""
     ticks = round(bench.seconds / _BUDGET_PERIOD_S)
     values = _stretch(recording.values, max(0, len(recording.values) - ticks) // 2, ticks)
     feed = Feed(values, recording.values.std(axis=0), _BUDGET_PERIOD_S, ticks // 7)
     band = _band_for(feed)
-    theirs = await bench.trials.run(0.04, run_mqtt, feed, Mqtt(), True, band)
+    theirs = await bench.trials.run(0.04, run_mqtt, feed, MqttPeer(), True, band)
     if not theirs.bytes_per_s:
         raise GotlError(
             f"the middle of {recording.name} is at rest, so a deadband gives no budget to compare at"
@@ -113,14 +113,14 @@ def _band_for(feed: Feed) -> float:
     return high
 
 
-async def rest(bench: Bench) -> list[Section]:
+async def rest(bench: BenchSetup) -> list[Findings]:
     warmup_s, beats = 10, 1 if bench.quick else 4
     row = np.random.default_rng(bench.seed).uniform(0, 100, _RESTING_TAGS).round(2)
     feed = Feed(np.tile(row, (warmup_s + beats * _HEARTBEAT_S, 1)), np.full(len(row), 0.01), 1.0, warmup_s)
     scores = await asyncio.gather(
         bench.trials.run(0.0, run_gotl, feed, False, "--heartbeat-ms", 1000 * _HEARTBEAT_S),
-        bench.trials.run(0.0, run_mqtt, feed, Mqtt(tls=True, keepalive_s=_HEARTBEAT_S), False),
-        bench.trials.run(0.0, run_mqtt, feed, Mqtt(keepalive_s=_HEARTBEAT_S), True),
+        bench.trials.run(0.0, run_mqtt, feed, MqttPeer(tls=True, keepalive_s=_HEARTBEAT_S), False),
+        bench.trials.run(0.0, run_mqtt, feed, MqttPeer(keepalive_s=_HEARTBEAT_S), True),
     )
     rows = [
         {"transport": transport, "mb_per_hour": score.bytes_per_s * 3600 / 1e6} | asdict(score)
@@ -128,7 +128,7 @@ async def rest(bench: Bench) -> list[Section]:
     ]
     columns = {"transport": "Transport", "mb_per_hour": "MB an hour", "outside": "Wrong copies"}
     title = f"{_RESTING_TAGS} tags at rest, with a heartbeat of {_HEARTBEAT_S} s"
-    return [Section("rest", "live", title, columns, rows)]
+    return [Findings("rest", "live", title, columns, rows)]
 
 
 def _stretch(values: Floats, start: int, count: int) -> Floats:

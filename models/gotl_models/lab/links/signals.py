@@ -8,8 +8,8 @@ import numpy as np
 
 from gotl_models.lab.apps import App, Clock, Json
 from gotl_models.lab.links import daemons
-from gotl_models.lab.links.peers import Mqtt
-from gotl_models.lab.namespaces import Line, Network
+from gotl_models.lab.links.peers import MqttPeer
+from gotl_models.lab.namespaces import Bottleneck, LabNetwork
 from gotl_models.lab.plants import Floats
 from gotl_models.lab.rig import LabRig
 from gotl_models.lab.trials import take_precedence
@@ -60,13 +60,13 @@ def run_gotl(feed: Feed, tolerant: bool, *words: object) -> Score:
     def receive() -> Iterator[tuple[int, float]]:
         return ((tag_of[line["loop"]], line["value"]) for line in monitor.read() if "value" in line)
 
-    with Network(Line()) as network, LabRig() as rig:
+    with LabNetwork(Bottleneck()) as network, LabRig() as rig:
         started = daemons.start(rig, network, network.gateways, *words)
         with App(started.sensors[0].socket) as sensor, App(started.receiver.socket) as monitor:
             return _drive(feed, network, send, receive)
 
 
-def run_mqtt(feed: Feed, peer: Mqtt, compact: bool, band: float = 1.0) -> Score:
+def run_mqtt(feed: Feed, peer: MqttPeer, compact: bool, band: float = 1.0) -> Score:
     """Publish a tag when it is more than `band` units from what was last published.
 
     Its topic is its name and its payload text; or, if `compact`, its number and a float32.
@@ -90,7 +90,7 @@ def run_mqtt(feed: Feed, peer: Mqtt, compact: bool, band: float = 1.0) -> Score:
     def receive() -> Iterator[tuple[int, float]]:
         return ((tag_of[message.topic], decode(message.payload)) for message in centre.take())
 
-    with Network(Line()) as network, LabRig() as rig, peer.serve(rig, network) as connect:
+    with LabNetwork(Bottleneck()) as network, LabRig() as rig, peer.serve(rig, network) as connect:
         gateway, centre = connect(["#"], [])
         return _drive(feed, network, send, receive)
 
@@ -101,7 +101,7 @@ def _names(feed: Feed) -> list[str]:
 
 def _drive(
     feed: Feed,
-    network: Network,
+    network: LabNetwork,
     send: Callable[[int, Floats], None],
     receive: Callable[[], Iterable[tuple[int, float]]],
 ) -> Score:

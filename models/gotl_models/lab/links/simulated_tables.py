@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gotl_models.bench.case import FIRST_REPORTED_SEED
-from gotl_models.lab.links.sections import Row, Section
+from gotl_models.lab.links.sections import Findings, Row
 from gotl_models.lab.links.simulated_runs import (
     BY_HAND,
     MQTT_LIKE,
@@ -50,7 +50,7 @@ class Setup:
         return Load(narrow.changed(**changes), loops, gateways, growth, self.seconds)
 
 
-def congested(setup: Setup) -> Section:
+def congested(setup: Setup) -> Findings:
     loads = {
         "100 loops, 96 kbit/s": setup.load(100),
         "40 loops; 384, 48 and 160 kbit/s": setup.load(40, schedule=[[8, 384], [8, 48], [8, 160]]),
@@ -76,12 +76,12 @@ def congested(setup: Setup) -> Section:
         "scaled": "Scaled error",
         **_COMPARED,
     }
-    return Section(
+    return Findings(
         "simulated-congested", "simulated", "Median MSE on full links", columns, in_parallel(row, loads)
     )
 
 
-def drawn(setup: Setup) -> Section:
+def drawn(setup: Setup) -> Findings:
     rng = np.random.default_rng([setup.seed, _DRAWN_LINKS])
     loads = [drawn_load(rng, setup.seconds) for _ in range(3 if setup.quick else _DRAWN_LINKS)]
     found = in_parallel(lambda load: _compared(load, setup.seeds(1), setup.quick), loads)
@@ -108,10 +108,10 @@ def drawn(setup: Setup) -> Section:
         "lost": "Lost loops",
         "prompt": "With a 95% queue under 100 ms",
     }
-    return Section("simulated-drawn", "simulated", "Links drawn at random; geometric means", columns, rows)
+    return Findings("simulated-drawn", "simulated", "Links drawn at random; geometric means", columns, rows)
 
 
-def with_room(setup: Setup) -> Section:
+def with_room(setup: Setup) -> Findings:
     loads = {
         "40 loops, 10 Mbit/s": setup.load(40, rate_kbit_s=10_000),
         "40 loops, wifi": Load(_preset("wifi"), 40, seconds=setup.seconds),
@@ -125,10 +125,10 @@ def with_room(setup: Setup) -> Section:
         ours, theirs = (score(load, sender, seeds).mse for sender in (gotl(), sending_all()))
         rows.append({"case": name, "all": theirs, "gotl": ours, "ratio": ours / theirs})
     columns = {"case": "Case", "all": "Sending everything", "gotl": "gotl", "ratio": "Ratio"}
-    return Section("simulated-room", "simulated", "Median MSE on links with room", columns, rows)
+    return Findings("simulated-room", "simulated", "Median MSE on links with room", columns, rows)
 
 
-def with_tolerance(setup: Setup) -> Section:
+def with_tolerance(setup: Setup) -> Findings:
     few, many = setup.load(40, rate_kbit_s=48), setup.load(320, rate_kbit_s=48)
     rows: list[Row] = [
         {"case": "gotl", "loops": 320, "mse": score(many, gotl(_TOLERANCE), setup.seeds()).mse}
@@ -138,12 +138,12 @@ def with_tolerance(setup: Setup) -> Section:
             {"case": "MQTT-like", "loops": 40, "mse": best_threshold(few, MQTT_LIKE, setup.seeds()).mse}
         )
     title = f"48 kbit/s, where gotl has a tolerance of {_TOLERANCE}"
-    return Section(
+    return Findings(
         "simulated-tolerance", "simulated", title, {"case": "", "loops": "Loops", "mse": "Median MSE"}, rows
     )
 
 
-def sharing(setup: Setup) -> Section:
+def sharing(setup: Setup) -> Findings:
     rows: list[Row] = []
     for kbit_s, buffer_bytes, loops in ((128, 16_000, 40), (500, 8000, 200), (1000, 100_000, 400)):
         line = setup.load(loops, 1, 1.0, rate_kbit_s=kbit_s, buffer_bytes=buffer_bytes)
@@ -160,10 +160,10 @@ def sharing(setup: Setup) -> Section:
     columns = {"case": "Line", "tcp_first": "TCP came first", "tcp_later": "TCP came later"}
     columns["gateways"] = "Two gateways, larger / smaller"
     title = "What gotl sends beside a TCP upload, in equal shares; and two gateways' bytes in the worst run"
-    return Section("simulated-sharing", "simulated", title, columns, rows)
+    return Findings("simulated-sharing", "simulated", title, columns, rows)
 
 
-def upsets(setup: Setup) -> Section:
+def upsets(setup: Setup) -> Findings:
     rows: list[Row] = []
     for name, kbit_s in (("Full", 96), ("With room", 10_000)):
         line = setup.load(60, 1, 1.0, rate_kbit_s=kbit_s)
@@ -185,7 +185,7 @@ def upsets(setup: Setup) -> Section:
         "drift": "MSE with drift / without",
     }
     columns["route"] = "MSE after the route grew / on that route all along"
-    return Section(
+    return Findings(
         "simulated-upsets", "simulated", "Blackouts, 200 ppm of drift and 40 ms more each way", columns, rows
     )
 

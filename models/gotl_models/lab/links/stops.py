@@ -9,14 +9,14 @@ import numpy as np
 
 from gotl_models.lab.apps import App, Clock
 from gotl_models.lab.links import daemons
-from gotl_models.lab.links.peers import SETTINGS, Mqtt, Peer, Zenoh
-from gotl_models.lab.links.sections import Bench, Section
-from gotl_models.lab.namespaces import Line, Network
+from gotl_models.lab.links.peers import SETTINGS, MqttPeer, Peer, ZenohPeer
+from gotl_models.lab.links.sections import BenchSetup, Findings
+from gotl_models.lab.namespaces import Bottleneck, LabNetwork
 from gotl_models.lab.plants import PERIOD_S, Floats
 from gotl_models.lab.rig import LabRig
 from gotl_models.lab.trials import take_precedence
 
-_LINE = Line(96, delay_ms=20, loss=0.1)
+_LINE = Bottleneck(96, delay_ms=20, loss=0.1)
 _TELEMETRY = (15, 10)  # loops, and float64 values in each: 480 kbit/s
 _GAP_S = (0.025, 0.075)
 _WARMUP_S = 2.0
@@ -34,7 +34,7 @@ _COLUMNS = {
 
 
 @dataclass(frozen=True)
-class Score:
+class StopTimes:
     median_ms: float
     p99_ms: float
     worst_ms: float
@@ -44,12 +44,12 @@ class Score:
     held_share: float
 
 
-async def run(bench: Bench) -> list[Section]:
+async def run(bench: BenchSetup) -> list[Findings]:
     count = 100 if bench.quick else 1000
     reliable = [
         peer
         for peer in SETTINGS
-        if (peer.writes == "corked" if isinstance(peer, Mqtt) else peer.over == "tcp")
+        if (peer.writes == "corked" if isinstance(peer, MqttPeer) else peer.over == "tcp")
     ]
     ways = [(peer, apart) for peer in reliable for apart in (False, True)]
     if not bench.thorough:
@@ -59,7 +59,7 @@ async def run(bench: Bench) -> list[Section]:
         asyncio.gather(*(bench.trials.run(0.06, run_peer, count, bench.seed, *way) for way in ways)),
     )
     rows = [{"transport": "gotl", "settings": "defaults"} | asdict(ours)]
-    for kind, transport in ((Mqtt, "Mosquitto, QoS 1"), (Zenoh, "Zenoh, real-time priority")):
+    for kind, transport in ((MqttPeer, "Mosquitto, QoS 1"), (ZenohPeer, "Zenoh, real-time priority")):
         tried = [
             {"settings": f"{peer}; {'two connections' if apart else 'one connection'}"} | asdict(score)
             for (peer, apart), score in zip(ways, theirs, strict=True)
@@ -68,10 +68,10 @@ async def run(bench: Bench) -> list[Section]:
         best = min(tried, key=lambda row: (row["p99_ms"], row["median_ms"]))
         rows.append({"transport": transport} | best | {"tried": tried})
     title = f"{count:,} stops, with {_LINE.delay_ms} ms and {_LINE.loss:.0%} loss each way and a full uplink"
-    return [Section("stops", "live", title, _COLUMNS, rows)]
+    return [Findings("stops", "live", title, _COLUMNS, rows)]
 
 
-def run_gotl(count: int, seed: int) -> Score:
+def run_gotl(count: int, seed: int) -> StopTimes:
     def report(telemetry: Floats) -> None:
         console.skip()
         robot.write({"loop": f"sensor/{loop}", "value": row} for loop, row in enumerate(telemetry.tolist()))
@@ -83,14 +83,14 @@ def run_gotl(count: int, seed: int) -> Score:
         robot.skip()
         return ((line["value"], time.monotonic()) for line in brake.read(timeout_s) if "value" in line)
 
-    with Network(_LINE) as network, LabRig() as rig:
+    with LabNetwork(_LINE) as network, LabRig() as rig:
         receiver, (sensor,) = daemons.start(rig, network, network.gateways, "--accept", "stop")
         with App(sensor.socket) as robot, App(sensor.socket) as brake, App(receiver.socket) as console:
             brake.write([{"subscribe": ["stop"]}])
             return _drive(count, seed, network, report, stop, hear)
 
 
-def run_peer(count: int, seed: int, peer: Peer, apart: bool) -> Score:
+def run_peer(count: int, seed: int, peer: Peer, apart: bool) -> StopTimes:
     """If `apart`, the stops have a connection of their own."""
 
     def report(telemetry: Floats) -> None:
@@ -105,7 +105,7 @@ def run_peer(count: int, seed: int, peer: Peer, apart: bool) -> Score:
     def hear(timeout_s: float) -> Iterator[tuple[int, float]]:
         return ((int.from_bytes(message.payload), message.arrived_s) for message in brake.take(timeout_s))
 
-    with Network(_LINE) as network, LabRig() as rig, peer.serve(rig, network) as connect:
+    with LabNetwork(_LINE) as network, LabRig() as rig, peer.serve(rig, network) as connect:
         robot, monitor = connect(["t"], [] if apart else ["s"])
         brake, console = connect([], ["s"]) if apart else (robot, monitor)
         return _drive(count, seed, network, report, stop, hear)
@@ -114,11 +114,11 @@ def run_peer(count: int, seed: int, peer: Peer, apart: bool) -> Score:
 def _drive(
     count: int,
     seed: int,
-    network: Network,
+    network: LabNetwork,
     report: Callable[[Floats], None],
     stop: Callable[[int], None],
     hear: Callable[[float], Iterable[tuple[int, float]]],
-) -> Score:
+) -> StopTimes:
     """`hear` waits for up to its argument, and gives the number and the time of each stop that came."""
     take_precedence()
     random, clock = np.random.default_rng(seed), Clock(PERIOD_S, catches_up=True)
@@ -147,7 +147,7 @@ def _drive(
             break
     first_s = dict(reversed(heard))
     delays_ms = np.sort([1000 * (first_s.get(number, np.inf) - at_s) for number, at_s in enumerate(sent_s)])
-    return Score(
+    return StopTimes(
         float(delays_ms[count // 2]),
         float(delays_ms[count * 99 // 100 - 1]),
         float(delays_ms[-1]),

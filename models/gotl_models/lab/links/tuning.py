@@ -12,7 +12,7 @@ _LEVEL_FACTOR = 1.05
 _WORTH_ANOTHER_ROUND = 0.98
 
 
-class Tuned(NamedTuple):
+class TunedPeer(NamedTuple):
     best: Threshold
     tried: dict[Threshold, Score]
     settled: bool
@@ -21,10 +21,10 @@ class Tuned(NamedTuple):
 
 async def tune(
     score: Callable[[Threshold], Awaitable[Score]], start: Threshold, peers: Sequence[Peer], rounds: int
-) -> Tuned:
+) -> TunedPeer:
     """Each round tries the neighbours of the best so far in level and gap, and with each of `peers`."""
     if not rounds:
-        return Tuned(start, {start: await score(start)}, True)
+        return TunedPeer(start, {start: await score(start)}, True)
     best = start
     tried: dict[Threshold, Score] = {}
     for _ in range(rounds):
@@ -32,8 +32,8 @@ async def tune(
         tried |= dict(zip(new, await asyncio.gather(*map(score, new)), strict=True))
         before, best = best, min(tried, key=lambda each: tried[each].mse)
         if tried[best].mse > _WORTH_ANOTHER_ROUND * tried[before].mse:
-            return Tuned(best, tried, True)
-    return Tuned(best, tried, False)
+            return TunedPeer(best, tried, True)
+    return TunedPeer(best, tried, False)
 
 
 def _around(centre: Threshold, peers: Sequence[Peer]) -> Iterator[Threshold]:

@@ -1,4 +1,4 @@
-"""The bridge of `gotl radio` behind a pty that can be unplugged, on the test's event loop."""
+"""Serial ports with faults. A radio is the bridge of `gotl radio` behind such a port, on the test's event loop."""
 
 import asyncio
 import os
@@ -70,7 +70,7 @@ class Pty:
             self.on_data(self.mangle(data))
 
 
-class FakeBridge(Pty):
+class PtyRadio(Pty):
     """Bridges that share an `air` list hear each other. Each has a channel to itself, so nothing collides."""
 
     def __init__(self, path, air=None):
