@@ -15,12 +15,12 @@ import numpy as np
 from numba.core import event
 from numba.extending import overload, register_jitable
 
-from gotl_protocol.flat import sort_by
+from gotl_protocol.flat import bit_length, drop_first, sort_by
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OURS = ("gotl_protocol", "gotl_models")
-_registered: set[Callable[..., Any]] = {sort_by}
+_registered: set[Callable[..., Any]] = {bit_length, drop_first, sort_by}
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
@@ -57,6 +57,26 @@ def _sort_in_place(items, count, keys):  # type: ignore[no-untyped-def]
             items[hole] = item
 
     return by_insertion
+
+
+@overload(drop_first)
+def _drop_in_place(items, count, dropped):  # type: ignore[no-untyped-def]
+    def one_by_one(items, count, dropped):  # type: ignore[no-untyped-def]
+        for at in range(count - dropped):
+            items[at] = items[at + dropped]
+
+    return one_by_one
+
+
+@overload(bit_length)
+def _count_bits(number):  # type: ignore[no-untyped-def]
+    def by_shifting(number):  # type: ignore[no-untyped-def]
+        bits = 0
+        while number >> bits:
+            bits += 1
+        return bits
+
+    return by_shifting
 
 
 def lean_kernel(function: F) -> F:

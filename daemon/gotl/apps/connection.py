@@ -10,9 +10,10 @@ import select
 import socket
 from collections import Counter, deque
 from collections.abc import Hashable
-from typing import NamedTuple, Protocol
+from itertools import repeat
+from typing import Protocol
 
-from gotl.apps.requests import MAX_LINE_BYTES, Request, has_long_digits, json_line, parse_line
+from gotl.apps.requests import MAX_LINE_BYTES, Request, json_line, parse_lines
 from gotl.runtime.pulse import UNSEEN_MS, Pulse, clock_ms
 
 MAX_UNREAD_BYTES = 2**20
@@ -27,10 +28,8 @@ _MAX_WAITING_BYTES = 4 * 2**20
 _FULL_LINES, _FULL_BYTES = 200, 2**17
 
 
-class Line(NamedTuple):
-    request: Request
-    size_bytes: int
-    written_ms: float
+Line = tuple[Request, int, float]
+"""What it says, its size in bytes, and the earliest that it may have been written."""
 
 
 class Handler(Protocol):
@@ -50,7 +49,8 @@ class Handler(Protocol):
 def loop_of(request: Request) -> Hashable:
     """Equal for the samples of one loop, and None for any other line."""
     if type(request) is dict and ("x" in request or "value" in request):
-        return repr((request.get("to"), request.get("loop")))
+        loop = request.get("loop")
+        return loop if type(loop) is str and "to" not in request else (repr(request.get("to")), repr(loop))
     return None
 
 
@@ -80,10 +80,14 @@ class Connection:
         self._loop.add_reader(opened.fileno(), self.read)
 
     @property
+    def oldest_ms(self) -> float:
+        return self.lines[0][2] if self.lines else math.inf
+
+    @property
     def behind_ms(self) -> float:
         """Every line written before this has been taken."""
         if self.lines:
-            return self.lines[0].written_ms - UNSEEN_MS
+            return self.oldest_ms - UNSEEN_MS
         return math.inf if self._kept_up or self._ended else self._emptied_ms
 
     def write(self, data: bytes, lines: int = 1) -> None:
@@ -145,11 +149,10 @@ class Connection:
         blocked_ms, until_ms = self._blocked
         self._blocked = (since_ms, math.inf) if was_full else (-math.inf, -math.inf)
         written_ms = min(now_ms, (blocked_ms if now_ms < until_ms else since_ms) + UNSEEN_MS)
-        long_digits = has_long_digits(b"".join(lines[:1]) + data)
-        new = [Line(parse_line(line, long_digits), len(line), written_ms) for line in lines]
+        requests = parse_lines(lines)
         if self.lines or now_ms - written_ms > LATE_MS:
-            self.newest |= {loop_of(line.request): line.request for line in new}
-        self.lines += new
+            self.newest.update(zip(map(loop_of, requests), requests, strict=True))
+        self.lines += zip(requests, map(len, lines), repeat(written_ms))
         self._waiting_bytes += len(data)
         if not self._serving:
             self._serve()
@@ -211,7 +214,7 @@ class Connection:
 
     def _is_swamped(self, now_ms: float) -> bool:
         """Then no more is read until these are done, or the newest would never get its turn."""
-        late = bool(self.lines) and now_ms - self.lines[0].written_ms > LATE_MS and self._kept_up
+        late = now_ms - self.oldest_ms > LATE_MS and self._kept_up
         return late or len(self.lines) > _MAX_WAITING_LINES or self._waiting_bytes > _MAX_WAITING_BYTES
 
     def _watch(self, reading: bool) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, Protocol
 
-from gotl.apps.connection import LATE_MS, Connection, Line, loop_of
+from gotl.apps.connection import LATE_MS, Connection, loop_of
 from gotl.apps.listener import AppSocket
 from gotl.apps.requests import json_line
 from gotl.apps.subscribers import Subscribers
@@ -35,8 +35,11 @@ class Host(Protocol):
 
     def on_app_gone(self, app: Hashable, now_ms: float) -> None: ...
 
+    def judge(self) -> None:
+        """Complete the replies to the samples offered."""
+
     def pump(self, late: bool = False) -> None:
-        """Judge the samples offered and send what is due; if they are `late`, only once all are read."""
+        """Send what is due; if the samples are `late`, only once all are read."""
 
 
 class Desk:
@@ -62,24 +65,25 @@ class Desk:
     def on_lines(self, connection: Connection) -> None:
         lines, now_ms, sends = connection.lines, clock_ms(), 0
         replies: list[dict[str, Any]] = []
-        late = now_ms - lines[0].written_ms > LATE_MS
+        late = now_ms - connection.oldest_ms > LATE_MS
         try:
             for _ in range(min(len(lines), _LINES_PER_TURN)):
-                request = lines[0].request
-                if isinstance(request, SampleError):
+                request, size_bytes, written_ms = lines[0]
+                if type(request) is not dict:
                     replies.append(self._refusal(request))
-                elif "x" not in request and "value" not in request:
+                elif "value" not in request and "x" not in request:
                     self._answer(connection, replies, late)
                     if request.get("status"):
                         self._on_status(connection, request)
                         break
                     self._on_request(connection, request)
-                elif self._on_sample(connection, lines[0], request, replies, late, now_ms):
-                    sends += 1
-                    now_ms = clock_ms()
+                elif not self._offer(connection, request, size_bytes, written_ms, replies, late, now_ms):
+                    self._host.pump()
+                    sends, now_ms = sends + 1, clock_ms()
+                    if sends == _SENDS_PER_TURN:
+                        break
+                    continue
                 lines.popleft()
-                if sends == _SENDS_PER_TURN:
-                    break
         except BaseException:
             lines.popleft()
             replies.append({"error": "a bug in the daemon kept it from taking this line; see its log"})
@@ -105,39 +109,38 @@ class Desk:
         optional = {"to": gateway, "reason": receipt.failure}
         receipt.app.write(json_line(line | {key: text for key, text in optional.items() if text}))
 
-    def _on_sample(
+    def _offer(
         self,
         connection: Connection,
-        line: Line,
         request: dict[str, Any],
+        size_bytes: int,
+        written_ms: float,
         replies: list[dict[str, Any]],
         late: bool,
         now_ms: float,
     ) -> bool:
-        """Return whether the samples before it had to be sent first."""
+        """False if the samples before it must be sent first, since one of them is of the same loop."""
         shed = late and connection.newest.get(loop_of(request), request) is not request
-        silent, sent, intake = request.get("reply") is False, False, None
+        intake = None
         try:
             intake, loop = self._host.route(request, now_ms)
             if not late and intake.is_judging(loop):
-                self._host.pump()
-                sent = True
-                intake, loop = self._host.route(request, now_ms)
-            reply = intake.offer(loop, request, connection, line.size_bytes, line.written_ms, now_ms, shed)
+                return False
+            reply = intake.offer(loop, request, connection, size_bytes, written_ms, now_ms, shed)
         except SampleError as error:
-            replies.append(self._refusal(error) | (_about(request) if silent else {}))
+            replies.append(self._refusal(error) | (_about(request) if request.get("reply") is False else {}))
             if late and intake is not None and loop in intake.sources:
                 # The sample before it may have been shed in its favour, and must now go after all.
                 intake.dispatch.route(intake.sources[loop])
-            return sent
+            return True
         if shed and not reply["admitted"]:
             self.socket.counts["lines_shed"] += 1
             self.shed_ms = now_ms
         if "confirm" in request:
             connection.listens = True
-        if not silent:
+        if request.get("reply") is not False:
             replies.append(reply)
-        return sent
+        return True
 
     def _on_status(self, connection: Connection, request: dict[str, Any]) -> None:
         """The line keeps its place until the status is complete, and other apps are served meanwhile."""
@@ -160,14 +163,16 @@ class Desk:
             connection.write(json_line(self._refusal(error) | (_about(request) if out_of_turn else {})))
 
     def _answer(self, connection: Connection, replies: list[dict[str, Any]], late: bool) -> None:
+        """The app goes on with its work while the frames are made."""
         try:
-            self._host.pump(late)
+            self._host.judge()
         finally:
             if replies:
                 connection.write(b"".join(map(json_line, replies)), len(replies))
                 replies.clear()
+        self._host.pump(late)
 
-    def _refusal(self, error: SampleError) -> dict[str, Any]:
+    def _refusal(self, error: object) -> dict[str, Any]:
         self.socket.counts["bad_lines"] += 1
         return {"error": str(error)}
 

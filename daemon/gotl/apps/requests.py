@@ -1,8 +1,8 @@
 """The lines that apps write, as JSON. The messages of errors go back to the app."""
 
 import json
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import orjson
@@ -14,16 +14,29 @@ MAX_LINE_BYTES = 64 * 2**10
 Request = dict[str, Any] | SampleError
 """A line, or what is wrong with it."""
 
-_LONG_DIGITS = re.compile(rb"(?<![\d.])\d{19}")
+_OBJECT = frozenset([dict])
+_DIGITS_ALIKE = bytes(
+    48 if chr(byte) in "0123456789" else byte if chr(byte) == "." else 32 for byte in range(256)
+)
 
 
-def parse_line(line: bytes, has_long_digits: bool) -> Request:
+def parse_lines(lines: list[bytes]) -> list[Request]:
+    """Most often all are plain, and then one look at them all spares each its own."""
+    if max(map(len, lines), default=0) <= MAX_LINE_BYTES and not _has_long_digits(b" ".join(lines)):
+        with suppress(orjson.JSONDecodeError):
+            requests = list(map(orjson.loads, lines))
+            if _OBJECT.issuperset(map(type, requests)):
+                return requests
+    return list(map(parse_line, lines))
+
+
+def parse_line(line: bytes) -> Request:
     if len(line) > MAX_LINE_BYTES:
         return SampleError(f"the line is over the limit of {MAX_LINE_BYTES} bytes")
     try:
         try:
             request = orjson.loads(line)
-            if has_long_digits and _LONG_DIGITS.search(line):
+            if _has_long_digits(line):
                 json.loads(line, parse_int=_integer)  # orjson would make a float of one that is too long
         except orjson.JSONDecodeError as error:
             if b"NaN" not in line and b"Infinity" not in line and "infinity" not in error.msg:
@@ -37,11 +50,6 @@ def parse_line(line: bytes, has_long_digits: bool) -> Request:
     return request if type(request) is dict else SampleError("the line must be a JSON object")
 
 
-def has_long_digits(data: bytes) -> bool:
-    """One look at many lines spares each of them its own."""
-    return _LONG_DIGITS.search(data) is not None
-
-
 def json_line(value: object) -> bytes:
     return orjson.dumps(value, None, orjson.OPT_APPEND_NEWLINE)
 
@@ -49,6 +57,11 @@ def json_line(value: object) -> bytes:
 def weight_bytes(x: Sequence[object] | None, value: object) -> int:
     """Roughly the line that a sample makes, for queues that are bounded in bytes."""
     return 100 + 16 * len(x or ()) + (len(orjson.dumps(value)) if isinstance(value, str | list | dict) else 0)
+
+
+def _has_long_digits(text: bytes) -> bool:
+    """Nineteen in a row that are no fraction. A regular expression would take longer than the parsing."""
+    return b" 0000000000000000000" in text.translate(_DIGITS_ALIKE)
 
 
 def _integer(text: str) -> int:

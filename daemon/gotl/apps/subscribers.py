@@ -36,14 +36,17 @@ def sample_line(arrival: Arrival, max_age_ms: float, now_ms: float) -> bytes:
     age_ms = arrival.age_ms + now_ms - arrival.time_ms
     if age_ms > max_age_ms:
         return b""
-    line: dict[str, Any] = {"loop": arrival.loop, "run": arrival.run, "step": arrival.step}
-    if arrival.gateway is not None:
-        line["from"] = arrival.gateway
-    if arrival.x is None:
-        line["value"] = arrival.value
-    else:
-        line["x"] = arrival.x
-    line["age_ms"], line["time_ms"] = int(age_ms * 100) / 100, int(now_ms * 100) / 100
+    line = {
+        "loop": arrival.loop,
+        "run": arrival.run,
+        "step": arrival.step,
+        "from": arrival.gateway,
+        "value" if arrival.x is None else "x": arrival.value if arrival.x is None else arrival.x,
+        "age_ms": age_ms * 100.0 // 1.0 / 100.0,
+        "time_ms": now_ms * 100.0 // 1.0 / 100.0,
+    }
+    if arrival.gateway is None:
+        del line["from"]
     if arrival.is_event:
         line["goal"] = "event"
     if max_age_ms < math.inf:
@@ -116,9 +119,9 @@ class Subscriber:
 
     def line(self, item: Item, max_age_ms: float, now_ms: float) -> bytes:
         if isinstance(item, Change):
-            return self._tell(item) if self.wants(item.key) else b""
+            return self._tell(item)
         key = item.gateway, item.loop
-        if self.written.get(key) is item or not self.wants(key):
+        if self.written.get(key) is item:
             return b""
         self.written[key] = item
         return sample_line(item, max_age_ms, now_ms)
@@ -176,6 +179,7 @@ class Subscribers:
             subscriber.timer.cancel()
         had = subscriber.wants if subscriber.greeted else _nothing
         subscriber.wants = _nothing if request["subscribe"] == [] else wish
+        subscriber.backlog = deque(item for item in subscriber.backlog if subscriber.wants(_key_of(item)))
         self._routes.clear()
         if wish.exact:
             subscriber.timer = asyncio.get_running_loop().call_later(
@@ -185,19 +189,19 @@ class Subscribers:
 
     def take(self, item: Item) -> None:
         """Call `flush` after the last of those that came together."""
-        key = item.key if isinstance(item, Change) else (item.gateway, item.loop)
+        key = _key_of(item)
         listeners = self._routes.get(key)
         if listeners is None:
             listeners = self._routes[key] = [each for each in self._of.values() if each.wants(key)]
-        is_event = isinstance(item, Arrival) and item.is_event
+        event = item if isinstance(item, Arrival) and item.is_event else None
         for subscriber in listeners:
-            if is_event or not subscriber.parked:
+            if event or not subscriber.parked:
                 subscriber.backlog.append(item)
                 self._touched[subscriber] = None
             else:
                 self._counts["samples_skipped"] += isinstance(item, Arrival)
-        if isinstance(item, Arrival) and is_event:
-            self._untaken.add(item)
+        if event:
+            self._untaken.add(event)
 
     def flush(self) -> None:
         if self._touched:
@@ -313,6 +317,10 @@ class Subscribers:
             Change((None, loop), NEVER_HEARD) for loop in sorted(wish.exact - heard, key=str)
         )
         self._write(subscriber, clock_ms())
+
+
+def _key_of(item: Item) -> LoopKey:
+    return (item.gateway, item.loop) if isinstance(item, Arrival) else item.key
 
 
 def _nothing(key: LoopKey) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gotl_protocol.path.path import FREE
 from gotl_protocol.records.tally import by_reason
 from gotl_protocol.records.trace import Arrival
-from gotl_protocol.session import intake, slots
+from gotl_protocol.session import life, slots
 from gotl_protocol.session.events import named
 from gotl_protocol.session.intake import RECENT_MS
 from gotl_protocol.session.session import Session
@@ -25,11 +25,11 @@ REFUSALS = {
     "codec_mismatch": "sensor and receiver have different codebooks; give both the same --codec",
 }
 _APP_FINDINGS = {
-    intake.APP_GONE: "the app that wrote it has gone",
-    intake.APP_SILENT: "the app that writes it has fallen silent",
+    life.APP_GONE: "the app that wrote it has gone",
+    life.APP_SILENT: "the app that writes it has fallen silent",
 }
 _CAUSES = _APP_FINDINGS | {
-    intake.APP_GONE: "the app that wrote it has gone; start it, or reload this daemon to forget the loop",
+    life.APP_GONE: "the app that wrote it has gone; start it, or reload this daemon to forget the loop",
     slots.LINK: "its sender is not heard; check that daemon and the link",
     slots.DELAYED: "its frames come too late; the link has a long queue, or this daemon is overloaded",
     slots.STOPPED: "its sender was stopped; start it, or reload this daemon to forget the loop",

@@ -201,11 +201,12 @@ class Service(ABC, Generic[Config, Loaded]):
         systemd.notify(f"STATUS=link {'up' if up else 'down'}: {' '.join(detail.split())}")
         self._endpoint.link = traits_of(self.link)
 
+    def judge(self) -> None:
+        self._endpoint.judge(clock_ms())
+
     def pump(self, late: bool = False) -> None:
         now_ms = clock_ms()
-        if late:
-            # More may be waiting in other sockets, and only the newest of each loop is to be sent.
-            self._endpoint.judge(now_ms)
+        # More may be waiting in other sockets, and only the newest of each loop is to be sent.
         due_ms = now_ms if late else self._endpoint.poll(now_ms)
         self._hand_out()
         # Each frame moves the deadline later. The timer is left alone then, and looks again when it fires.
@@ -253,7 +254,7 @@ class Service(ABC, Generic[Config, Loaded]):
         if out.events:
             events, out.events = out.events, []
             for event in events:
-                if isinstance(event, Arrival | Change):
+                if isinstance(event, (Arrival, Change)):
                     subscribers.take(event)
                 elif isinstance(event, Notice):
                     self.on_notice(*event)

@@ -15,7 +15,7 @@ from gotl_models.sim.state import Gateway, Member, Run
 from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.admission.signal import set_reference
 from gotl_protocol.decision import POLICY, REPLACE, UNCHANGED, Decision
-from gotl_protocol.path.packer import admit, brief, needs_policy
+from gotl_protocol.path.packer import admit, brief, has_room, needs_policy
 from gotl_protocol.path.path import on_done
 from gotl_protocol.rng import exponential, reseed, uniform
 from gotl_protocol.window import RING, UNKNOWN
@@ -100,14 +100,14 @@ def tick(member: Member, now_ms: float, scored: bool) -> bool:
     return not (member.missed > 0.0 and uniform(member.timing) < member.missed)
 
 
-def _take(member: Member, loop: Loop, now_ms: float) -> None:
+def _take(member: Member, loop: Loop, free: bool, now_ms: float) -> None:
     controller = member.plant.controller
     if member.told_reference:
         set_reference(loop.signal, controller.reference, controller.states)
     for i in range(controller.states):
         x = member.plant.measured[i]
         member.values[i] = float(np.float32(x)) if member.single else x
-    take_sample(loop, member.values, controller.states, controller.step, now_ms)
+    take_sample(loop, member.values, controller.states, controller.step, now_ms, free)
     member.sampled = True
 
 
@@ -130,7 +130,7 @@ def _ask_policies(run: Run, gateway: Gateway, first: int, work: Workspace, now_m
         if member.twin >= 0:
             plan_command(run, member, now_ms)
         if has_sample:
-            _take(member, loop, now_ms)
+            _take(member, loop, has_room(gateway.path), now_ms)
             if not needs_policy(gateway.path, loop):
                 _keep(member, Decision(True, False, 0.0, POLICY, 0.0))
                 continue

@@ -56,7 +56,7 @@ def has_stepped(signal: Signal) -> bool:
         if part.absent or part.ignored or move <= part.tolerance or part.x == part.sent:
             continue
         rested = part.previous == part.before_previous and move > _STEP_SCALES / 4 * part.mean_move
-        if rested or move > _STEP_SCALES * max(part.scale, part.mean_move):
+        if rested or (move > _STEP_SCALES * part.scale and move > _STEP_SCALES * part.mean_move):
             return True
     return False
 

@@ -77,13 +77,16 @@ class Loop:
     window: Window = field(default_factory=Window)
 
 
-def take_sample(loop: Loop, x: list[float], count: int, step: int, taken_ms: float) -> None:
+def take_sample(
+    loop: Loop, x: list[float], count: int, step: int, taken_ms: float, free: bool = False
+) -> None:
+    """`free`: the link has room, so no model will be asked about it."""
     signal = loop.signal
-    take(signal, x, count, taken_ms)
+    take(signal, x, count, taken_ms, free and loop.ranked and loop.guard.max_rate_hz == math.inf)
     signal.step = step
     loop.sent_history = (loop.sent_history << 1) & 0xFFFF
-    loop.tolerances = math.inf if loop.restates else tolerances_off(signal)
-    loop.unsent = loop.tolerances > 1.0 or loop.sent_tick < 0 or loop.window.last_lost
+    off = loop.tolerances = math.inf if loop.restates else tolerances_off(signal)
+    loop.unsent = off > 1.0 or loop.sent_tick < 0 or loop.window.last_lost
 
 
 def tolerances_off(signal: Signal) -> float:
@@ -95,7 +98,8 @@ def tolerances_off(signal: Signal) -> float:
         if error > part.tolerance and not (part.absent or part.ignored):
             if part.tolerance == 0.0:
                 return math.inf
-            most = max(most, error / part.tolerance, 1.0 + 1e-9)
+            off = error / part.tolerance + 1e-9  # over one, however it is rounded
+            most = off if off > most else most
     return most
 
 
@@ -109,7 +113,8 @@ def study(loop: Loop) -> None:
 
 def delay_steps(loop: Loop) -> float:
     """About how many steps pass before a sample shows in the signal."""
-    return 1.0 + loop.window.srtt_ms / 2 / max(loop.signal.period_ms, 1e-3)
+    period_ms = loop.signal.period_ms
+    return 1.0 + 0.5 * loop.window.srtt_ms / (period_ms if period_ms > 1e-3 else 1e-3)
 
 
 def settle(
@@ -120,25 +125,25 @@ def settle(
     `overdue`: a heartbeat would go before the next sample comes, so it may as well be this sample.
     """
     signal, guard, was_waiting = loop.signal, loop.guard, loop.waiting
-    reason, worth = FALLBACK if decision.reason == FALLBACK else POLICY, -math.inf
-    if not loop.ranked or reason == FALLBACK:
-        worth = ADMITTED if decision.admit else -math.inf
+    says_yes, ask_ack, delay_ms, doubt, worth = decision
+    reason, capped = POLICY, guard.max_rate_hz < math.inf
+    if not loop.ranked or doubt == FALLBACK:
+        reason, worth = FALLBACK if doubt == FALLBACK else POLICY, ADMITTED if says_yes else -math.inf
     elif loop.unsent:
-        worth = decision.worth
         if loop.tolerances < math.inf:  # the user has said what an error is worth
-            worth = _TOLERANCE_WORTH + 2 * math.log(max(loop.tolerances, 1.0))
+            worth = _TOLERANCE_WORTH + (2.0 * math.log(loop.tolerances) if loop.tolerances > 1.0 else 0.0)
         worth += loop.log_priority
-        if not contended:
-            worth = max(worth, 0.0)  # the lowest price refuses nothing
+        if worth < 0.0 and not contended:
+            worth = 0.0  # the lowest price refuses nothing
     else:
-        reason = UNCHANGED
+        reason, worth = UNCHANGED, -math.inf
     admitted = worth >= price and worth > -math.inf
     if guard.enabled:
         if guard.limit_count > 0 and beyond_limits(guard, signal):
             reason, worth = LIMITS, URGENT
-        elif decision.reason == OUT_OF_RANGE:
+        elif doubt == OUT_OF_RANGE:
             reason, worth = OUT_OF_RANGE, URGENT
-        elif loop.ranked and (not admitted or guard.max_rate_hz < math.inf) and has_stepped(signal):
+        elif (capped or not admitted) and loop.ranked and has_stepped(signal):
             reason, worth = STEP, URGENT
         elif loop.sent_tick < 0 or signal.tick - loop.sent_tick >= guard.max_silence:
             reason, worth = reason if admitted else MAX_SILENCE, ADMITTED
@@ -148,19 +153,20 @@ def settle(
     if was_waiting and (contended or loop.worth >= ADMITTED):
         # Its place in a frame is promised, and had better carry the freshest value.
         admitted, reason, worth = True, REPLACE, max(worth, loop.worth)
-    elif admitted and not was_waiting and not take_token(guard, worth >= URGENT, now_ms):
+    elif capped and admitted and not was_waiting and not take_token(guard, worth >= URGENT, now_ms):
         admitted, reason, worth = False, MAX_RATE, -math.inf
     loop.replaced += was_waiting
-    loop.waiting_ask = (was_waiting and loop.waiting_ask) or (admitted and decision.ask_ack)
+    loop.waiting_ask = (was_waiting and loop.waiting_ask) or (ask_ack and admitted)
     loop.waiting, loop.worth = admitted, worth
     if admitted:
         loop.unsent = True
         loop.admitted_tick = signal.tick
         loop.sent_history |= 1
         if not was_waiting:
-            loop.send_at_ms = now_ms + min(decision.delay_ms, signal.period_ms)
-    loop.admitted_share += (float(admitted) - loop.admitted_share) * _SHARE_GAIN
-    loop.recent_share += (float(admitted) - loop.recent_share) * _RECENT_SHARE_GAIN
+            loop.send_at_ms = now_ms + min(delay_ms, signal.period_ms) if delay_ms > 0.0 else now_ms
+    share = 1.0 if admitted else 0.0
+    loop.admitted_share += (share - loop.admitted_share) * _SHARE_GAIN
+    loop.recent_share += (share - loop.recent_share) * _RECENT_SHARE_GAIN
     return reason
 
 
@@ -176,13 +182,15 @@ def note_sent(loop: Loop, asked: bool, now_ms: float) -> None:
     for i in range(signal.count):
         part = signal.components[i]
         part.earlier_sent, part.sent, part.mirror = part.sent, part.x, part.pending
+        if signal.count == 1 and part.grain == 0.0:
+            break  # its record never leans on what the far end holds
         # Minus zero equals zero, so a far end that holds it must not be told "the same".
         unknown = part.absent or (part.mirror == 0.0 and math.copysign(1.0, part.mirror) < 0.0)
         low, high = (-math.inf, math.inf) if unknown else (part.mirror, part.mirror)
         if low < part.newer_least:
-            part.least, part.newer_least = min(part.least, low), low
+            part.least, part.newer_least = low if low < part.least else part.least, low
         if high > part.newer_most:
-            part.most, part.newer_most = max(part.most, high), high
+            part.most, part.newer_most = high if high > part.most else part.most, high
         part.last_least, part.last_most = low, high
     loop.repeats += loop.sent_tick == signal.tick
     loop.unsent = loop.waiting = loop.waiting_ask = False

@@ -37,7 +37,7 @@ def learn(response: Response, part: Component, age: int, delay_steps: float) -> 
     response.square[slot] = _MEMORY * response.square[slot] + weight * sent
     if age > delay_steps + _SETTLING_STEPS:
         surprise = part.x - part.previous - response.pull * sent
-        response.pull += (1 - _MEMORY) * max(-1.0, min(weight * surprise, 1.0))
+        response.pull += (1 - _MEMORY) * within(weight * surprise, 1.0)
 
 
 def kept(response: Response, age: int, delay_steps: float) -> float:
@@ -46,5 +46,12 @@ def kept(response: Response, age: int, delay_steps: float) -> float:
     return (response.cross[slot] + prior) / (response.square[slot] + _PRIOR_WEIGHT)
 
 
+def within(number: float, most: float) -> float:
+    return most if number > most else -most if number < -most else number
+
+
 def _slot(age: int) -> int:
-    return max(0, min(age - 1, (age + 7) >> 1, AGES - 1))
+    """One for each of the first ages, and then one for two."""
+    if age <= 8:
+        return age - 1 if age > 0 else 0
+    return (age + 7) >> 1 if age < 2 * AGES - 7 else AGES - 1

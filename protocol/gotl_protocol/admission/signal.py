@@ -16,10 +16,11 @@ _SCALE_DOWN = 0.986
 _SHIFT_STEPS = 32
 _AT_REST = 0.003  # share of the mean move; the tail of a transient is below it
 _GLITCH_MOVES = 200.0  # a value this many usual moves away counts only if the next one bears it out
-_FALSE_RESTS = (
-    4  # a tail does not keep turning round; noise does, under statistics that a wild value has spoilt
-)
+# A tail does not keep turning round; noise does, under statistics that a wild value has spoilt.
+_FALSE_RESTS = 4
 _HUGE = 1e150  # statistics see values cut to this, so that no sum or ratio overflows
+_TINY = 1 / _HUGE
+_STUDIED_AT_EASE = 7  # a prime, so as not to keep step with a signal that changes every 2, 5 or 10 samples
 
 
 @dataclass(slots=True)
@@ -49,7 +50,8 @@ class Component:
     sent: float = 0.0
     earlier_sent: float = 0.0
     reference: float = 0.0
-    level: float = 0.0  # x less the set point: the reference if the app gives one, else an estimate
+    set_point: float = 0.0  # an estimate, for when the app gives no reference
+    level: float = 0.0  # x less the one or the other
     centre: float = 0.0  # running mean
     spread: float = 0.0  # mean size of `level`
     scale: float = 0.0  # size of a small move between samples; zero until the signal first moves
@@ -72,36 +74,34 @@ class Signal:
     components: list[Component] = records(MAX_COMPONENTS, Component)
 
 
-def take(signal: Signal, x: list[float], count: int, now_ms: float) -> None:
-    """Take a sample: the first `count` items of `x`, less those of absent components."""
-    signal.tick += 1
-    if signal.tick > 0:
-        gap_ms = now_ms - signal.sample_ms
-        if signal.tick > _SEEDING_MOVES:
-            gap_ms = min(gap_ms, 4 * signal.period_ms + 1.0)  # a pause is not a new period
-        signal.period_ms += (gap_ms - signal.period_ms) / min(signal.tick, 16)
-    signal.sample_ms = now_ms
+def take(signal: Signal, x: list[float], count: int, now_ms: float, at_ease: bool) -> None:
+    """Take a sample: the first `count` items of `x`, less those of absent components.
+
+    While `at_ease` no decision rests on the statistics, so a share of the samples keeps them up to date.
+    """
+    tick = signal.tick = signal.tick + 1
+    if tick > 0:
+        gap_ms, period_ms = now_ms - signal.sample_ms, signal.period_ms
+        if gap_ms > 4.0 * period_ms + 1.0 and tick > _SEEDING_MOVES:
+            gap_ms = 4.0 * period_ms + 1.0  # a pause is not a new period
+        signal.period_ms = period_ms + (gap_ms - period_ms) / (tick if tick < 16 else 16)
+    signal.sample_ms, signal.count = now_ms, count
     for i in range(count):
         part = signal.components[i]
         if part.absent:
             continue
         part.number = x[i]
-        value = max(-_HUGE, min(float(x[i]), _HUGE))
+        value = x[i] + 0.0
+        if not -_HUGE <= value <= _HUGE:
+            value = math.copysign(_HUGE, value)
         if part.age == 0:
             part.x = part.previous = part.sent = part.earlier_sent = value
-        part.before_previous = part.previous
-        part.previous = part.x
-        part.x = value
-        if part.age == 0 or part.false_rests >= _FALSE_RESTS:
-            _begin(part)
-        move = abs(value - part.trusted)
-        wild = part.moves > _SEEDING_MOVES and move > _GLITCH_MOVES * (part.scale + part.mean_move)
-        if not wild or part.trusted != part.previous:
+        part.before_previous, part.previous, part.x = part.previous, part.x, value
+        if at_ease and tick % _STUDIED_AT_EASE and part.age > _SHIFT_STEPS:
             part.trusted = value
-            part.age += 1
-            _track_scale(part, move)
-        _track_level(part, signal.has_reference)
-    signal.count = count
+            part.level = value - (part.reference if signal.has_reference else part.set_point)
+        else:
+            _study(part, signal.has_reference)
 
 
 def set_reference(signal: Signal, reference: list[float], count: int) -> None:
@@ -138,45 +138,59 @@ def _begin(part: Component) -> None:
     part.age = part.moves = part.scale_run = part.side_run = part.false_rests = 0
 
 
+def _study(part: Component, has_reference: bool) -> None:
+    if part.age == 0 or part.false_rests >= _FALSE_RESTS:
+        _begin(part)
+    move = abs(part.x - part.trusted)
+    wild = move > _GLITCH_MOVES * (part.scale + part.mean_move) and part.moves > _SEEDING_MOVES
+    if not wild or part.trusted != part.previous:
+        part.trusted = part.x
+        part.age += 1
+        _track_scale(part, move)
+    _track_level(part, has_reference)
+
+
 def _track_scale(part: Component, move: float) -> None:
-    part.mean_move += (move - part.mean_move) / min(part.age, 256)
+    age = part.age
+    part.mean_move += (move - part.mean_move) / (age if age < 256 else 256)
     # Early on, one wild reading is most of the mean.
-    if move < 1 / _HUGE + (_AT_REST if part.age > _SHIFT_STEPS else 10 * _AT_REST) * part.mean_move:
+    if move < _TINY + (_AT_REST if age > _SHIFT_STEPS else 10 * _AT_REST) * part.mean_move:
         part.false_rests += (part.x - part.previous) * (part.previous - part.before_previous) < 0.0
         return  # a resting or quantised signal says nothing about its noise
     part.false_rests = 0
-    part.moves += 1
-    if part.moves == 1:
-        part.scale = 0.5 * move
-    elif part.moves <= _SEEDING_MOVES:
-        part.scale *= math.exp(math.log(0.7 * move / part.scale) / part.moves)
-    else:
-        part.scale_run = _extend(part.scale_run, move > part.scale)
-        factor = _SCALE_UP if part.scale_run > 0 else _SCALE_DOWN
-        if part.scale_run > _SHIFT_STEPS or part.scale_run < -_SHIFT_STEPS // 4:
-            factor = 1.15 if part.scale_run > 0 else 0.85
-        elif part.moves < 8 * _SEEDING_MOVES:
+    moves = part.moves = part.moves + 1
+    if moves > _SEEDING_MOVES:
+        run = part.scale_run = _extend(part.scale_run, move > part.scale)
+        factor = _SCALE_UP if run > 0 else _SCALE_DOWN
+        if run > _SHIFT_STEPS or run < -_SHIFT_STEPS // 4:
+            factor = 1.15 if run > 0 else 0.85
+        elif moves < 8 * _SEEDING_MOVES:
             factor = factor**4
         part.scale *= factor
+    elif moves > 1:
+        part.scale *= math.exp(math.log(0.7 * move / part.scale) / moves)
+    else:
+        part.scale = 0.5 * move
 
 
 def _track_level(part: Component, has_reference: bool) -> None:
     # Excursions are cut short, so that one of them does not drag the statistics along.
-    reach = 3 * part.spread + 3 * part.scale
-    offset = part.x - part.centre
-    part.side_run = _extend(part.side_run, offset > 0)
-    if abs(part.side_run) > _SHIFT_STEPS:
-        part.centre += offset / 16
+    age, usual, offset = part.age, part.spread + part.scale, part.x - part.centre
+    reach = 3.0 * usual
+    run = part.side_run = _extend(part.side_run, offset > 0.0)
+    if -_SHIFT_STEPS <= run <= _SHIFT_STEPS:
+        cut = reach if offset > reach else -reach if offset < -reach else offset
+        part.centre += cut / (age if age < 256 else 256)
     else:
-        part.centre += max(-reach, min(offset, reach)) / min(part.age, 256)
-    if has_reference:
-        part.level = part.x - part.reference
-    elif abs(part.centre) < part.spread + part.scale:
-        part.level = part.x  # most set points are zero, and the mean of a noisy signal only wanders about it
-    else:
-        part.level = part.x - part.centre
-    part.spread += (min(abs(part.level), reach) - part.spread) / min(part.age, 128)
+        part.centre += offset / 16.0
+    # Most set points are zero, and the mean of a noisy signal only wanders about it.
+    part.set_point = 0.0 if -usual < part.centre < usual else part.centre
+    part.level = part.x - (part.reference if has_reference else part.set_point)
+    size = abs(part.level)
+    part.spread += ((size if size < reach else reach) - part.spread) / (age if age < 128 else 128)
 
 
 def _extend(run: int, above: bool) -> int:
-    return max(run, 0) + 1 if above else min(run, 0) - 1
+    if above:
+        return run + 1 if run > 0 else 1
+    return run - 1 if run < 0 else -1

@@ -21,7 +21,7 @@ from gotl_protocol.admission.loop import (
     study,
 )
 from gotl_protocol.decision import Decision
-from gotl_protocol.flat import floats, ints, sort_by
+from gotl_protocol.flat import drop_first, floats, ints, sort_by
 from gotl_protocol.path.flight import FRAMES, expire, next_news, next_timeout_ms
 from gotl_protocol.path.path import (
     FREE,
@@ -61,6 +61,8 @@ class Packer:
     chosen: int = 0
     ready: list[int] = ints(LOOPS)
     order: list[float] = floats(LOOPS)  # as long as `ready`: what it is sorted by
+    in_order: bool = False  # all of `ready` are due, and the best are first
+    overflows: bool = False  # all of it are due, and not all were chosen
     parked_count: int = 0
     parked: list[int] = ints(LOOPS)
     swept_ms: float = -math.inf
@@ -81,12 +83,16 @@ class Packer:
 
 def bar(path: Path) -> float:
     """The worth from which a sample is admitted. On a contention radio the model sees the load, and counts it."""
-    return max(path.price, 0.0) if path.contended else path.price
+    return 0.0 if path.contended and path.price < 0.0 else path.price
+
+
+def has_room(path: Path) -> bool:
+    return path.price == FREE and not path.contended
 
 
 def needs_policy(path: Path, loop: Loop) -> bool:
     """A model that ranks is not asked while the link has room, nor about what a tolerance already judges."""
-    return not loop.ranked or (loop.unsent and bar(path) > FREE and loop.tolerances == math.inf)
+    return not loop.ranked or (loop.unsent and loop.tolerances == math.inf and not has_room(path))
 
 
 def brief(path: Path, loop: Loop) -> None:
@@ -100,21 +106,21 @@ def admit(
     path: Path, packer: Packer, loops: list[Loop], index: int, decision: Decision, now_ms: float
 ) -> int:
     """Return the reason. The loop's `waiting` says whether the sample is admitted."""
-    loop, overdue = loops[index], False
+    loop, overdue, price = loops[index], False, bar(path)
     period_ms = loop.signal.period_ms
-    if loop.ranked and (path.contended or path.price > FREE):
+    if price > FREE and loop.ranked:
         overdue = packer.ready_count == 0 and now_ms + period_ms >= path.last_frame_ms + path.heartbeat_ms
-        silent = now_ms - path.flight.unanswered_ms > _SILENT_MS + path.flight.least_rtt_ms
-        if loop.waiting and loop.worth < ADMITTED and not (packer.thin or silent):
+        if loop.waiting and loop.worth < ADMITTED and not (packer.thin or _is_silent(path, now_ms)):
             packer.passed_bytes += loop.bits / 8 + (FRAME_BYTES + path.overhead_bytes) / max(
                 packer.ready_count, 1
             )
-    reason = settle(loop, decision, bar(path), path.contended, overdue, now_ms)
+    reason = settle(loop, decision, price, path.contended, overdue, now_ms)
     if FREE < loop.worth < ADMITTED:
-        packer.top_worth = max(packer.top_worth - _TOP_WORTH_FALL, loop.worth)
+        top = packer.top_worth - _TOP_WORTH_FALL
+        packer.top_worth = top if top > loop.worth else loop.worth
     if loop.waiting:
         packer.held_until_ms = -math.inf
-        path.period_ms = min(period_ms, TICK_MS) if period_ms > 0.0 else TICK_MS
+        path.period_ms = period_ms if 0.0 < period_ms < TICK_MS else TICK_MS
     enlist(packer, loops, index)
     return reason
 
@@ -132,8 +138,11 @@ def enlist(packer: Packer, loops: list[Loop], index: int) -> None:
     """Call it again for a loop that is no longer blocked."""
     loop = loops[index]
     if loop.waiting and not loop.blocked:
-        packer.urgent = packer.urgent or loop.worth >= URGENT
-        packer.first_due_ms = min(packer.first_due_ms, loop.send_at_ms)
+        packer.in_order = False
+        if loop.worth >= URGENT:
+            packer.urgent = True
+        if loop.send_at_ms < packer.first_due_ms:
+            packer.first_due_ms = loop.send_at_ms
         if not loop.listed:
             loop.listed, packer.ready[packer.ready_count] = True, index
             packer.ready_count += 1
@@ -188,7 +197,7 @@ def review(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> None
 
 def choose(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
     """Put the loops for the next frame first in `ready`, in rising order, and return how many they are."""
-    packer.chosen = 0
+    packer.chosen, packer.overflows = 0, False
     if packer.ready_count == 0 or now_ms < _first_due_ms(packer):
         return 0
     if open_at_ms(path, packer.urgent, now_ms) > now_ms:
@@ -205,22 +214,22 @@ def choose(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
         if packer.chosen == 0:
             _tidy(packer, loops)
         return packer.chosen
-    spare_bits, count = 8 * (room_bytes(path) - FRAME_BYTES), packer.ready_count
-    wanted_bits, due = 0, 0
-    for at in range(count):
-        index = packer.ready[at]
-        loop = loops[index]
-        if loop.waiting and not loop.blocked and loop.send_at_ms <= now_ms:
-            packer.ready[at], packer.ready[due] = packer.ready[due], index
-            wanted_bits += loop.bits
-            due += 1
-    packer.chosen = due
-    if wanted_bits > spare_bits:
-        packer.chosen = _pick_best(packer, loops, due, spare_bits, now_ms)
-        if room_bytes(path) < path.max_frame_bytes:
-            path.pace.limited_ms = now_ms
-            _await_tick(path, packer, now_ms)
-            note_wait(path, now_ms)
+    spare_bits, due = 8 * (room_bytes(path) - FRAME_BYTES), packer.ready_count
+    # A burst is put in order once, and not for each of its frames. On a link with room any order will do.
+    if packer.in_order or (has_room(path) and path.paced and not packer.urgent):
+        packer.chosen = _count_fitting(packer, loops, due, spare_bits, now_ms)
+    if packer.chosen == 0:
+        due = _put_due_first(packer, loops, now_ms)
+        packer.chosen = _count_fitting(packer, loops, due, spare_bits, now_ms)
+        if packer.chosen < due:
+            _put_best_first(packer, loops, due, now_ms)
+            packer.chosen = _count_fitting(packer, loops, due, spare_bits, now_ms)
+            packer.in_order = due == packer.ready_count
+    packer.overflows = packer.chosen < due == packer.ready_count
+    if packer.chosen < due and room_bytes(path) < path.max_frame_bytes:
+        path.pace.limited_ms = now_ms
+        _await_tick(path, packer, now_ms)
+        note_wait(path, now_ms)
     for at in range(packer.chosen):
         packer.order[packer.ready[at]] = packer.ready[at]
     sort_by(packer.ready, packer.chosen, packer.order)
@@ -234,46 +243,55 @@ def write_chosen(
 ) -> None:
     """Write as many as fit after `used_bytes` of the frame. One that no frame holds becomes the host's."""
     clear(writer)
-    written = 0
+    written, filled_bits, room_bits = 0, 0, 8 * (path.max_frame_bytes - used_bytes)
     for at in range(packer.chosen):
         index = packer.ready[at]
         loop = loops[index]
         if loop.by_host or loop.blocked or not loop.waiting:
             continue
-        word, bits, doubles, before = writer.word, writer.bits, writer.double_count, size_bits(writer)
+        word, bits, doubles = writer.word, writer.bits, writer.double_count
         write_record(writer, loop, index, now_ms)
-        loop.bits = size_bits(writer) - before
-        if size_bits(writer) > 8 * (path.max_frame_bytes - used_bytes):
+        loop.bits = size_bits(writer) - filled_bits
+        filled_bits += loop.bits
+        if filled_bits > room_bits:
             writer.word, writer.bits, writer.double_count = word, bits, doubles
             loop.by_host = loop.bits > 8 * (path.max_frame_bytes - FRAME_BYTES) - 64
             break
-        packer.ready[at], packer.ready[written] = packer.ready[written], index
+        if at > written:
+            packer.ready[at], packer.ready[written] = packer.ready[written], index
         written += 1
     packer.chosen = written
 
 
 def wants_ack(path: Path, packer: Packer, loops: list[Loop], size_bytes: int, now_ms: float) -> bool:
+    if wants_report(path, size_bytes, now_ms):
+        return True
     for at in range(packer.chosen):
         loop = loops[packer.ready[at]]
         # Off the radio, a model's wish counts for nothing: the path knows best what reports it needs.
         # On a modem no policy's does, since each request ends the turn.
         if loop.waiting_ask and (path.contended or not loop.ranked) and not path.half_duplex:
             return True
-    return wants_report(path, size_bytes, now_ms)
+    return False
 
 
 def commit(packer: Packer, loops: list[Loop], seq: int, asked: bool, now_ms: float) -> None:
     """The records written have gone out as frame `seq`. Call it for every frame, with none chosen if need be."""
-    packer.first_item[seq % FRAMES], ring = packer.item_count, len(packer.item_loop)
+    item, ring = packer.item_count, len(packer.item_loop)
+    packer.first_item[seq % FRAMES] = item
     for at in range(packer.chosen):
-        loop, slot = loops[packer.ready[at]], packer.item_count % ring
-        packer.item_loop[slot], packer.item_seq[slot] = packer.ready[at], loop.window.next_seq
+        index, slot = packer.ready[at], (item + at) % ring
+        loop = loops[index]
+        packer.item_loop[slot], packer.item_seq[slot] = index, loop.window.next_seq
         packer.item_tick[slot] = loop.signal.tick
-        packer.item_count += 1
         note_sent(loop, asked, now_ms)
-    packer.end_item[seq % FRAMES] = packer.item_count
-    packer.chosen = 0
-    _tidy(packer, loops)
+        loop.listed = False
+    packer.item_count = packer.end_item[seq % FRAMES] = item + packer.chosen
+    if packer.chosen > 0:
+        drop_first(packer.ready, packer.ready_count, packer.chosen)
+    packer.ready_count, packer.chosen = packer.ready_count - packer.chosen, 0
+    if packer.urgent or not packer.overflows:
+        _tidy(packer, loops)
 
 
 def next_due_ms(path: Path, packer: Packer, now_ms: float) -> float:
@@ -284,6 +302,10 @@ def next_due_ms(path: Path, packer: Packer, now_ms: float) -> float:
     if packer.parked_count > 0:
         due_ms = min(due_ms, packer.swept_ms + _SWEEP_MS)
     return due_ms
+
+
+def _is_silent(path: Path, now_ms: float) -> bool:
+    return now_ms - path.flight.unanswered_ms > _SILENT_MS + path.flight.least_rtt_ms
 
 
 def _repair(path: Path, packer: Packer, loops: list[Loop], index: int, now_ms: float) -> None:
@@ -331,24 +353,41 @@ def _first_due_ms(packer: Packer) -> float:
     return packer.first_due_ms if packer.urgent else max(packer.first_due_ms, packer.held_until_ms)
 
 
-def _pick_best(packer: Packer, loops: list[Loop], count: int, spare_bits: int, now_ms: float) -> int:
-    """Sort the first `count` of `ready` by worth for each byte, and return how many fit: at least one."""
+def _count_fitting(packer: Packer, loops: list[Loop], count: int, spare_bits: int, now_ms: float) -> int:
+    """How many of the first `count` in `ready` fit, and at least one; but none if one of them is not due."""
     for at in range(count):
         loop = loops[packer.ready[at]]
-        # Among equals, and among those that are promised a place, the longest unsent goes first.
-        silence_ms = min(now_ms - loop.sent_ms, 1e5)
-        if loop.worth >= ADMITTED:
-            packer.order[packer.ready[at]] = -loop.worth - silence_ms
-        else:
-            packer.order[packer.ready[at]] = (
-                math.log(loop.bits / _USUAL_BITS) - loop.worth - 1e-7 * silence_ms
-            )
-    sort_by(packer.ready, count, packer.order)
-    for at in range(count):
-        spare_bits -= loops[packer.ready[at]].bits
+        if loop.blocked or not loop.waiting or loop.send_at_ms > now_ms:
+            return 0
+        spare_bits -= loop.bits
         if spare_bits < 0:
             return max(at, 1)
     return count
+
+
+def _put_due_first(packer: Packer, loops: list[Loop], now_ms: float) -> int:
+    due = 0
+    for at in range(packer.ready_count):
+        index = packer.ready[at]
+        loop = loops[index]
+        if loop.waiting and not loop.blocked and loop.send_at_ms <= now_ms:
+            packer.ready[at], packer.ready[due] = packer.ready[due], index
+            due += 1
+    return due
+
+
+def _put_best_first(packer: Packer, loops: list[Loop], count: int, now_ms: float) -> None:
+    """Sort the first `count` of `ready` by worth for each byte."""
+    for at in range(count):
+        index = packer.ready[at]
+        loop = loops[index]
+        # Among equals, and among those that are promised a place, the longest unsent goes first.
+        silence_ms = now_ms - loop.sent_ms if now_ms - loop.sent_ms < 1e5 else 1e5
+        if loop.worth >= ADMITTED:
+            packer.order[index] = -loop.worth - silence_ms
+        else:
+            packer.order[index] = math.log(loop.bits / _USUAL_BITS) - loop.worth - 1e-7 * silence_ms
+    sort_by(packer.ready, count, packer.order)
 
 
 def _tidy(packer: Packer, loops: list[Loop]) -> None:

@@ -15,7 +15,6 @@ class Tally:
     """Totals since start, unless a field says otherwise."""
 
     samples: int = 0
-    guard_trips: int = 0
     admitted: list[int] = ints(len(REASONS))
     dropped: list[int] = ints(len(REASONS))
     frames: int = 0
@@ -29,16 +28,19 @@ class Tally:
     unjudged_deviation: float = 0.0
     """Squared, and reset by whoever judges models: after one runaway, small errors vanish in the total."""
 
+    @property
+    def guard_trips(self) -> int:
+        return sum(self.admitted[reason] + self.dropped[reason] for reason in TRIPS)
+
 
 def count_sample(tally: Tally, signal: Signal, admitted: bool, reason: int) -> None:
     tally.samples += 1
     (tally.admitted if admitted else tally.dropped)[reason] += 1
-    tally.guard_trips += reason in TRIPS
     for part in signal.components:
         squared = part.level * part.level
         tally.squared_deviation += squared
         tally.unjudged_deviation += squared
-        if abs(part.level) > tally.peak_deviation:
+        if squared > tally.peak_deviation * tally.peak_deviation:
             tally.peak_deviation = abs(part.level)
 
 

@@ -101,7 +101,10 @@ class OpenRows:
         self, loops: Iterable[LoopId], seq: int, size_bytes: int, ask: bool, now_ms: float
     ) -> None:
         """The newest samples of `loops` are in frame `seq`."""
-        rows = self._by_frame[seq % FRAMES] = [self._newest[loop] for loop in loops if loop in self._newest]
+        newest = self._newest
+        rows = self._by_frame[seq % FRAMES] = (
+            [newest[loop] for loop in loops if loop in newest] if newest else []
+        )
         for row in rows:
             if row.frame_bytes is None:
                 row.frame_bytes, row.ack_requested = size_bytes, ask

@@ -19,8 +19,8 @@ from gotl_protocol.path.path import FREE, Path, room_bytes
 from gotl_protocol.records.trace import OpenRows, SensorRow
 from gotl_protocol.session.events import Output, Receipt
 from gotl_protocol.session.outbox import Message, Outbox, abandon
-from gotl_protocol.session.samples import EVENT
-from gotl_protocol.session.source import Source, States, Told, encode_message
+from gotl_protocol.session.samples import EVENT, States
+from gotl_protocol.session.source import Source, Told, encode_message
 from gotl_protocol.window import CONFIRMED, note_fate
 from gotl_protocol.wire.frames import EARLY, section, varint
 from gotl_protocol.wire.messages import FRESH_MS
@@ -85,7 +85,7 @@ class _Letter:
         source, stream, loop = self.source, self.source.stream, self.source.loop
         if stream.queued or stream.begun[-1].message is not self:
             return False
-        trusted = self.cause is None and source.life.cause is None and now_ms < source.silent_at_ms()
+        trusted = self.cause is None and source.life.cause is None and now_ms < source.life.silent_at_ms()
         is_newest = self.step is None or not (loop.unsent or loop.sent_tick > self.tick)
         source.told.doubted = not (trusted and is_newest)
         source.told.owes_word &= trusted and not is_newest
@@ -312,7 +312,7 @@ class Dispatch:
         early = [
             source
             for index in packer.ready[: packing.choose(path, packer, self.loops, now_ms)]
-            if (self.loops[index].by_host or self.loops[index].signal.sample_ms <= old_ms)
+            if ((loop := self.loops[index]).by_host or loop.signal.sample_ms <= old_ms)
             and self._goes_early(source := self.sources[index], now_ms)
         ]
         if not self._outbox.is_idle:
@@ -330,9 +330,11 @@ class Dispatch:
                 self._early.append(source)
         if not packer.chosen:
             return b""
-        fitting = [index for index in packer.ready[: packer.chosen] if not self.loops[index].by_host]
+        first = next(
+            (self.loops[at] for at in packer.ready[: packer.chosen] if not self.loops[at].by_host), None
+        )
         packing.write_chosen(path, packer, self.loops, self._writer, used_bytes, now_ms)
-        if not (packer.chosen or early) and any(self.loops[index].by_host for index in fitting):
+        if not (packer.chosen or early) and first is not None and first.by_host:
             return self.fill(sections, used_bytes, now_ms)  # one has proved too large for any frame
         return to_bytes(self._writer)
 
@@ -341,11 +343,11 @@ class Dispatch:
         if packer.chosen or self._early:
             sent = [self.sources[index] for index in packer.ready[: packer.chosen]] + self._early
             for source in sent:
-                tally = source.tally
+                tally, loop = source.tally, source.loop
                 tally.frames += 1
-                tally.bits += source.loop.bits
-                if tally.longest_gap_ms < now_ms - source.loop.sent_ms < math.inf:
-                    tally.longest_gap_ms = now_ms - source.loop.sent_ms
+                tally.bits += loop.bits
+                if tally.longest_gap_ms < now_ms - loop.sent_ms < math.inf:
+                    tally.longest_gap_ms = now_ms - loop.sent_ms
             for source in self._early:
                 note_sent(source.loop, False, now_ms)
             self._credit_bytes = min(self._credit_bytes + size_bytes, 2 * room_bytes(self.path))

@@ -5,8 +5,8 @@ Whatever the far end sends, memory stays bounded: past a limit that it must keep
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from gotl_protocol.codecs.log import MIN_BITS
 from gotl_protocol.records.trace import Arrival
@@ -30,7 +30,7 @@ from gotl_protocol.wire.messages import (
 )
 from gotl_protocol.wire.reader import Grid, Reader
 from gotl_protocol.wire.records import TICKS_PER_MS
-from gotl_protocol.wire.values import NUMBER_TYPES, LoopId, build, leaf_count
+from gotl_protocol.wire.values import NUMBER_TYPES, SCALAR, LoopId, Skeleton, build, leaf_count
 
 _PIECE_BYTES = 64  # what holding a piece costs beside its data
 _MOST_HELD_BYTES = 16 * MAX_UNFINISHED_BYTES
@@ -40,7 +40,8 @@ _LEAF_BYTES = 50
 _EXACT: Grid = (0.0, 1.0, False)
 
 
-class Passage(NamedTuple):
+@dataclass(slots=True)
+class Passage:
     """How a frame came."""
 
     seq: int
@@ -49,6 +50,18 @@ class Passage(NamedTuple):
     may_revive: bool
     """It came in good time, on a session that is trusted."""
     size_bytes: int
+
+
+@dataclass(slots=True)
+class _Shape:
+    """What is kept of a `Definition`, whose own fields are slow to read."""
+
+    loop: LoopId
+    run: int
+    form: Skeleton
+    x: bool
+    event: bool
+    log: int
 
 
 @dataclass(slots=True)
@@ -66,7 +79,7 @@ class _Stream:
     message_seq: int = -1  # a record in an earlier frame may have another layout
     seq: int = -1  # a record in an earlier frame is overtaken
     fresh_seq: int = -1  # the last frame that showed the loop to be up to date
-    definition: Definition | None = None
+    definition: _Shape | None = None
     slot: Slot | None = None
     leaves: list[Any] = field(default_factory=list)
     grids: list[Grid] = field(default_factory=list)
@@ -198,11 +211,11 @@ class Inbox:
         definition, leaves, slot = stream.definition, stream.leaves.copy(), stream.slot
         if definition is None:
             raise BadFrame("payload")
-        flagged = len(leaves) > 1
+        lone = len(leaves) == 1
         for i in stream.numbered:
             if definition.log:
                 leaves[i] = reader.logarithm(definition.log)
-            elif not flagged or reader.take(1):
+            elif lone or reader.flag():
                 grid = stream.grids[i]
                 leaves[i] = reader.on_grid(grid, leaves[i]) if grid[0] else reader.exact()
         if passage.seq < stream.seq:
@@ -215,13 +228,8 @@ class Inbox:
             raise BadFrame("payload")
         if slot is not None:
             waited_ms = reader.age_ticks / TICKS_PER_MS
-            self._deliver(
-                stream,
-                slot,
-                passage.transit_ms + waited_ms,
-                passage.may_revive and waited_ms < FRESH_MS,
-                passage,
-            )
+            fresh = waited_ms < FRESH_MS and passage.may_revive
+            self._deliver(stream, slot, passage.transit_ms + waited_ms, fresh, passage)
 
     def _take_message(self, stream: _Stream, data: bytes, parts: _Parts, passage: Passage) -> None:
         text, _, numbers = inflated(data).partition(b"\n")
@@ -247,7 +255,7 @@ class Inbox:
         self.doubts |= parts.vouched_ms > -math.inf and not (fresh or head.c or slot.cause is None)
         if head.s is not None:
             self._deliver(
-                stream, slot, age_ms, fresh, passage._replace(size_bytes=max(passage.size_bytes, len(data)))
+                stream, slot, age_ms, fresh, replace(passage, size_bytes=max(passage.size_bytes, len(data)))
             )
         if head.c is not None or (fresh and head.s is None):
             stream.fresh_seq = stream.seq
@@ -274,7 +282,10 @@ class Inbox:
         if stream.slot is not None and stream.slot.key[1] != definition.loop:
             self._slots.pop(stream.slot.key, None)
         key = self._key_of(definition.loop)
-        stream.definition, stream.slot = definition, key and self._slots.open(key)
+        stream.definition = _Shape(
+            definition.loop, definition.run, definition.form, definition.x, definition.event, definition.log
+        )
+        stream.slot = key and self._slots.open(key)
 
     def _take_sample(self, stream: _Stream, head: Head, reader: Reader) -> None:
         leaves = stream.leaves = stream.leaves.copy()
@@ -307,11 +318,16 @@ class Inbox:
             stream.fresh_seq = stream.seq
             if slot.cause is not None:
                 slots.mark(slot, None)
-        if slots.is_news(slot, definition.run, stream.step):
-            x, value = (leaves, None) if definition.x else (None, build(definition.form, leaves))
-            gateway, loop = slot.key
-            run, now_ms, size = definition.run, passage.now_ms, passage.size_bytes
-            slots.deliver(
-                slot,
-                Arrival(loop, run, stream.step, now_ms, x, age_ms, size, value, gateway, definition.event),
-            )
+        x = leaves if definition.x else None
+        value = (
+            None
+            if definition.x
+            else leaves[0]
+            if definition.form == SCALAR
+            else build(definition.form, leaves)
+        )
+        gateway, loop = slot.key
+        run, now_ms, size = definition.run, passage.now_ms, passage.size_bytes
+        slots.deliver(
+            slot, Arrival(loop, run, stream.step, now_ms, x, age_ms, size, value, gateway, definition.event)
+        )

@@ -5,40 +5,56 @@ Call `offer` for each of the lines written together, and then `judge`, which com
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from gotl_protocol.admission.loop import take_sample
 from gotl_protocol.admission.signal import MAX_COMPONENTS, set_reference
 from gotl_protocol.decision import EVENT as AS_EVENT
 from gotl_protocol.decision import REASONS, SHED, STATE, Decision
-from gotl_protocol.path.packer import admit, brief, needs_policy
+from gotl_protocol.path.packer import admit, brief, has_room, needs_policy
 from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS, LONGEST_HEARTBEAT_MS, Path
 from gotl_protocol.policies.base import decide_together
 from gotl_protocol.policies.shadow import Shadow
 from gotl_protocol.records.tally import TRIPS, count_sample
 from gotl_protocol.records.trace import OpenRows, SensorRow, Tap
-from gotl_protocol.session import samples
 from gotl_protocol.session.dispatch import MAX_QUEUED, MAX_QUEUED_BYTES, Dispatch
 from gotl_protocol.session.events import Output
+from gotl_protocol.session.life import APP_GONE, APP_SILENT
 from gotl_protocol.session.outbox import Stream
-from gotl_protocol.session.samples import AIMS, EVENT, SampleError, Settings
-from gotl_protocol.session.source import NUMBER, Source, states_of
+from gotl_protocol.session.samples import (
+    EVENT,
+    NUMBER,
+    Content,
+    SampleError,
+    Settings,
+    read_content,
+    read_options,
+)
+from gotl_protocol.session.source import NOBODY, Source
 from gotl_protocol.wire.handshake import RandomBytes
 from gotl_protocol.wire.messages import MAX_ALL_BYTES, MAX_ALL_LEAVES, MAX_LOOPS, MAX_RUN, MAX_STEP
 from gotl_protocol.wire.values import LoopId
 
-APP_GONE, APP_SILENT = "app_gone", "app_silent"
 RECENT_MS = 5000.0
 
 _YES = Decision(True)
 _RETURN_MS = 100.0  # an app that connects again within this time has not gone
 _OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and still count as writing
 _TAKEOVER_MS = 1000.0  # of a loop whose app has no regular period
-_GAP_REVIEW_TICKS, _SLOW_MS = 16, 30.0  # a slower loop's period is looked at with every sample
+_PLAIN_FIELDS = frozenset(("loop", "x", "value", "reply"))
 _TRIP_QUIET_MS = 10_000.0
 _HEARTBEAT_PERIODS = 1.25  # so that a sample on time always comes before the heartbeat
 _IDLE_HEARTBEATS = 10  # a loop that has rested for this many heartbeats asks for no more than that
+
+
+class _Change(NamedTuple):
+    reshaped: bool
+    restated: bool
+    changed: bool
+    """In a state that is not ignored."""
+    must_arrive: bool
 
 
 class Intake:
@@ -91,87 +107,60 @@ class Intake:
 
         With `shed`, a newer one is already waiting. Raises `SampleError`.
         """
-        known = self.sources.get(loop_id)
-        source = known or self._new_source(loop_id)
+        source = self.sources.get(loop_id) or self._new_source(loop_id)
         if source.reply is not None:
             self.judge(now_ms)
-        is_x, skeleton, leaves = samples.read_content(request, source.settings.codec)
-        step = source.step + 1 if (step := request.get("step")) is None else samples.read_step(step)
-        taken_ms = (
-            written_ms if (time_ms := request.get("time_ms")) is None else samples.read_time(time_ms, now_ms)
+        content = is_x, skeleton, leaves, states = read_content(request, source.settings.codec)
+        step, taken_ms, heard_ms, asked, reference = (
+            source.step + 1,
+            written_ms,
+            written_ms,
+            source.asked,
+            None,
         )
-        asked = source.asked if AIMS.isdisjoint(request) else samples.read_aims(request, source.asked)
-        reference, states = request.get("reference"), states_of(leaves)
-        new_run = step <= source.step or step > MAX_STEP
-        same = skeleton == source.skeleton and is_x == source.is_x and not new_run
-        is_event = (asked.get("goal") or source.settings.aims.goal) == EVENT
-        # The first sample counts as a change only if it has a state, so that just the newest waits for the link.
-        changed = (
-            source.changes_state(states)
-            if same
-            else states is not None or (bool(source.leaves) and not new_run)
-        )
-        must_arrive = is_event or (changed and not is_x)
-        if reference is not None:
-            reference = samples.numbers(reference, "reference")
-            if len(reference) != len(leaves):
-                raise SampleError(f"reference has {len(reference)} components, but x has {len(leaves)}")
-        if app is not source.life.writer and not is_event:
-            self._check_writer(source, app, written_ms)
-        if not same or asked is not source.asked:
-            self._check_shape(source, is_x, len(leaves), asked, new_run and app not in source.life.writers)
-        if must_arrive or size_bytes > source.size_bytes:
-            self._check_room(source, size_bytes, must_arrive, is_event)
-
-        if known is None:
-            self._add(source, now_ms)
-        if new_run:
+        if not _PLAIN_FIELDS.issuperset(request):
+            step, taken_ms, asked, reference = read_options(
+                request, len(leaves), step, written_ms, asked, now_ms
+            )
+            if taken_ms != written_ms:
+                heard_ms = min(max(written_ms, taken_ms), taken_ms + _OLDEST_FRESH_MS)
+        change = None
+        if not (
+            app is source.regular
+            and source.step < step <= MAX_STEP
+            and size_bytes <= source.size_bytes
+            and asked is source.asked
+            and is_x is source.is_x
+            and skeleton == source.skeleton
+            and states == source.states
+            and not (source.integers and source.has_turned(leaves))
+        ):
+            change = self._adapt(source, content, step, asked, app, size_bytes, written_ms, now_ms)
             step %= MAX_STEP + 1
-            source.begin_run((source.run + 1) & MAX_RUN)
-            self.dispatch.place(source)
-            self._out.notice("run_started", loop=loop_id, run=source.run, step=step)
-        self._leaves += len(leaves) - len(source.leaves)
-        self._bytes += size_bytes - source.size_bytes
-        loop, was_trusted = source.loop, source.life.cause is None
-        if loop.unsent and source.has_tolerance and loop.monitor:
-            source.behind_ms = now_ms
-        turned = source.integers and any(type(leaves[i]) is float for i in source.integers)
-        reshaped = not same or asked is not source.asked or turned
-        if reshaped:
-            source.asked = asked
-            source.reshape(is_x, skeleton, leaves, self._commands)
-        elif restated := states != source.states:
-            source.set_states(states)
+
+        loop, life = source.loop, source.life
         if reference is not None:
             set_reference(loop.signal, reference, len(leaves))
             source.reference = reference
-        source.step, source.leaves, source.size_bytes = step, leaves, size_bytes
-        if source.shadow is not None:
-            source.shadow.follow(loop)
-        take_sample(loop, leaves, len(leaves), step, taken_ms)
-        self._hear(source, app, min(max(written_ms, taken_ms), taken_ms + _OLDEST_FRESH_MS), now_ms)
-        if reshaped or restated or was_trusted != (source.life.cause is None):
-            # A change among the ignored states alone is no news.
-            loop.unsent = loop.unsent or bool(reshaped or changed) or not was_trusted
-            loop.admitted_tick -= loop.guard.max_silence * (changed or not was_trusted)
-            self.dispatch.route(source)
-
-        if (
-            reshaped or not loop.signal.tick % _GAP_REVIEW_TICKS or loop.signal.period_ms > _SLOW_MS
-        ) and source.review_gap():
+        if source.has_tolerance and loop.unsent and loop.monitor:
+            source.behind_ms = now_ms
+        source.step, source.leaves, self._busy_ms = step, leaves, now_ms
+        take_sample(
+            loop, leaves, len(leaves), step, taken_ms, source.shadow is None and has_room(self.dispatch.path)
+        )
+        life.hear(heard_ms)
+        if (silent_ms := life.silent_at_ms()) < source.watch_ms:
+            self._watch(source, silent_ms)
+        if DEFAULT_HEARTBEAT_MS < self.heartbeat_ms > _HEARTBEAT_PERIODS * loop.signal.period_ms:
+            self.heartbeat_ms = min(self.heartbeat_ms, _heartbeat_for(source, now_ms))
+        if source.gap_ms and source.review_gap():
             self.dispatch.route(source)
 
         reply = {"step": step, "admitted": True, "reason": ""}
-        if self._commands:
-            source.unsettled_step, source.withdrawn = -1 if must_arrive else step, False
-            self._watch(source, taken_ms + self.dispatch.lifetime_ms)
-        if must_arrive:
-            loop.admitted_tick = loop.signal.tick
-            self._account(source, reply, True, AS_EVENT if is_event else STATE, now_ms)
-            confirm = bool(request.get("confirm"))
-            self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm)
-            if now_ms - taken_ms >= self.dispatch.lifetime_ms:
-                self.dispatch.expire(source, now_ms)
+        if change is not None:
+            self._follow_up(source, change, now_ms)
+        if change is not None and change.must_arrive:
+            self._post(source, reply, app, bool(request.get("confirm")), now_ms)
         elif shed:
             self._account(source, reply, False, SHED, now_ms)
         else:
@@ -190,11 +179,11 @@ class Intake:
         batch, self._batch = self._batch, []
         dispatch = self.dispatch
         path = dispatch.path
-        by_policy: dict[str, list[Source]] = {}
+        by_policy: dict[str, list[Source]] = defaultdict(list)
         for source in batch:
             if needs_policy(path, source.loop):
                 brief(path, source.loop)
-                by_policy.setdefault(source.policy_name, []).append(source)
+                by_policy[source.policy_name].append(source)
             else:
                 self._admit(source, _YES, now_ms)
         for group in by_policy.values():
@@ -206,7 +195,7 @@ class Intake:
 
     def on_app_gone(self, app: Hashable, now_ms: float) -> None:
         for source in self._written.pop(app, ()):
-            life = source.life
+            life, source.regular = source.life, NOBODY
             life.writers.discard(app)
             if not life.writers:
                 life.left_ms = now_ms
@@ -231,7 +220,7 @@ class Intake:
 
     def set_settings(self, source: Source, settings: Settings) -> None:
         """A policy of the same name goes on as it is."""
-        source.settings = settings
+        source.settings, source.regular = settings, NOBODY
         if settings.policy.name != source.policy_name:
             self._out.notice(
                 "policy_changed", loop=source.id, model=settings.policy.name, previous=source.policy_name
@@ -268,10 +257,95 @@ class Intake:
         self.on_new(source, now_ms)
         return source
 
+    def _adapt(
+        self,
+        source: Source,
+        content: Content,
+        step: int,
+        asked: dict[str, Any],
+        app: Hashable,
+        size_bytes: int,
+        written_ms: float,
+        now_ms: float,
+    ) -> _Change:
+        """Make a loop ready for a sample in which more is new than numbers, or else raise `SampleError`."""
+        is_x, skeleton, leaves, states = content
+        new_run = step <= source.step or step > MAX_STEP
+        same = skeleton == source.skeleton and is_x == source.is_x and not new_run
+        is_event = (asked.get("goal") or source.settings.aims.goal) == EVENT
+        # The first sample counts as a change only if it has a state, so that just the newest waits for the link.
+        changed = (
+            source.changes_state(states)
+            if same
+            else states is not None or (bool(source.leaves) and not new_run)
+        )
+        must_arrive = is_event or (changed and not is_x)
+        if app is not source.life.writer and not is_event:
+            self._check_writer(source, app, written_ms)
+        if not same or asked is not source.asked:
+            self._check_shape(source, is_x, len(leaves), asked, new_run and app not in source.life.writers)
+        self._check_room(source, size_bytes, must_arrive, is_event)
+
+        if source.id not in self.sources:
+            self._add(source, now_ms)
+        if new_run:
+            source.begin_run((source.run + 1) & MAX_RUN)
+            self.dispatch.place(source)
+            self._out.notice("run_started", loop=source.id, run=source.run, step=step % (MAX_STEP + 1))
+        self._leaves += len(leaves) - len(source.leaves)
+        self._bytes += size_bytes - source.size_bytes
+        source.size_bytes = size_bytes
+        reshaped, restated = (
+            not same or asked is not source.asked or source.has_turned(leaves),
+            states != source.states,
+        )
+        if reshaped:
+            source.asked = asked
+            source.reshape(is_x, skeleton, leaves, self._commands)
+        elif restated:
+            source.set_states(states)
+        if source.shadow is not None:
+            source.shadow.follow(source.loop)
+        self._note_writer(source, app)
+        return _Change(reshaped, restated, changed, must_arrive)
+
+    def _follow_up(self, source: Source, change: _Change, now_ms: float) -> None:
+        """The loop has taken the sample that `_adapt` made it ready for."""
+        loop, life = source.loop, source.life
+        # A line that has lain unread for long does not show that its app is writing now.
+        was_trusted, life.cause = (
+            life.cause is None,
+            None if now_ms < life.silent_at_ms() else life.cause and APP_SILENT,
+        )
+        revived = not was_trusted and life.cause is None
+        if change.reshaped or change.restated or revived:
+            # A change among the ignored states alone is no news.
+            loop.unsent = loop.unsent or change.reshaped or change.changed or not was_trusted
+            loop.admitted_tick -= loop.guard.max_silence * (change.changed or not was_trusted)
+        if source.review_gap() or change.reshaped or change.restated or revived:
+            self.dispatch.route(source)
+        if source.goal == EVENT:
+            self.heartbeat_ms = DEFAULT_HEARTBEAT_MS
+        if self._commands:
+            source.unsettled_step, source.withdrawn = -1 if change.must_arrive else source.step, False
+            self._watch(source, loop.signal.sample_ms + self.dispatch.lifetime_ms)
+        is_special = self._commands or source.goal == EVENT or life.cause or source.shadow
+        source.regular = NOBODY if is_special else life.writer
+
+    def _post(
+        self, source: Source, reply: dict[str, Any], app: Hashable, confirm: bool, now_ms: float
+    ) -> None:
+        loop = source.loop
+        loop.admitted_tick = loop.signal.tick
+        self._account(source, reply, True, AS_EVENT if source.goal == EVENT else STATE, now_ms)
+        self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm)
+        if now_ms - loop.signal.sample_ms >= self.dispatch.lifetime_ms:
+            self.dispatch.expire(source, now_ms)
+
     def _check_writer(self, source: Source, app: Hashable, written_ms: float) -> None:
         life = source.life
         if life.writer in life.writers and not self.has_left(life.writer):
-            silent_ms = source.silent_at_ms()
+            silent_ms = life.silent_at_ms()
             if written_ms < (silent_ms if silent_ms < math.inf else life.heard_ms + _TAKEOVER_MS):
                 raise SampleError("another app is writing this loop; stop it, or give each its own loop")
 
@@ -309,25 +383,16 @@ class Intake:
                 'name a field that changes all the time in "ignore"'
             )
 
-    def _hear(self, source: Source, app: Hashable, heard_ms: float, now_ms: float) -> None:
+    def _note_writer(self, source: Source, app: Hashable) -> None:
         life = source.life
         if app is not life.writer or app not in life.writers:
             if source.goal != EVENT:
                 life.writers.clear()
             if app not in life.writers:
                 self._written.setdefault(app, []).append(source)
-            life.writer = app
+            life.writer, life.left_ms = app, math.inf
             life.writers.add(app)
             self._gone.pop(source, None)
-        life.hear(heard_ms)
-        silent_ms = source.silent_at_ms()
-        # A line that has lain unread for long does not show that its app is writing now.
-        life.cause = None if now_ms < silent_ms else life.cause and APP_SILENT
-        self._busy_ms = now_ms
-        if silent_ms < source.watch_ms:
-            self._watch(source, silent_ms)
-        if self.heartbeat_ms > DEFAULT_HEARTBEAT_MS:
-            self.heartbeat_ms = min(self.heartbeat_ms, _heartbeat_for(source, now_ms))
 
     def _watch(self, source: Source, due_ms: float) -> None:
         if due_ms < source.watch_ms:
@@ -336,11 +401,11 @@ class Intake:
 
     def _look_at(self, source: Source, read_ms: float, now_ms: float) -> None:
         life, source.watch_ms = source.life, math.inf
-        gone_ms, silent_ms = life.left_ms + _RETURN_MS, source.silent_at_ms()
+        gone_ms, silent_ms = life.left_ms + _RETURN_MS, life.silent_at_ms()
         cause = APP_GONE if read_ms >= gone_ms else APP_SILENT if read_ms >= silent_ms else life.cause
         expiry_ms = self.dispatch.expire(source, now_ms)
         if cause != life.cause:
-            life.cause = cause
+            life.cause, source.regular = cause, NOBODY
             self.dispatch.tell_cause(source, now_ms)
             self._out.notice(cause or "", loop=source.id)
         if cause == APP_GONE:
@@ -359,12 +424,13 @@ class Intake:
         self.beyond_tolerance = sum(now_ms - source.behind_ms < RECENT_MS for source in live)
 
     def _admit(self, source: Source, decision: Decision, now_ms: float) -> None:
-        dispatch, reply, source.reply = self.dispatch, source.reply, None
+        dispatch, loop, reply = self.dispatch, source.loop, source.reply
         assert reply is not None
+        source.reply = None
         reason = admit(dispatch.path, dispatch.packer, dispatch.loops, source.index, decision, now_ms)
-        if source.loop.unsent and not source.loop.by_host:
+        if loop.unsent and not loop.by_host:
             dispatch.wanted_ms = now_ms
-        row = self._account(source, reply, source.loop.waiting, reason, now_ms)
+        row = self._account(source, reply, loop.waiting, reason, now_ms)
         if source.shadow is not None:
             would = source.shadow.decide(source.loop, dispatch.path, now_ms)
             if row is not None:
@@ -373,7 +439,8 @@ class Intake:
     def _account(
         self, source: Source, reply: dict[str, Any], admitted: bool, reason: int, now_ms: float
     ) -> SensorRow | None:
-        reply["admitted"], reply["reason"] = admitted, (why := REASONS[reason])
+        reply["admitted"] = admitted
+        reply["reason"] = why = REASONS[reason]
         count_sample(source.tally, source.loop.signal, admitted, reason)
         if reason in TRIPS:
             if now_ms - source.tripped_ms.get(why, -math.inf) > _TRIP_QUIET_MS:

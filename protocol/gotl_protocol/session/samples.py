@@ -13,6 +13,7 @@ from gotl_protocol.wire.values import (
     MAX_LOOP,
     MAX_NAME_BYTES,
     NUMBER_TYPES,
+    SCALAR,
     LoopId,
     Skeleton,
     fields,
@@ -22,9 +23,15 @@ from gotl_protocol.wire.values import (
 
 GOALS = CONTROL, MONITOR, EVENT = "control", "monitor", "event"
 MAX_PRIORITY = 1e6
+NUMBER = ...
+"""In a list of states, it marks the leaves that are numbers."""
+
+States = list[Any] | None
+"""None if every leaf is a number."""
+Content = tuple[bool, Skeleton, list[Any], States]
+"""Whether a sample is an `x`, its skeleton, its leaves and their states."""
 
 _X_TYPES = NUMBER_TYPES | {type(None)}
-_SCALAR: Skeleton = [""]
 # Apps on one host share a clock, but may round it.
 _CLOCK_SLACK_MS = 5.0
 
@@ -80,19 +87,26 @@ def numbers(given: Any, name: str) -> list[float]:
     return list(map(float, values))
 
 
-def read_content(request: dict[str, Any], codec: Codec) -> tuple[bool, Skeleton, list[Any]]:
-    """Whether the sample is an `x`, its skeleton, and its leaves."""
+def states_of(leaves: list[Any]) -> States:
+    if NUMBER_TYPES.issuperset(map(type, leaves)):
+        return None
+    return [NUMBER if type(leaf) in NUMBER_TYPES else leaf for leaf in leaves]
+
+
+def read_content(request: dict[str, Any], codec: Codec) -> Content:
     if "x" not in request:
         value = request["value"]
-        if type(value) is float:
-            return False, _SCALAR, [value]
+        if type(value) in NUMBER_TYPES:
+            return False, SCALAR, [value], None
         try:
-            return False, *flatten(value)
+            skeleton, leaves = flatten(value)
         except ValueError as error:
             raise SampleError(str(error)) from None
+        return False, skeleton, leaves, states_of(leaves)
     x = request["x"]
     leaves = x if type(x) is list else [x]
-    if not (leaves and _X_TYPES.issuperset(map(type, leaves))):
+    lone = len(leaves) == 1 and type(leaves[0]) is float
+    if not (lone or (leaves and _X_TYPES.issuperset(map(type, leaves)))):
         raise SampleError(
             'x must be a number or a list of them, null where one is missing; send others as "value"'
         )
@@ -106,7 +120,24 @@ def read_content(request: dict[str, Any], codec: Codec) -> tuple[bool, Skeleton,
         except CodecError as error:
             raise SampleError(str(error)) from None
         leaves = [each if each is None else next(rounded) for each in leaves]
-    return True, [-len(leaves)], leaves
+    return True, [-len(leaves)], leaves, states_of(leaves) if not lone and None in leaves else None
+
+
+def read_options(
+    request: dict[str, Any], count: int, step: int, taken_ms: float, asked: dict[str, Any], now_ms: float
+) -> tuple[int, float, dict[str, Any], list[float] | None]:
+    """A sample's step, time, aims and reference. The arguments stand in for those that it leaves out."""
+    if (given := request.get("step")) is not None:
+        step = read_step(given)
+    if (given := request.get("time_ms")) is not None:
+        taken_ms = read_time(given, now_ms)
+    if not AIMS.isdisjoint(request):
+        asked = read_aims(request, asked)
+    if (reference := request.get("reference")) is not None:
+        reference = numbers(reference, "reference")
+        if len(reference) != count:
+            raise SampleError(f"reference has {len(reference)} components, but x has {count}")
+    return step, taken_ms, asked, reference
 
 
 def read_step(given: Any) -> int:
@@ -123,7 +154,10 @@ def read_time(given: Any, now_ms: float) -> float:
 
 def read_aims(request: dict[str, Any], told: dict[str, Any]) -> dict[str, Any]:
     """`told` itself if the sample changes nothing in it, and otherwise a copy with the changes."""
-    changes = {name: request[name] for name in AIMS.intersection(request) if request[name] != told.get(name)}
+    changes = {}
+    for name in request:
+        if name in AIMS and request[name] != told.get(name):
+            changes[name] = request[name]
     if not changes:
         return told
     try:

@@ -81,16 +81,14 @@ class Slots(dict[LoopKey, Slot]):
             slot.outages += was_live
             self._out.notice("loop_stale", **named(slot.key), cause=cause, **details)
 
-    def is_news(self, slot: Slot, run: int, step: int) -> bool:
-        last = slot.last
-        if last is not None and last.run == run and step <= last.step:
-            slot.dropped["repeat" if step == last.step else "overtaken"] += 1
-            return False
-        return True
-
     def deliver(self, slot: Slot, arrival: Arrival) -> None:
-        if slot.last is not None and arrival.time_ms - slot.last.time_ms > slot.longest_gap_ms:
-            slot.longest_gap_ms = arrival.time_ms - slot.last.time_ms
+        """Unless it is no newer than the last."""
+        if (last := slot.last) is not None:
+            if arrival.step <= last.step and arrival.run == last.run:
+                slot.dropped["repeat" if arrival.step == last.step else "overtaken"] += 1
+                return
+            if arrival.time_ms - last.time_ms > slot.longest_gap_ms:
+                slot.longest_gap_ms = arrival.time_ms - last.time_ms
         if arrival.age_ms > slot.peak_age_ms:
             slot.peak_age_ms = arrival.age_ms
         slot.last = arrival

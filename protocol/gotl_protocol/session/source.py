@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -14,35 +14,28 @@ from gotl_protocol.admission.signal import Component, Signal
 from gotl_protocol.policies.base import NamedPolicy, ranks
 from gotl_protocol.policies.shadow import Shadow
 from gotl_protocol.records.tally import Tally
+from gotl_protocol.session.life import GAPS_TO_KNOW, Life
 from gotl_protocol.session.outbox import Stream
-from gotl_protocol.session.samples import CONTROL, EVENT, MONITOR, Settings, tolerances
+from gotl_protocol.session.samples import (
+    CONTROL,
+    EVENT,
+    MONITOR,
+    NUMBER,
+    Settings,
+    States,
+    states_of,
+    tolerances,
+)
 from gotl_protocol.window import RING, UNKNOWN, Window
 from gotl_protocol.wire.messages import deflated
 from gotl_protocol.wire.reader import to_bytes
 from gotl_protocol.wire.records import Writer, grid, put_exact
 from gotl_protocol.wire.values import NUMBER_TYPES, LoopId, Skeleton, build, fields, matcher
 
-NUMBER = ...
-"""In a list of states, it marks the leaves that are numbers."""
+NOBODY = object()
 
-States = list[Any] | None
-"""None if every leaf is a number."""
-
-# An app is silent after this many of its longest recent gaps. For one that writes at random times the longest
-# is several times the mean, so it is hardly ever taken for silent.
-_SILENT_GAPS = 5.0
-_GAP_MEMORY = 0.96
-_LEAST_SILENCE_MS = 250.0  # a healthy app on a busy host pauses for less
-_FIRST_SILENCE_MS = 2000.0
-_GAPS_TO_KNOW = 3
 _LEAST_GAP_MS = 600.0
 _LONG_AGO = -(2**40)
-
-
-def states_of(leaves: list[Any]) -> States:
-    if NUMBER_TYPES.issuperset(map(type, leaves)):
-        return None
-    return [NUMBER if type(leaf) in NUMBER_TYPES else leaf for leaf in leaves]
 
 
 @dataclass(slots=True)
@@ -55,28 +48,6 @@ class Told:
     doubted: bool = True  # it may take the loop for stale, since no message has vouched for it
     owes_word: bool = False  # it was in doubt while a message was under way, which may have come too late
     overdue_ms: float = -math.inf  # when it was last told that the loop's news is held up
-
-
-@dataclass(slots=True, eq=False)
-class Life:
-    """Whether the app that writes a loop is still at it."""
-
-    writers: set[Hashable] = field(default_factory=set)
-    writer: Hashable = None  # the last
-    heard_ms: float = -math.inf
-    left_ms: float = math.inf
-    longest_gap_ms: float = 0.0
-    gaps: int = 0
-    cause: str | None = None
-
-    def hear(self, heard_ms: float) -> None:
-        if self.heard_ms > -math.inf:
-            # A pause raises it by degrees, so that one outage does not hide the next.
-            most_ms = 2 * max(self.longest_gap_ms, _LEAST_SILENCE_MS / _SILENT_GAPS)
-            gap_ms = min(heard_ms - self.heard_ms, most_ms if self.gaps >= _GAPS_TO_KNOW else math.inf)
-            self.longest_gap_ms = max(gap_ms, self.longest_gap_ms * _GAP_MEMORY)
-            self.gaps += 1
-        self.heard_ms, self.left_ms = max(heard_ms, self.heard_ms), math.inf
 
 
 class Source:
@@ -93,6 +64,8 @@ class Source:
         self.tally = Tally()
         self.tripped_ms: dict[str, float] = {}
         self.life = Life()
+        self.regular: Hashable = NOBODY
+        """The app whose next sample needs no checks and no message, if only its numbers are new."""
         self.told = Told()
         self.granted = False
         self.watch_ms = math.inf
@@ -109,6 +82,7 @@ class Source:
         self.leaves: list[Any] = []
         self.states: States = None
         self.size_bytes = 0
+        """Of the longest line since anything but numbers changed."""
         self.reference: list[float] | None = None
         # What the app has asked for, and what follows from that and the settings.
         self.asked: dict[str, Any] = {}
@@ -121,21 +95,16 @@ class Source:
         self.definition: dict[str, Any] = {}
         self._fractional: set[int] = set()
 
-    def silent_at_ms(self) -> float:
-        life = self.life
-        if self.goal == EVENT or not self.periodic or (self.goal == MONITOR and life.gaps < _GAPS_TO_KNOW):
-            return math.inf
-        known_ms = max(_SILENT_GAPS * life.longest_gap_ms, _LEAST_SILENCE_MS)
-        return life.heard_ms + (known_ms if life.gaps >= _GAPS_TO_KNOW else max(known_ms, _FIRST_SILENCE_MS))
-
     def review_gap(self) -> bool:
         """Whether `gap_ms` has changed. It moves in large steps, since each costs a message."""
         guard, before_ms = self.loop.guard, self.gap_ms
         if guard.max_silence == NEVER or self.goal == EVENT or not (guard.enabled and self.periodic):
             self.gap_ms = 0.0
         else:
-            needed_ms = max(guard.max_silence * self.loop.signal.period_ms, 3000 / guard.max_rate_hz)
-            if not needed_ms < before_ms <= max(4 * needed_ms, _LEAST_GAP_MS):
+            needed_ms = guard.max_silence * self.loop.signal.period_ms
+            if guard.max_rate_hz < math.inf:
+                needed_ms = max(needed_ms, 3000 / guard.max_rate_hz)
+            if needed_ms >= before_ms or _LEAST_GAP_MS < before_ms > 4.0 * needed_ms:
                 self.gap_ms = float(round(max(1.5 * needed_ms, _LEAST_GAP_MS)))
         return self.gap_ms != before_ms
 
@@ -146,6 +115,10 @@ class Source:
         parts, all_numbers = self.loop.signal.components, itertools.repeat(NUMBER)
         pairs = zip(parts, states or all_numbers, self.states or all_numbers, strict=False)
         return any(new != old and not part.ignored for part, new, old in pairs)
+
+    def has_turned(self, leaves: list[Any]) -> bool:
+        """Whether a leaf that was rounded as an integer has a fraction now."""
+        return float in map(type, map(leaves.__getitem__, self.integers))
 
     def set_states(self, states: States) -> None:
         self.states = states
@@ -175,6 +148,9 @@ class Source:
         aims = settings.aims._replace(**self.asked)
         self.goal, self.periodic = aims.goal or (CONTROL if is_x else MONITOR), aims.periodic
         loop.monitor, loop.log_priority = self.goal != CONTROL, math.log(aims.priority)
+        self.life.gaps_to_watch = (
+            math.inf if self.goal == EVENT or not self.periodic else GAPS_TO_KNOW * loop.monitor
+        )
         loop.restates = commands or not loop.monitor
         loop.log_bits = settings.codec.log_bits if is_x else 0
         self._fit_guard()

@@ -34,16 +34,29 @@ class Reader:
 
     def next_record(self) -> bool:
         """Read a record's head into the fields. False at the end."""
+        if self.step_bits and self._bits.startswith(
+            "11", self._at, self._end
+        ):  # the next loop, and "as before"
+            self._at += 2
+            self.index += 1
+            return True
         if self._bits.find("1", self._at, self._end) < 0:
             return False
         self.index += self._gamma()
-        if not self.take(1):
+        if not self.flag():
             self.step_bits = STEP_BITS[self.take(2)]
             self.low_step = self.take(self.step_bits)
             self.age_ticks = self._gamma() - 1
         elif not self.step_bits:
             raise BadFrame("payload")
         return True
+
+    def flag(self) -> bool:
+        at = self._at
+        if at >= self._end:
+            raise BadFrame("payload")
+        self._at = at + 1
+        return self._bits[at] == "1"
 
     def take(self, bits: int) -> int:
         start = self._at
@@ -72,7 +85,7 @@ class Reader:
         return int(number) if whole and abs(number) < 2**63 else number
 
     def exact(self) -> float:
-        if not self.take(1):
+        if not self.flag():
             self._end -= 64
             number: float = (
                 _DOUBLE.unpack_from(self._data, self._end // 8)[0] if self._at <= self._end else math.nan

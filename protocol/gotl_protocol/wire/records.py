@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gotl_protocol.admission.loop import Loop
 from gotl_protocol.admission.signal import Component
 from gotl_protocol.codecs.log import level_of, value_of
-from gotl_protocol.flat import floats
+from gotl_protocol.flat import bit_length, floats
 
 TICKS_PER_MS = 4
 STEP_BITS = (4, 8, 16, 48)
@@ -20,6 +20,8 @@ WHOLE, DECIMAL, SINGLE = range(3)
 DECIMAL_PLACES = 22  # ten to a higher power is not an exact float
 
 _DECIMAL_DIGITS = 9
+_POWERS = tuple(10.0**places for places in range(DECIMAL_PLACES + 1))
+_WHOLE_POWERS = tuple(10**places for places in range(_DECIMAL_DIGITS))
 _GRAIN_TOLERANCES = 1.8
 
 
@@ -49,17 +51,19 @@ def size_bits(writer: Writer) -> int:
 def write_record(writer: Writer, loop: Loop, index: int, now_ms: float) -> None:
     """Records go in rising order of `index`. Each component's `pending` becomes what it will arrive as."""
     signal = loop.signal
-    _put_gamma(writer, index - writer.index)
-    writer.index = index
-    age_ticks = int(max(now_ms - signal.sample_ms, 0.0) * TICKS_PER_MS + 0.5)
+    rise, writer.index = index - writer.index, index
+    age_ticks = int((now_ms - signal.sample_ms) * TICKS_PER_MS + 0.5) if now_ms > signal.sample_ms else 0
     ahead = signal.step - loop.least_step if loop.least_step >= 0 else 1 << 47
     span = 1 << writer.step_bits
     if age_ticks == writer.age_ticks and ahead < span and signal.step % span == writer.low_step:
-        _put(writer, 1, 1)
+        _put(
+            writer, 2 * rise + 1, 2 if rise == 1 else 2 * bit_length(rise)
+        )  # its gamma code, and "as before"
     else:
         kind = 0 if ahead < 1 << 4 else 1 if ahead < 1 << 8 else 2 if ahead < 1 << 16 else 3
         writer.step_bits, writer.age_ticks = STEP_BITS[kind], age_ticks
         writer.low_step = signal.step % (1 << writer.step_bits)
+        _put_gamma(writer, rise)
         _put(writer, kind << writer.step_bits | writer.low_step, 3 + writer.step_bits)
         _put_gamma(writer, age_ticks + 1)
     for i in range(signal.count):
@@ -71,17 +75,19 @@ def write_record(writer: Writer, loop: Loop, index: int, now_ms: float) -> None:
             part.pending = value_of(level, loop.log_bits)
             _put(writer, level % (1 << loop.log_bits), loop.log_bits)
             continue
-        # A component that is within its tolerance stays as it is, and costs one bit.
-        settled = signal.count > 1 and part.least == part.most
-        if settled and abs(part.number - part.least) <= part.tolerance and not _is_minus_zero(part.number):
-            part.pending = part.least
-            _put(writer, 0, 1)
-            continue
         if signal.count > 1:
+            # A component that is within its tolerance stays as it is, and costs one bit.
+            settled = part.least == part.most and abs(part.number - part.least) <= part.tolerance
+            if settled and not _is_minus_zero(part.number):
+                part.pending = part.least
+                _put(writer, 0, 1)
+                continue
             _put(writer, 1, 1)
-        part.pending = rounded(part, part.number)
-        if part.grain == 0.0 or not _put_level(writer, part):
+        if part.grain == 0.0:
+            part.pending = part.number
             put_exact(writer, part.pending)
+        else:
+            _put_rounded(writer, part)
 
 
 def grid(tolerance: float) -> tuple[float, float]:
@@ -109,21 +115,18 @@ def put_exact(writer: Writer, number: float) -> None:
         _put(writer, 4 | WHOLE, 3)
         _put_signed(writer, int(number))
         return
-    size = abs(number)
-    places = _DECIMAL_DIGITS - 1 - math.floor(math.log10(size)) if size > 0.0 else 0
-    if 0 <= places <= DECIMAL_PLACES and not _is_minus_zero(number):
-        digits = math.floor(number * 10.0**places + 0.5)
-        if digits / 10.0**places == number:
-            while places > 0 and digits % 10 == 0:
-                digits, places = digits // 10, places - 1
-            _put(writer, 4 | DECIMAL, 3)
-            _put_rice(writer, places)
-            _put_signed(writer, digits)
+    fraction, exponent = math.frexp(number)
+    # Enough for nine digits or ten: 1233 / 4096 is the logarithm of two.
+    places = _DECIMAL_DIGITS - 1 - ((exponent - 1) * 1233 >> 12)
+    if 0 <= places <= DECIMAL_PLACES:
+        power = _POWERS[places]
+        digits = math.floor(number * power + 0.5)
+        if digits / power == number and not _is_minus_zero(number):
+            _put_decimal(writer, digits, places)
             return
-    fraction, exponent = math.frexp(size)
-    if size > 0.0 and -128 <= exponent < 128 and (fraction * 2.0**24) % 1.0 == 0.0:
+    if (fraction * 2.0**24) % 1.0 == 0.0 and number != 0.0 and -128 <= exponent < 128:
         head = (4 | SINGLE) << 9 | int(number < 0.0) << 8 | exponent + 128
-        _put(writer, head << 23 | int(fraction * 2.0**24) - (1 << 23), 35)
+        _put(writer, head << 23 | int(abs(fraction) * 2.0**24) - (1 << 23), 35)
         return
     _put(writer, 0, 1)
     if writer.double_count < len(writer.doubles):
@@ -131,19 +134,30 @@ def put_exact(writer: Writer, number: float) -> None:
     writer.double_count += 1
 
 
-def _put_level(writer: Writer, part: Component) -> bool:
+def _put_decimal(writer: Writer, digits: int, places: int) -> None:
+    for zeros in (8, 4, 2, 1):
+        while places >= zeros and digits % _WHOLE_POWERS[zeros] == 0:
+            digits, places = digits // _WHOLE_POWERS[zeros], places - zeros
+    _put(writer, 4 | DECIMAL, 3)
+    _put_rice(writer, places)
+    _put_signed(writer, digits)
+
+
+def _put_rounded(writer: Writer, part: Component) -> None:
     """Just enough low bits of the level to tell it from any other that is as near what the far end holds."""
-    reach = MAX_LEVEL * part.grain / part.per
-    if max(abs(part.least), abs(part.most), abs(part.number)) >= reach:
+    grain, per = part.grain, part.per
+    reach = MAX_LEVEL * grain / per
+    if not (-reach < part.least and part.most < reach and -reach < part.number < reach):
+        part.pending = rounded(part, part.number)
         _put_rice(writer, 0)
-        return False
-    level = level_on(part.number, part.grain, part.per)
-    above = level - level_on(part.least, part.grain, part.per)
-    below = level_on(part.most, part.grain, part.per) - level
-    width = 1 + _bit_length(max(above, below - 1, 0))
+        put_exact(writer, part.pending)
+        return
+    level = level_on(part.number, grain, per)
+    part.pending = level * grain / per
+    above, below = level - level_on(part.least, grain, per), level_on(part.most, grain, per) - level - 1
+    width = 1 + bit_length(above if above > below else below)
     _put_rice(writer, width)
     _put(writer, level % (1 << width), width)
-    return True
 
 
 def _put(writer: Writer, value: int, bits: int) -> None:
@@ -153,7 +167,7 @@ def _put(writer: Writer, value: int, bits: int) -> None:
 
 def _put_gamma(writer: Writer, value: int) -> None:
     """Elias's code of a positive number: its bits, after one zero fewer than there are of them."""
-    _put(writer, value, 2 * _bit_length(value) - 1)
+    _put(writer, value, 2 * bit_length(value) - 1)
 
 
 def _put_rice(writer: Writer, value: int) -> None:
@@ -162,20 +176,11 @@ def _put_rice(writer: Writer, value: int) -> None:
 
 
 def _put_signed(writer: Writer, value: int) -> None:
-    width = _bit_length(abs(value))
+    width = bit_length(abs(value))
     _put_rice(writer, width)
     if width > 0:
         # The top bit is always set, so the sign takes its place.
         _put(writer, abs(value) - (1 << width - 1) * int(value > 0), width)
-
-
-def _bit_length(value: int) -> int:
-    bits = 0
-    while value >> bits > 255:
-        bits += 8
-    while value >> bits:
-        bits += 1
-    return bits
 
 
 def _is_minus_zero(number: float) -> bool:

@@ -7,6 +7,7 @@ of n nodes, and -n for an array of n leaves.
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 MAX_DEPTH = 32
@@ -17,6 +18,7 @@ MAX_LOOP = 0xFFFF
 
 LoopId = int | str
 Skeleton = list[str | int | list[str]]
+SCALAR: Skeleton = [""]
 NUMBER_TYPES = frozenset((int, float))
 
 _LEAF_TYPES = frozenset((int, float, bool, str, type(None)))
@@ -24,47 +26,56 @@ _LEAF_TYPES = frozenset((int, float, bool, str, type(None)))
 
 def flatten(value: Any) -> tuple[Skeleton, list[Any]]:
     """Raises `ValueError` for one that is nested too deeply."""
+    if type(value) in _LEAF_TYPES:
+        return SCALAR, [value]
     skeleton: Skeleton = []
     leaves: list[Any] = []
-
-    def walk(node: Any, depth: int) -> None:
-        if type(node) in _LEAF_TYPES:
-            skeleton.append("")
-            leaves.append(node)
-            return
-        if depth == MAX_DEPTH:
-            raise ValueError(f"the value is nested over {MAX_DEPTH} levels deep")
-        if type(node) is dict:
-            skeleton.append(list(node))
-            node = node.values()
-        elif node and _LEAF_TYPES.issuperset(map(type, node)):
-            skeleton.append(-len(node))
-            leaves.extend(node)
-            return
-        else:
-            skeleton.append(len(node))
-        for child in node:
-            walk(child, depth + 1)
-
-    walk(value, 0)
+    _flatten(value, skeleton, leaves, 0)
     return skeleton, leaves
 
 
 def build(skeleton: Skeleton, leaves: Iterable[Any]) -> Any:
     """The value again. A skeleton that is cut short or too deep raises `ValueError`."""
-    nodes, rest = iter(skeleton), iter(leaves)
+    try:
+        return _build(next(nodes := iter(skeleton)), nodes, iter(leaves), 0)
+    except StopIteration:
+        raise ValueError("not a skeleton") from None
 
-    def make(depth: int) -> Any:
-        node = next(nodes, None)
-        if node is None or depth > MAX_DEPTH:
-            raise ValueError("not a skeleton")
-        if isinstance(node, str):
-            return next(rest)
-        if isinstance(node, list):
-            return {key: make(depth + 1) for key in node}
-        return [make(depth + 1) for _ in range(node)] if node >= 0 else [next(rest) for _ in range(-node)]
 
-    return make(0)
+def _flatten(node: Any, skeleton: Skeleton, leaves: list[Any], depth: int) -> None:
+    if depth == MAX_DEPTH:
+        raise ValueError(f"the value is nested over {MAX_DEPTH} levels deep")
+    if type(node) is dict:
+        skeleton.append(list(node))
+        node = node.values()
+    elif node and _LEAF_TYPES.issuperset(map(type, node)):
+        skeleton.append(-len(node))
+        leaves += node
+        return
+    else:
+        skeleton.append(len(node))
+    for child in node:
+        if type(child) in _LEAF_TYPES:
+            skeleton.append("")
+            leaves.append(child)
+        else:
+            _flatten(child, skeleton, leaves, depth + 1)
+
+
+def _build(node: Any, nodes: Iterator[Any], leaves: Iterator[Any], depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError("not a skeleton")
+    if type(node) is str:
+        return next(leaves)
+    if type(node) is int and node < 0:
+        return list(islice(leaves, -node))
+    children = []
+    for _ in node if type(node) is list else range(node):
+        child = next(nodes)
+        children.append(
+            next(leaves) if child == "" and depth < MAX_DEPTH else _build(child, nodes, leaves, depth + 1)
+        )
+    return dict(zip(node, children, strict=True)) if type(node) is list else children
 
 
 def leaf_count(skeleton: Skeleton) -> int:

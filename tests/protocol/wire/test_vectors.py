@@ -6,7 +6,8 @@ from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.session.dialer import Dialer
 from gotl_protocol.session.events import Output
 from gotl_protocol.session.greeter import Greeter
-from gotl_protocol.session.source import NUMBER, Told, encode_message
+from gotl_protocol.session.samples import NUMBER
+from gotl_protocol.session.source import Told, encode_message
 from gotl_protocol.wire import frames
 from gotl_protocol.wire.handshake import NO_SESSION, Hello, read_hello
 from gotl_protocol.wire.keys import Keyring

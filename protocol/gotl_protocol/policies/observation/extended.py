@@ -37,6 +37,7 @@ SIGNAL_INPUTS = 11
 _UNKNOWN_RTT_MS = 15.0
 _LARGEST_RATIO = 1e4
 _RESTING_SCALE = 0.04
+_SQUASHED_TO_4 = math.expm1(4.0)
 
 
 def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
@@ -51,28 +52,31 @@ def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
 def unit_of(part: Component) -> float:
     """What a value is multiplied by to count it in scales."""
     # For a signal that mostly rests, a usual move is news, so the scale is cut towards the mean over all steps.
-    scale = max(min(part.scale, part.mean_move), part.scale * _RESTING_SCALE)
-    return 1 / scale if scale > 0.0 else 0.0
+    scale, least = part.scale if part.scale < part.mean_move else part.mean_move, part.scale * _RESTING_SCALE
+    scale = scale if scale > least else least
+    return 1.0 / scale if scale > 0.0 else 0.0
 
 
 def observe_signal(loop: Loop, part: Component, per_scale: float, inputs: list[float]) -> float:
-    change = abs(part.x - part.sent) * per_scale
+    x = part.x
+    change = abs(x - part.sent) * per_scale
     # A monitor has no set point: what counts is the distance from the receiver's last value.
-    origin = part.sent if loop.monitor else part.x - part.level
-    mirror = per_scale if part.x >= origin else -per_scale
-    inputs[0] = squash((part.x - origin) * mirror) - 1.5
+    origin = part.sent if loop.monitor else x - part.level
+    mirror = per_scale if x >= origin else -per_scale
+    inputs[0] = squash((x - origin) * mirror) - 1.5
     inputs[1] = squash((part.previous - origin) * mirror) * 0.5
     inputs[2] = squash((part.before_previous - origin) * mirror) * 0.5
     inputs[3] = squash((part.sent - origin) * mirror) * 0.5
     inputs[4] = squash(change) - 1.5
-    inputs[5] = squash((part.x - part.previous) * mirror) * 0.5
+    inputs[5] = squash((x - part.previous) * mirror) * 0.5
 
     # The constants only bring each input near the range -1 to 1.
-    inputs[6] = min(abs(part.side_run), 32) / 12 - 0.5
-    inputs[7] = min(squash(part.spread * per_scale), 4.0) - 1.5
-    inputs[8] = min(squash(part.mean_move * per_scale), 4.0) - 1.2
-    inputs[9] = float(loop.monitor)
-    inputs[10] = float(loop.signal.count > 1)
+    run, spread, jumpiness = abs(part.side_run), part.spread * per_scale, part.mean_move * per_scale
+    inputs[6] = (run if run < 32 else 32) / 12 - 0.5
+    inputs[7] = (math.log1p(spread) if spread < _SQUASHED_TO_4 else 4.0) - 1.5
+    inputs[8] = (math.log1p(jumpiness) if jumpiness < _SQUASHED_TO_4 else 4.0) - 1.2
+    inputs[9] = 1.0 if loop.monitor else 0.0
+    inputs[10] = 1.0 if loop.signal.count > 1 else 0.0
     return change
 
 
@@ -114,4 +118,6 @@ def _in_periods(time_ms: float, signal: Signal) -> float:
 
 
 def squash(ratio: float) -> float:
-    return math.copysign(math.log(1 + min(abs(ratio), _LARGEST_RATIO)), ratio)
+    if ratio >= 0.0:
+        return math.log1p(ratio if ratio < _LARGEST_RATIO else _LARGEST_RATIO)
+    return -math.log1p(_LARGEST_RATIO if ratio < -_LARGEST_RATIO else -ratio)

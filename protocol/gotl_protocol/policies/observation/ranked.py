@@ -7,7 +7,7 @@ stands for the load, so most inputs stay zero and the network gives only a worth
 import math
 
 from gotl_protocol.admission.loop import Loop, delay_steps
-from gotl_protocol.admission.response import kept
+from gotl_protocol.admission.response import kept, within
 from gotl_protocol.policies.observation import extended
 from gotl_protocol.policies.observation.extended import observe_link, observe_signal, squash, unit_of
 
@@ -29,19 +29,21 @@ def observe_ranked(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     if window.contended:
         observe_link(loop, part, per_scale, now_ms, inputs)
     delay, age = delay_steps(loop), signal.tick - loop.sent_tick
-    share, earlier_share, origin = 1.0, 1.0, part.x - part.level
-    if not loop.monitor:
-        share = kept(response, age, delay)
-        earlier_share = kept(response, signal.tick - loop.earlier_sent_tick, delay)
-    if_lost = squash(abs(part.level - earlier_share * (part.earlier_sent - origin)) * per_scale) - 1.5
-    surprise = squash(abs(part.level - share * (part.sent - origin)) * per_scale) - 1.5
-    inputs[32] = if_lost if window.last_lost else surprise
-    # How much more news there would be if the last send failed, by the chance of that.
-    risk = 0.0 if window.confirmed_tick >= loop.sent_tick else math.sqrt(window.loss) * 2
-    inputs[33] = risk * (if_lost - inputs[32])
-    inputs[34] = max(-2.0, min(share, 2.0))
-    inputs[35] = max(-2.0, min(response.pull * 6, 2.0))
-    inputs[36] = math.log(max(1, min(age, 40))) - 1.0
-    inputs[37] = math.log(min(delay, 40.0)) - 0.7
+    share, origin = 1.0 if loop.monitor else kept(response, age, delay), part.x - part.level
+    inputs[32] = squash(abs(part.level - share * (part.sent - origin)) * per_scale) - 1.5
+    risk = 0.0 if window.confirmed_tick >= loop.sent_tick else math.sqrt(window.loss) * 2.0
+    if risk > 0.0 or window.last_lost:
+        earlier_share = 1.0 if loop.monitor else kept(response, signal.tick - loop.earlier_sent_tick, delay)
+        if_lost = squash(abs(part.level - earlier_share * (part.earlier_sent - origin)) * per_scale) - 1.5
+        if window.last_lost:
+            inputs[32] = if_lost
+        # How much more news there would be if the last send failed, by the chance of that.
+        inputs[33] = risk * (if_lost - inputs[32])
+    else:
+        inputs[33] = 0.0
+    inputs[34] = within(share, 2.0)
+    inputs[35] = within(response.pull * 6.0, 2.0)
+    inputs[36] = math.log1p(39.0 if age > 40 else age - 1.0 if age > 1 else 0.0) - 1.0
+    inputs[37] = math.log1p(delay - 1.0 if delay < 40.0 else 39.0) - 0.7
     inputs[38] = risk
     return change
