@@ -90,7 +90,7 @@ class Connection:
             return self.oldest_ms - UNSEEN_MS
         return math.inf if self._kept_up or self._ended else self._emptied_ms
 
-    def write(self, data: bytes, lines: int = 1) -> None:
+    def write(self, data: bytes | bytearray, lines: int = 1) -> None:
         if self.deaf:
             return
         if not self.unsent:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from gotl.apps.connection import LATE_MS, Connection, loop_of
 from gotl.apps.listener import AppSocket
-from gotl.apps.requests import json_line
+from gotl.apps.requests import json_line, json_lines
 from gotl.apps.subscribers import Subscribers
 from gotl.runtime.pulse import Pulse, clock_ms
 from gotl_protocol.session.events import Receipt
@@ -168,7 +168,7 @@ class Desk:
             self._host.judge()
         finally:
             if replies:
-                connection.write(b"".join(map(json_line, replies)), len(replies))
+                connection.write(json_lines(replies), len(replies))
                 replies.clear()
         self._host.pump(late)
 

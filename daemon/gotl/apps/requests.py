@@ -1,7 +1,7 @@
 """The lines that apps write, as JSON. The messages of errors go back to the app."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -54,6 +54,14 @@ def json_line(value: object) -> bytes:
     return orjson.dumps(value, None, orjson.OPT_APPEND_NEWLINE)
 
 
+def json_lines(values: Iterable[object]) -> bytearray:
+    """Each of orjson's results keeps kilobytes to grow in, so a list of them all would be slow."""
+    text = bytearray()
+    for value in values:
+        text += orjson.dumps(value, None, orjson.OPT_APPEND_NEWLINE)
+    return text
+
+
 def weight_bytes(x: Sequence[object] | None, value: object) -> int:
     """Roughly the line that a sample makes, for queues that are bounded in bytes."""
     return 100 + 16 * len(x or ()) + (len(orjson.dumps(value)) if isinstance(value, str | list | dict) else 0)
@@ -61,7 +69,7 @@ def weight_bytes(x: Sequence[object] | None, value: object) -> int:
 
 def _has_long_digits(text: bytes) -> bool:
     """Nineteen in a row that are no fraction. A regular expression would take longer than the parsing."""
-    return b" 0000000000000000000" in text.translate(_DIGITS_ALIKE)
+    return text.translate(_DIGITS_ALIKE).find(b" 0000000000000000000") >= 0
 
 
 def _integer(text: str) -> int:

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from gotl.apps.connection import Connection
-from gotl.apps.requests import json_line, weight_bytes
+from gotl.apps.requests import json_line, json_lines, weight_bytes
 from gotl.runtime.pulse import clock_ms
 from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session.events import Change, LoopKey, named
@@ -31,11 +31,11 @@ _LINES_PER_WRITE = 1024
 Item = Arrival | Change
 
 
-def sample_line(arrival: Arrival, max_age_ms: float, now_ms: float) -> bytes:
-    """Empty for a command that has grown too old."""
+def sample_line(arrival: Arrival, max_age_ms: float, now_ms: float) -> dict[str, Any] | None:
+    """None for a command that has grown too old."""
     age_ms = arrival.age_ms + now_ms - arrival.time_ms
     if age_ms > max_age_ms:
-        return b""
+        return None
     line = {
         "loop": arrival.loop,
         "run": arrival.run,
@@ -51,7 +51,7 @@ def sample_line(arrival: Arrival, max_age_ms: float, now_ms: float) -> bytes:
         line["goal"] = "event"
     if max_age_ms < math.inf:
         line["max_age_ms"] = max_age_ms
-    return json_line(line)
+    return line
 
 
 class Wish:
@@ -117,23 +117,23 @@ class Subscriber:
         self.written: dict[LoopKey, Arrival] = {}
         self.stale: dict[LoopKey, str] = {}
 
-    def line(self, item: Item, max_age_ms: float, now_ms: float) -> bytes:
+    def line(self, item: Item, max_age_ms: float, now_ms: float) -> dict[str, Any] | None:
         if isinstance(item, Change):
             return self._tell(item)
         key = item.gateway, item.loop
         if self.written.get(key) is item:
-            return b""
+            return None
         self.written[key] = item
         return sample_line(item, max_age_ms, now_ms)
 
-    def _tell(self, change: Change) -> bytes:
+    def _tell(self, change: Change) -> dict[str, Any] | None:
         if self.stale.get(change.key) == change.cause:
-            return b""
+            return None
         if change.cause is None:
             del self.stale[change.key]
-            return json_line(named(change.key) | {"event": "live"})
+            return named(change.key) | {"event": "live"}
         self.stale[change.key] = change.cause
-        return json_line(named(change.key) | {"event": "stale", "cause": change.cause})
+        return named(change.key) | {"event": "stale", "cause": change.cause}
 
 
 class Subscribers:
@@ -259,7 +259,7 @@ class Subscribers:
         items = [backlog.popleft() for _ in range(min(len(backlog), _LINES_PER_WRITE))]
         subscriber.backlog_left -= len(items)
         lines = [subscriber.line(item, self.max_age_ms, now_ms) for item in items]
-        subscriber.connection.write(b"".join(lines))
+        subscriber.connection.write(json_lines(filter(None, lines)))
         # An app may have hung up a moment ago, and its events are then for the next.
         if self._untaken.events and not subscriber.connection.deaf:
             for item, line in zip(items, lines, strict=True):

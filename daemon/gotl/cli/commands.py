@@ -42,6 +42,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     ),
     "bench latency": (_MODELS + "bench_latency:latency", "The daemons' overhead, beside their peers."),
     "bench throughput": (_MODELS + "bench_throughput:throughput", "Samples a second, beside Mosquitto."),
+    "bench cost": (_MODELS + "bench_cost:cost", "A sensor daemon's CPU time for a sample, and at rest."),
     "bench bridge": (_MODELS + "bench_bridge:bridge", "The MQTT bridge's delay and CPU, broker to broker."),
     "bench ingest": (_MODELS + "bench_ingest:ingest", "What it costs a trainer to take in a large fleet."),
     "bench codebook": (_MODELS + "bench_codebook:codebook", "Return of every codebook, side by side."),
