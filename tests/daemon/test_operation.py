@@ -237,6 +237,6 @@ async def test_the_incident_folder_is_bounded_and_its_loss_is_survived(tmp_path,
 
 
 def test_every_event_and_metric_is_documented():
-    page = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
+    page = "".join(path.read_text() for path in ROOT.glob("docs/*/*.md"))
     names = [*EVENTS, *(f"gotl_{name}" for name, _ in (*DAEMON_METRICS.values(), *LOOP_METRICS.values()))]
     assert [name for name in names if f"`{name}`" not in page] == []
