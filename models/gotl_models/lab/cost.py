@@ -12,7 +12,7 @@ from typing import Any
 
 from gotl.client.status import fetch_status
 from gotl_models.lab.apps import wait_until_up
-from gotl_models.lab.process import Daemon, cpu_s, free_port, udp_url
+from gotl_models.lab.process import LabDaemon, cpu_s, free_port, udp_url
 from gotl_models.lab.rig import LabRig
 from gotl_models.network.ip_spec import IpNetwork
 
@@ -79,15 +79,15 @@ def resting_share(loops: int, seconds: float) -> float:
 
 
 @contextmanager
-def _sensor(congested: bool) -> Iterator[tuple[Daemon, socket.socket]]:
+def _sensor(congested: bool) -> Iterator[tuple[LabDaemon, socket.socket]]:
     with LabRig() as rig, socket.socket(socket.AF_UNIX) as app:
         near = far = udp_url(free_port())
         if congested:
             (rig.folder / "link.toml").write_text(_CONGESTED.to_toml())
             rig.radio(rig.folder / "link.toml", 1)
             near, far = rig.sensor_url(1), rig.receiver_url()
-        Daemon(rig, "receiver", "receiver", far)
-        sensor = Daemon(rig, "sensor", "sensor", near)
+        LabDaemon(rig, "receiver", "receiver", far)
+        sensor = LabDaemon(rig, "sensor", "sensor", near)
         wait_until_up(rig, sensor.socket)
         app.connect(str(sensor.socket))
         yield sensor, app
