@@ -17,6 +17,8 @@ from gotl.runtime.systemd import notify
 from gotl_protocol.errors import GotlError, UsageError
 
 TICK_S = 0.1
+GATHER_S = 0.003
+"""In a steady flow of readings, those of this long cross together. A lone one, or a command, does not wait."""
 MAX_TOPICS = 16_384
 MAX_EVENTS = 10_000
 
@@ -55,7 +57,7 @@ class Link:
         """A sample that was taken before this is the daemon's memory, and no news."""
         self._config = config
         self._inbox: Receiver | None = None
-        self._said: set[tuple[str, str]] = set()
+        self._said: set[tuple[str, str, str]] = set()
         self._gateways: set[str] = set()
         self._gateways_s = -math.inf
         self._causes: dict[str, str | None] = {}
@@ -135,11 +137,11 @@ class Link:
         newest = self._inbox.current(sample.loop, sample.gateway) if self._inbox else None
         return newest is not None and (newest.run, newest.step) == (sample.run, sample.step)
 
-    def problem(self, kind: str, subject: object, why: str) -> None:
-        """Count it, and log it once a minute for each subject."""
+    def problem(self, kind: str, subject: object, why: str, cause: str = "") -> None:
+        """Count it, and log it once a minute for each subject and cause."""
         self.counts[kind] += 1
-        if (kind, str(subject)) not in self._said and len(self._said) < MAX_TOPICS:
-            self._said.add((kind, str(subject)))
+        if (said := (kind, str(subject), cause)) not in self._said and len(self._said) < MAX_TOPICS:
+            self._said.add(said)
             log.warning(kind, about=subject, problem=why)
 
     def _serve(self) -> None:

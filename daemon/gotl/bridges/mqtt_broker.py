@@ -21,13 +21,10 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from gotl.bridges.link import MAX_EVENTS, TICK_S, Link
+from gotl.bridges.link import GATHER_S, MAX_EVENTS, TICK_S, Link
 from gotl.fleet.bus import read_password, tls_context
 from gotl.monitoring.logs import log
 from gotl.service.fleet_config import BrokerConfig, parse_broker
-
-GATHER_S = 0.003
-"""In a steady flow of readings, those of this long cross together. A lone one, or a command, does not wait."""
 
 _PROMPT_MS = 400.0  # four ticks: an answer is due every tick, and vouches for the time of the one before
 _SILENT_MS = 1000.0
@@ -89,6 +86,7 @@ class Broker:
         # Only the reading thread touches the client while there is no backlog, and either needs the lock.
         self._lock = threading.RLock()
         self._backlog: Backlog | None = None
+        self._was_answered = False
         self._closing = threading.Event()
         self._read: list[tuple[MQTTMessage, float]] = []
         self._waiting: deque[tuple[str, bytes, bool, Marks]] = deque()
@@ -165,11 +163,13 @@ class Broker:
 
     def _keep_connected(self) -> None:
         (host, port, _), retry_s = parse_broker(self._login.broker), _FIRST_RETRY_S
+        # By default Mosquitto has 20 messages under way and 1,000 waiting, and drops a plant's other retained ones.
+        terms = _properties(PacketTypes.CONNECT, ReceiveMaximum=2**16 - 1)
         while True:
-            connections = self.connections
+            connections, self._was_answered = self.connections, False
             try:
                 # With a clean start each time, the broker keeps no old commands for us.
-                self._client.connect(host, port, self._login.keepalive_s, clean_start=True)
+                self._client.connect(host, port, self._login.keepalive_s, clean_start=True, properties=terms)
             except OSError as error:
                 self._problem(f"cannot connect: {error}")
             else:
@@ -221,21 +221,28 @@ class Broker:
         self._read.append((message, self._backlog.published_ms(now_ms()) if self._backlog else now_ms()))
 
     def _on_connect(self, client: Client, _: Any, __: Any, reason: ReasonCode, ___: Any) -> None:
+        self._was_answered = True
         if reason.is_failure:
-            return self._problem(f"it refuses the bridge: {reason}; it must speak MQTT 5")
+            advice = (
+                "it must speak MQTT 5" if "protocol" in str(reason) else "check the user and the password"
+            )
+            return self._problem(f"it refuses the bridge: {reason}; {advice}")
         self._set_tcp(socket.TCP_NODELAY, True)
         self.connections += 1
         self._backlog = Backlog(now_ms())
         for topic_filter, options, number in self._subscriptions:
-            numbered = Properties(PacketTypes.SUBSCRIBE)  # type: ignore[no-untyped-call]
-            numbered.SubscriptionIdentifier = number
+            numbered = _properties(PacketTypes.SUBSCRIBE, SubscriptionIdentifier=number)
             client.subscribe(topic_filter, options=options, properties=numbered)
         log.info("broker_up", broker=self._login.broker, client_id=self._name)
 
     def _on_disconnect(self, _: Client, __: Any, ___: Any, reason: ReasonCode, ____: Any) -> None:
-        self._backlog = None
-        if reason.is_failure:
+        was_up, self._backlog = self._backlog is not None, None
+        if reason.is_failure and was_up:
             self._problem(f"the connection ended: {reason}")
+        elif reason.is_failure and not self._was_answered:
+            self._problem(
+                "it hung up without an answer; it may want mqtts://, or a client certificate that it trusts"
+            )
 
     def _on_subscribe(self, _: Client, __: Any, ___: int, reasons: list[ReasonCode], ____: Any) -> None:
         if reasons[0].is_failure:
@@ -255,13 +262,18 @@ class Broker:
             opened.setsockopt(socket.IPPROTO_TCP, option, on)
 
     def _problem(self, why: str) -> None:
-        self._link.problem("broker_down", f"{self._login.broker}: {why:.20}", why)
+        self._link.problem("broker_down", self._login.broker, why, cause=why[:20])
 
 
 @lru_cache(16)  # messages that come together have the same
 def _marked(marks: tuple[tuple[str, str], ...]) -> Properties:
-    properties = Properties(PacketTypes.PUBLISH)  # type: ignore[no-untyped-call]
-    properties.UserProperty = list(marks)
+    return _properties(PacketTypes.PUBLISH, UserProperty=list(marks))
+
+
+def _properties(packet: int, **values: Any) -> Properties:
+    properties = Properties(packet)  # type: ignore[no-untyped-call]
+    for name, value in values.items():
+        setattr(properties, name, value)
     return properties
 
 

@@ -19,7 +19,7 @@ from rclpy.signals import SignalHandlerOptions
 from std_msgs.msg import String
 
 from gotl.bridges.config import BridgeConfig
-from gotl.bridges.link import Link
+from gotl.bridges.link import GATHER_S, Link
 from gotl.bridges.ros2_messages import codec_of, message_class
 from gotl.bridges.ros2_sink import ABOUT, DEPTH, RESTS, Sink, qos
 from gotl.bridges.ros2_values import OWN_TOPICS, TRANSFORMS, TREE_PERIOD_S, Rhythm, Tree
@@ -31,7 +31,7 @@ STALE_TOPIC = "/gotl/stale"
 MAX_PUBLISHERS = 1024
 
 _NAME = re.compile(r"[A-Za-z_]\w*(/[A-Za-z_]\w*)*", re.ASCII)
-_LOOK_S = 0.25
+_LOOK_S, _CLOSE_LOOK_S = 0.25, 5.0
 
 
 @dataclass(eq=False)
@@ -53,7 +53,9 @@ class Ros2:
         self._waiting_trees: dict[_Source, float] = {}  # and when each last had a message
         self._stale: dict[str, str] = {}
         self._told: dict[str, str] | None = None
-        self._closing = False
+        self._closing = self._has_unflushed = False
+        self._publisher_counts: dict[str, int] = {}
+        self._counted_s = -math.inf
         rclpy.init(args=[], signal_handler_options=SignalHandlerOptions.NO)
         self._node = rclpy.create_node(
             f"gotl_bridge_{os.getpid()}_{os.urandom(2).hex()}",
@@ -120,6 +122,7 @@ class Ros2:
         return sink
 
     def _spin(self) -> None:
+        flush_s = 0.0
         while not self._closing:
             wait_s = _LOOK_S
             for source, published_s in list(self._waiting_trees.items()):
@@ -128,14 +131,23 @@ class Ros2:
                 elif source.tree is not None:
                     del self._waiting_trees[source]
                     self._send(source, source.tree.value(), published_s)
-            self._link.flush()
+            if self._has_unflushed and (now_s := time.monotonic()) >= flush_s:
+                self._has_unflushed, flush_s = False, now_s + GATHER_S
+                self._link.flush()
+            elif self._has_unflushed:
+                wait_s = min(wait_s, flush_s - now_s)
             self._executor.spin_once(wait_s)
 
     def _look(self) -> None:
         """Follow the publishers of the topics that were asked for, as they come, go and change."""
+        if time.monotonic() > self._counted_s + _CLOSE_LOOK_S:  # one may have taken another's place
+            self._counted_s, self._publisher_counts = time.monotonic(), {}
         for name, _ in self._node.get_topic_names_and_types():
             if name in OWN_TOPICS or not _matches(name, self._config.topics + self._config.events):
                 continue
+            if self._publisher_counts.get(name) == (count := self._node.count_publishers(name)):
+                continue  # to count them costs far less than to describe them
+            self._publisher_counts[name] = count
             others = [
                 each
                 for each in self._node.get_publishers_info_by_topic(name)
@@ -209,7 +221,7 @@ class Ros2:
             if within_s:
                 about = about | {RESTS: f"{1000 * within_s:.0f}"}
         if self._link.send(source.name[1:], sample | {"value": value | {ABOUT: about}}, holds=latched):
-            source.sent_s = time.monotonic()
+            source.sent_s, self._has_unflushed = time.monotonic(), True
         else:
             self._give_up(source)
 

@@ -166,6 +166,18 @@ def test_it_outlasts_restarts_of_the_brokers_and_the_daemons(chain):
             site.reach(hub, "plant/ready")
 
 
+def test_more_retained_topics_cross_than_the_broker_queues_for_a_client():
+    with Rig() as rig, broker_in(rig.folder, "allow_anonymous true\nmax_queued_messages 50") as broker:
+        receiver, sensor = hub_and_robots(rig)
+        topics = [f"plant/{number}" for number in range(150)]
+        with Peer(broker, "none") as plant:
+            for topic in topics:
+                plant.publish(topic, "1.5", retain=True)
+        command = [*GOTL, "bridge", "mqtt", "--socket", sensor.socket, "--broker", broker.url, "--topic", "#"]
+        with closing(Process(command, rig.folder / "bridge.log")), gotl.Receiver(receiver.socket) as hub:
+            wait_for(lambda: all(map(hub.latest, topics)))
+
+
 def test_two_gateways_over_tls_with_a_password_and_a_client_certificate():
     need("openssl", "apt install openssl")
     with Rig() as rig, ExitStack() as stack:
