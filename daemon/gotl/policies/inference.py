@@ -1,7 +1,9 @@
 """Opens a model in ONNX Runtime, after checking that it is whole and fits its card."""
 
 import math
+from itertools import starmap
 from pathlib import Path
+from struct import Struct
 
 import numpy as np
 import onnxruntime
@@ -40,9 +42,14 @@ def _open(model: bytes) -> tuple[ModelCard, Infer]:
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     card = parse_card(session.get_modelmeta().custom_metadata_map.get(CARD_KEY, ""))
     _, input_count, output_count = OBSERVATIONS[card.observation]
+    pack_row = Struct(f"{input_count}d").pack
 
     def infer(rows: list[list[float]]) -> list[list[float]]:
-        q: list[list[float]] = session.run(["q"], {"observation": np.array(rows, np.float32)})[0].tolist()
+        # A third of the time that numpy takes over a list of lists.
+        observations = np.frombuffer(b"".join(starmap(pack_row, rows))).reshape(-1, input_count)
+        q: list[list[float]] = session.run(["q"], {"observation": observations.astype(np.float32)})[
+            0
+        ].tolist()
         return q
 
     (probe,) = infer([[0.0] * input_count])

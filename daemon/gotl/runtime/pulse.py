@@ -1,14 +1,14 @@
 """The daemon's clock, and a steady tick by which it knows how long input may have lain unread.
 
 A UNIX socket does not say when a line was written, and a stopped process cannot tell. But the event loop
-looks at every socket between two ticks, so whatever is unread was written after the tick before last.
+looks at every socket in each of its turns, so two turns after a tick, whatever is unread was written after it.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
 
-TICK_MS = 8.0
+TICK_MS = 15.0
 UNSEEN_MS = 18.0
 """A line is taken to be this much younger than it can be at most, so that a prompt one has no age added."""
 
@@ -20,19 +20,23 @@ def clock_ms() -> float:
 class Pulse:
     def __init__(self, on_tick: Callable[[float, float], None]) -> None:
         """`on_tick` gets the time, and how long it is since the last tick."""
-        self.polled_ms = self._ticked_ms = clock_ms()
+        self.polled_ms = clock_ms()
         """Whatever came before this has been seen."""
         self._on_tick = on_tick
 
     def start(self) -> None:
-        self.polled_ms = self._ticked_ms = clock_ms()
-        self._timer = asyncio.get_running_loop().call_later(TICK_MS / 1000, self._tick)
+        self._loop = asyncio.get_running_loop()
+        self.polled_ms = clock_ms()
+        self._timer = self._loop.call_later(TICK_MS / 1000, self._tick)
 
     def stop(self) -> None:
         self._timer.cancel()
 
     def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TICK_MS / 1000, self._tick)
-        now_ms = clock_ms()
-        self.polled_ms, self._ticked_ms = self._ticked_ms, now_ms
-        self._on_tick(now_ms, now_ms - self.polled_ms)
+        self._timer = self._loop.call_later(TICK_MS / 1000, self._tick)
+        self._loop.call_soon(self._loop.call_soon, self._confirm, clock_ms())
+
+    def _confirm(self, ticked_ms: float) -> None:
+        gap_ms, self.polled_ms = ticked_ms - self.polled_ms, ticked_ms
+        if not self._timer.cancelled():
+            self._on_tick(clock_ms(), gap_ms)

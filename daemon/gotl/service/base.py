@@ -47,6 +47,7 @@ _DRAIN_S = 0.05
 _LOOPS_PER_TURN = 64  # of a status, so that one of thousands holds up no sample
 _MOST_SKIPPED_TICKS = 3
 _LOOPS_PER_FREEZE = 500
+_OBJECTS_PER_COLLECTION = 5000  # more than the lines of a turn make, which are gone again by its end
 
 Loaded = TypeVar("Loaded")
 
@@ -299,6 +300,7 @@ class Service(ABC, Generic[Config, Loaded]):
                 stack.push_async_callback(extension.close)
             # What start-up allocated lives for good; without this, each full collection pauses to walk it.
             gc.freeze()
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
             await self.link.start(self)
             stack.push_async_callback(self.link.close)
             self._pulse.start()

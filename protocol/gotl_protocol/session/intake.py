@@ -5,7 +5,6 @@ Call `offer` for each of the lines written together, and then `judge`, which com
 
 import heapq
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -39,6 +38,7 @@ from gotl_protocol.wire.values import LoopId
 
 RECENT_MS = 5000.0
 
+_LONGEST_BATCH = 128  # the loops of a longer one would no longer be in the processor's cache
 _YES = Decision(True)
 _RETURN_MS = 100.0  # an app that connects again within this time has not gone
 _OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and still count as writing
@@ -83,6 +83,7 @@ class Intake:
         self._random_bytes = random_bytes
         self._commands = to is not None
         self._batch: list[Source] = []
+        self._round = 0
         self._watched: list[tuple[float, int]] = []
         self._written: dict[Hashable, list[Source]] = {}
         self._gone: dict[Source, None] = {}  # the longest gone first
@@ -109,15 +110,10 @@ class Intake:
         """
         source = self.sources.get(loop_id) or self._new_source(loop_id)
         if source.reply is not None:
-            self.judge(now_ms)
+            self._ask_policies(now_ms)
         content = is_x, skeleton, leaves, states = read_content(request, source.settings.codec)
-        step, taken_ms, heard_ms, asked, reference = (
-            source.step + 1,
-            written_ms,
-            written_ms,
-            source.asked,
-            None,
-        )
+        taken_ms = heard_ms = written_ms
+        step, asked, reference = source.step + 1, source.asked, None
         if not _PLAIN_FIELDS.issuperset(request):
             step, taken_ms, asked, reference = read_options(
                 request, len(leaves), step, written_ms, asked, now_ms
@@ -138,16 +134,14 @@ class Intake:
             change = self._adapt(source, content, step, asked, app, size_bytes, written_ms, now_ms)
             step %= MAX_STEP + 1
 
-        loop, life = source.loop, source.life
+        loop, life, path = source.loop, source.life, self.dispatch.path
         if reference is not None:
             set_reference(loop.signal, reference, len(leaves))
             source.reference = reference
         if source.has_tolerance and loop.unsent and loop.monitor:
             source.behind_ms = now_ms
         source.step, source.leaves, self._busy_ms = step, leaves, now_ms
-        take_sample(
-            loop, leaves, len(leaves), step, taken_ms, source.shadow is None and has_room(self.dispatch.path)
-        )
+        take_sample(loop, leaves, len(leaves), step, taken_ms, source.shadow is None and has_room(path))
         life.hear(heard_ms)
         if (silent_ms := life.silent_at_ms()) < source.watch_ms:
             self._watch(source, silent_ms)
@@ -163,35 +157,26 @@ class Intake:
             self._post(source, reply, app, bool(request.get("confirm")), now_ms)
         elif shed:
             self._account(source, reply, False, SHED, now_ms)
-        else:
-            source.reply = reply
+        elif needs_policy(path, loop):
+            brief(path, loop)
+            source.reply, source.round = reply, self._round
             self._batch.append(source)
+            if len(self._batch) == _LONGEST_BATCH:
+                self._ask_policies(now_ms)
+        else:
+            source.round = self._round
+            self._admit(source, reply, _YES, now_ms)
         return reply
 
     def is_judging(self, loop_id: LoopId) -> bool:
         """Whether another sample of this loop would take the place of one that has had no chance to leave."""
         source = self.sources.get(loop_id)
-        return source is not None and source.reply is not None
+        return source is not None and source.round == self._round
 
     def judge(self, now_ms: float) -> None:
-        if not self._batch:
-            return
-        batch, self._batch = self._batch, []
-        dispatch = self.dispatch
-        path = dispatch.path
-        by_policy: dict[str, list[Source]] = defaultdict(list)
-        for source in batch:
-            if needs_policy(path, source.loop):
-                brief(path, source.loop)
-                by_policy[source.policy_name].append(source)
-            else:
-                self._admit(source, _YES, now_ms)
-        for group in by_policy.values():
-            answers = decide_together([each.policy for each in group], [each.loop for each in group], now_ms)
-            for source, (decision, error) in zip(group, answers, strict=True):
-                if error is not None:
-                    source.policy_error = f"{type(error).__name__}: {error}"[:200]
-                self._admit(source, decision, now_ms)
+        self._round += 1
+        if self._batch:
+            self._ask_policies(now_ms)
 
     def on_app_gone(self, app: Hashable, now_ms: float) -> None:
         for source in self._written.pop(app, ()):
@@ -423,10 +408,20 @@ class Intake:
         self.heartbeat_ms = min((_heartbeat_for(source, now_ms) for source in live), default=idle_ms)
         self.beyond_tolerance = sum(now_ms - source.behind_ms < RECENT_MS for source in live)
 
-    def _admit(self, source: Source, decision: Decision, now_ms: float) -> None:
-        dispatch, loop, reply = self.dispatch, source.loop, source.reply
-        assert reply is not None
-        source.reply = None
+    def _ask_policies(self, now_ms: float) -> None:
+        batch, self._batch = self._batch, []
+        for name in dict.fromkeys(source.policy_name for source in batch):
+            group = [source for source in batch if source.policy_name == name]
+            answers = decide_together([each.policy for each in group], [each.loop for each in group], now_ms)
+            for source, (decision, error) in zip(group, answers, strict=True):
+                if error is not None:
+                    source.policy_error = f"{type(error).__name__}: {error}"[:200]
+                reply, source.reply = source.reply, None
+                assert reply is not None
+                self._admit(source, reply, decision, now_ms)
+
+    def _admit(self, source: Source, reply: dict[str, Any], decision: Decision, now_ms: float) -> None:
+        dispatch, loop = self.dispatch, source.loop
         reason = admit(dispatch.path, dispatch.packer, dispatch.loops, source.index, decision, now_ms)
         if loop.unsent and not loop.by_host:
             dispatch.wanted_ms = now_ms

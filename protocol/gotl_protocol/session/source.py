@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
@@ -11,7 +11,7 @@ import orjson
 from gotl_protocol.admission.guard import DEFAULT_MAX_SILENCE, NEVER, Guard
 from gotl_protocol.admission.loop import Loop, forget_far_end
 from gotl_protocol.admission.signal import Component, Signal
-from gotl_protocol.policies.base import NamedPolicy, ranks
+from gotl_protocol.policies.base import NamedPolicy, Policy, ranks
 from gotl_protocol.policies.shadow import Shadow
 from gotl_protocol.records.tally import Tally
 from gotl_protocol.session.life import GAPS_TO_KNOW, Life
@@ -50,50 +50,59 @@ class Told:
     overdue_ms: float = -math.inf  # when it was last told that the loop's news is held up
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Source:
-    def __init__(self, loop_id: LoopId, stream: Stream, run: int, settings: Settings) -> None:
-        self.id = loop_id
-        self.index = stream.id - 1
-        self.stream = stream
-        self.run = run
-        self.step = -1
-        self.settings = settings
-        self.policy, self.policy_name, self.policy_error = settings.policy.make(), settings.policy.name, ""
-        self.shadow = settings.shadow and Shadow(settings.shadow)
-        self.loop = _new_loop(0)
-        self.tally = Tally()
-        self.tripped_ms: dict[str, float] = {}
-        self.life = Life()
-        self.regular: Hashable = NOBODY
-        """The app whose next sample needs no checks and no message, if only its numbers are new."""
-        self.told = Told()
-        self.granted = False
-        self.watch_ms = math.inf
-        self.behind_ms = -math.inf
-        """When a sample outside the tolerance last gave way unsent."""
-        self.reply: dict[str, Any] | None = None
-        """The answer to a sample that is not yet judged."""
-        self.unsettled_step = -1
-        """Of a command of which its app has heard nothing bad."""
-        # The newest sample.
-        self.withdrawn = False
-        self.is_x = False
-        self.skeleton: Skeleton = []
-        self.leaves: list[Any] = []
-        self.states: States = None
-        self.size_bytes = 0
-        """Of the longest line since anything but numbers changed."""
-        self.reference: list[float] | None = None
-        # What the app has asked for, and what follows from that and the settings.
-        self.asked: dict[str, Any] = {}
-        self.goal = CONTROL
-        self.periodic = True
-        self.gap_ms = 0.0
-        """The longest that the far end should have to wait for a sample; zero if there is no such promise."""
-        self.has_tolerance = False
-        self.integers: list[int] = []  # rounded leaves that have only ever been integers
-        self.definition: dict[str, Any] = {}
-        self._fractional: set[int] = set()
+    id: LoopId
+    stream: Stream
+    run: int
+    settings: Settings
+    index: int = field(init=False)
+    policy: Policy = field(init=False)
+    policy_name: str = field(init=False)
+    policy_error: str = ""
+    shadow: Shadow | None = None
+    loop: Loop = field(default_factory=lambda: _new_loop(0))
+    tally: Tally = field(default_factory=Tally)
+    tripped_ms: dict[str, float] = field(default_factory=dict)
+    life: Life = field(default_factory=Life)
+    regular: Hashable = NOBODY
+    """The app whose next sample needs no checks and no message, if only its numbers are new."""
+    told: Told = field(default_factory=Told)
+    granted: bool = False
+    watch_ms: float = math.inf
+    behind_ms: float = -math.inf
+    """When a sample outside the tolerance last gave way unsent."""
+    reply: dict[str, Any] | None = None
+    """The answer to a sample that is not yet judged."""
+    round: int = -1
+    """Counts the calls of `judge` before its newest sample."""
+    unsettled_step: int = -1
+    """Of a command of which its app has heard nothing bad."""
+    # The newest sample.
+    step: int = -1
+    withdrawn: bool = False
+    is_x: bool = False
+    skeleton: Skeleton = field(default_factory=list)
+    leaves: list[Any] = field(default_factory=list)
+    states: States = None
+    size_bytes: int = 0
+    """Of the longest line since anything but numbers changed."""
+    reference: list[float] | None = None
+    # What the app has asked for, and what follows from that and the settings.
+    asked: dict[str, Any] = field(default_factory=dict)
+    goal: str = CONTROL
+    periodic: bool = True
+    gap_ms: float = 0.0
+    """The longest that the far end should have to wait for a sample; zero if there is no such promise."""
+    has_tolerance: bool = False
+    integers: list[int] = field(default_factory=list)  # rounded leaves that have only ever been integers
+    definition: dict[str, Any] = field(default_factory=dict)
+    _fractional: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.index = self.stream.id - 1
+        self.policy, self.policy_name = self.settings.policy.make(), self.settings.policy.name
+        self.shadow = self.settings.shadow and Shadow(self.settings.shadow)
 
     def review_gap(self) -> bool:
         """Whether `gap_ms` has changed. It moves in large steps, since each costs a message."""
