@@ -240,9 +240,7 @@ class Broker:
         if reason.is_failure and was_up:
             self._problem(f"the connection ended: {reason}")
         elif reason.is_failure and not self._was_answered:
-            self._problem(
-                "it hung up without an answer; it may want mqtts://, or a client certificate that it trusts"
-            )
+            self._problem("it hung up without an answer; it may want mqtts://, or a client certificate")
 
     def _on_subscribe(self, _: Client, __: Any, ___: int, reasons: list[ReasonCode], ____: Any) -> None:
         if reasons[0].is_failure:
