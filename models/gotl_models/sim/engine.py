@@ -33,8 +33,7 @@ def start(run: Run, seed: int) -> None:
         for i in range(gateway.first, gateway.end):
             member = run.members[i]
             reseed(member.plant.rng, seed, _STREAMS_PER_LOOP * i)
-            # A gateway's loops of one period tick together.
-            reseed(member.timing, seed, _STREAMS_PER_LOOP * gateway.first + 1)
+            reseed(member.timing, seed, _STREAMS_PER_LOOP * member.clock + 1)
             reseed(member.churn, seed, _STREAMS_PER_LOOP * i + 2)
             reseed(member.brain.rules.random.rng, seed, _STREAMS_PER_LOOP * i + 3)
             if member.mean_off_ms > 0.0:

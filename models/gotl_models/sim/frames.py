@@ -52,7 +52,7 @@ def poll(run: Run, index: int, now_ms: float) -> float:
         ask = wants_ack(path, packer, loops, size, now_ms)
         ask = ask or (gateway.always_ask if has_news else needs_probe(path))
         seq = on_sent(path, size, has_news, ask, now_ms)
-        _load(run, index, size, ask, now_ms >= run.warmup_ms)
+        _load(run, index, seq, size, ask, now_ms)
         commit(packer, loops, seq, ask, now_ms)
         submit(run.medium, now_ms, gateway.node, gateway.uplink, size, _token(gateway, seq << 1 | int(ask)))
         if now_ms >= run.warmup_ms:
@@ -63,7 +63,7 @@ def _token(gateway: Gateway, number: int) -> int:
     return number if gateway.uplink else number | COMMANDS
 
 
-def _load(run: Run, index: int, size_bytes: int, ask: bool, scored: bool) -> None:
+def _load(run: Run, index: int, seq: int, size_bytes: int, ask: bool, now_ms: float) -> None:
     """Keep what the frame carries, under the numbers that the packer is about to give its items."""
     gateway = run.gateways[index]
     for at in range(gateway.packer.chosen):
@@ -72,9 +72,11 @@ def _load(run: Run, index: int, size_bytes: int, ask: bool, scored: bool) -> Non
         cargo[0], cargo[1], cargo[2] = member.spell, signal.step, member.rows - 1
         for j in range(signal.count):
             cargo[3 + j] = signal.components[j].pending
-        member.tally.sent += scored
+        member.tally.sent += now_ms >= run.warmup_ms
         if len(run.log[i]) > 0:
             row = run.log[i][member.rows - 1]
+            if not row.sent:
+                row.frame, row.wait_ms = seq, now_ms - row.time_ms
             row.sent, row.frame_bytes = True, size_bytes
             row.asked |= ask
 

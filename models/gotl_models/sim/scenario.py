@@ -95,9 +95,10 @@ class Outcome:
 class Scenario:
     """Loops on a network. The same seed gives every policy the same noise, phases and churn.
 
-    The loops are dealt in runs to `gateways`; by default each has its own. A gateway has the settings of its first
-    loop's sender. The receiver's clock gains `drift_ppm` on theirs. With `anywhere`, each seed begins at another
-    point of an IP link's schedule or trace.
+    The loops are dealt in runs to `gateways`; by default each has its own, and a list gives each one's count. A
+    gateway has the settings of its first loop's sender. The receiver's clock gains `drift_ppm` on theirs. With
+    `anywhere`, each seed begins at another point of an IP link's schedule or trace. A gateway's loops tick
+    together, unless `clocks` numbers the loops that do.
     """
 
     def __init__(
@@ -106,11 +107,14 @@ class Scenario:
         loops: Sequence[LoopSpec],
         seconds: float = 50.0,
         warmup_s: float = 10.0,
-        gateways: int | None = None,
+        gateways: int | Sequence[int] | None = None,
         drift_ppm: float = 0.0,
         anywhere: bool = False,
+        clocks: Sequence[int] = (),
     ) -> None:
+        counts = gateways if isinstance(gateways, Sequence) else None
         gateways = len(loops) if gateways is None else gateways
+        gateways = len(gateways) if isinstance(gateways, Sequence) else gateways
         if not 1 <= len(loops) <= MAX_LOOPS:
             raise GotlError(f"the simulator takes 1 to {MAX_LOOPS} loops, not {len(loops)}")
         if not 1 <= gateways <= min(MAX_GATEWAYS, len(loops)):
@@ -122,7 +126,7 @@ class Scenario:
         if self.steps > MAX_STEPS:
             raise GotlError(f"a run takes up to {MAX_STEPS:,} steps, not {self.steps:,}; shorten it")
         self._times_ms = 1000.0 * warmup_s, 1000.0 * seconds
-        self._anywhere = anywhere
+        self._anywhere, self._clocks = anywhere, clocks
         self._far_clock = 1 + drift_ppm / 1e6
         self.weights: Floats = np.zeros(0, np.float32)
         self._shapes: dict[bytes, Shape] = {}
@@ -132,7 +136,8 @@ class Scenario:
         cores = {key: pack([new_loop(loop)]) for key, loop in distinct.items()}
         self._members = [members[id(loop)] for loop in loops]
         self._cores = [cores[id(loop)] for loop in loops]
-        self._bounds = np.arange(gateways + 1) * len(loops) // gateways
+        self._bounds = np.cumsum([0, *counts]) if counts else np.arange(gateways + 1) * len(loops) // gateways
+        self.gateway_of = np.repeat(np.arange(gateways), np.diff(self._bounds))
         firsts = [id(loops[first]) for first in self._bounds[:-1]]
         hosts = {key: pack([new_gateway(distinct[key], network)]) for key in set(firsts)}
         self._gateways = [hosts[key] for key in firsts]
@@ -182,6 +187,8 @@ class Scenario:
         members, cores, gateways = map(_joined, (self._members, self._cores, self._gateways))
         gateways["first"], gateways["end"] = self._bounds[:-1], self._bounds[1:]
         members["gateway"] = np.repeat(np.arange(len(gateways)), np.diff(self._bounds))
+        members["clock"] = gateways["first"][members["gateway"]]
+        members["clock"][: len(self._clocks)] = self._clocks
         gateways["node"] = np.arange(len(gateways)) % gateways["uplink"].sum()
         for i in np.flatnonzero([loop.plant.remote for loop in self.loops]):
             twin = i + len(self.loops)

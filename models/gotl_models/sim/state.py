@@ -54,6 +54,7 @@ class Member:
     mean_on_ms: float = math.inf
     mean_off_ms: float = 0.0
     gateway: int = 0
+    clock: int = 0  # loops of one clock and period tick together
     twin: int = -1  # if its commands cross the link: the member that sends them, and in that one, this
     commanded_ms: float = 0.0
     sample_bytes: int = 0  # in a frame of fixed sizes
@@ -139,6 +140,9 @@ class Row:
     delay_steps: int = 0  # zero: never arrived
     rtt_ms: float = 0.0
     frame_bytes: int = 0
+    # The number of the first frame that carried it, and how much later that left.
+    frame: int = 0
+    wait_ms: float = 0.0
     # The path as the sample found it.
     price: float = 0.0
     bytes_per_ms: float = 0.0

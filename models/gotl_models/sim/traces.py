@@ -14,7 +14,9 @@ from gotl_protocol.decision import REASONS
 def simulated_traces(scenario: Scenario, seeds: Iterable[int], name: str = "simulated") -> pl.DataFrame:
     """A run for each seed, called NAME/SEED. Loops count from 1."""
     tables = [
-        _table(rows, spec).with_columns(run=pl.lit(f"{name}/{seed}"), loop=number)
+        _table(rows, spec).with_columns(
+            run=pl.lit(f"{name}/{seed}"), loop=number, sender=int(scenario.gateway_of[number - 1])
+        )
         for seed in seeds
         for number, (rows, spec) in enumerate(zip(scenario.log(seed), scenario.loops, strict=True), 1)
     ]
@@ -31,6 +33,7 @@ def _table(rows: Any, spec: LoopSpec) -> pl.DataFrame:
         name: np.ascontiguousarray(rows[name])
         for name in ("time_ms", "admitted", "sent", "asked", "delay_steps", "rtt_ms", "frame_bytes")
     }
+    columns |= {name: np.ascontiguousarray(rows[name]) for name in ("frame", "wait_ms")}
     for name, width in (("x", plant.states), ("reference", plant.states), ("u", plant.inputs)):
         columns[name] = np.ascontiguousarray(rows[name][:, :width])
     told = plant.set_point is not None and plant.set_point.told
@@ -42,6 +45,7 @@ def _table(rows: Any, spec: LoopSpec) -> pl.DataFrame:
         pl.when(not plant.monitor).then(pl.col("u").arr.to_list()),
         pl.when(pl.col("delay_steps") > 0).then("delay_steps"),
         pl.when(pl.col("rtt_ms") > 0).then("rtt_ms"),
+        pl.when("sent").then(pl.col("frame", "wait_ms")),
         step=pl.Series(rows["step"] + skipped.cumsum()),
         reason=pl.Series(REASONS).gather(np.ascontiguousarray(rows["reason"])),
         model=pl.lit(spec.sender.policy.name),
