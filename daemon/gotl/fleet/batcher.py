@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from gotl.monitoring.events import Report
-from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin
+from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin, SettingsOf
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
 
 _MAX_WAITING = 64
@@ -20,6 +20,7 @@ class Batcher:
     def __init__(
         self,
         origin: Origin,
+        settings_of: SettingsOf,
         every_s: float,
         keep: Callable[[bytes], object],
         report: Report,
@@ -28,9 +29,9 @@ class Batcher:
         """`keep` is called in the thread, and `wake` is set when it has returned."""
         self.counters = dict.fromkeys(("rows_written", "rows_dropped"), 0)
         self.problem = ""
-        self._origin, self._every_s = origin, every_s
+        self._origin, self._settings_of, self._every_s = origin, settings_of, every_s
         self._keep, self._report, self._wake = keep, report, wake
-        self._builder = BatchBuilder()
+        self._builder = BatchBuilder(settings_of)
         self._next = BatchId(os.urandom(8), 0)
         self._waiting = 0
         self._thread = ThreadPoolExecutor(1, "traces")
@@ -60,7 +61,7 @@ class Batcher:
             return
         # A batch that is dropped still takes a number, so that the trainer sees the gap.
         builder, batch_id = self._builder, self._next
-        self._builder, self._next = BatchBuilder(), batch_id._replace(seq=batch_id.seq + 1)
+        self._builder, self._next = BatchBuilder(self._settings_of), batch_id._replace(seq=batch_id.seq + 1)
         if self._waiting >= _MAX_WAITING:
             self._lose(builder.rows, "the disk does not keep up")
             return

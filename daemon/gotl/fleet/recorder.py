@@ -1,8 +1,10 @@
 """Records a daemon's traces to a folder, with no broker."""
 
+import math
 import re
 import socket
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,12 @@ from gotl.receiver.service import ReceiverService
 from gotl.sensor.service import SensorService
 from gotl.service.config import SensorConfig
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.batch import Origin
+from gotl_protocol.fleet.batch import LoopSettings, Origin
 from gotl_protocol.fleet.topics import NAME
+from gotl_protocol.wire.values import LoopId
 
 _BATCH_S = 1.0
+_USUAL = {name: field.default for name, field in LoopSettings.model_fields.items()}
 
 
 def daemon_name(service: SensorService | ReceiverService) -> str:
@@ -35,6 +39,29 @@ def origin_of(service: SensorService | ReceiverService) -> Origin:
     )
 
 
+def settings_of(service: SensorService | ReceiverService, loop: LoopId) -> dict[str, Any] | None:
+    """The fields of a sensor's `LoopSettings` that differ from the defaults."""
+    if not isinstance(service, SensorService) or (source := service.loops.get(loop)) is None:
+        return None
+    own, profile, budget = source.settings, service.gateway.profile, service.gateway.budget
+    parts = source.loop.signal.components if source.has_tolerance else ()
+    values = {
+        "guard": own.guard,
+        "hold": profile.hold,
+        "max_rate_hz": own.max_rate_hz if own.max_rate_hz < math.inf else None,
+        "max_silence": own.max_silence,
+        "heartbeat_ms": profile.heartbeat_ms,
+        "limits": tuple(own.limits),  # an infinite one is written as null
+        "codec": "codebook" if own.codec.shared else own.codec.name,
+        "tolerance": min((part.tolerance for part in parts if part.tolerance), default=0.0),
+        "priority": source.asked.get("priority", own.aims.priority),
+        # That of a month moves all the time.
+        "budget_kbit_s": float(f"{8 * budget.bytes_per_ms:.3g}") if budget.bytes_per_ms < math.inf else None,
+        "max_frame_bytes": service.gateway.intake.dispatch.path.max_frame_bytes,
+    }
+    return {name: value for name, value in values.items() if value != _USUAL[name]}
+
+
 class Recorder:
     name = "recording"
 
@@ -50,7 +77,9 @@ class Recorder:
         except OSError as error:
             message = f"cannot record to {self._folder}: {error.strerror}; choose another --record-dir"
             raise GotlError(message) from error
-        self._batcher = Batcher(origin_of(service), _BATCH_S, log.append, service.report, None)
+        self._batcher = Batcher(
+            origin_of(service), partial(settings_of, service), _BATCH_S, log.append, service.report, None
+        )
         service.rows.append(self._batcher.take)
 
     def status(self) -> dict[str, Any]:

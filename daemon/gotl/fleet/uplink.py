@@ -5,6 +5,7 @@ import fcntl
 import os
 import time
 from collections import Counter
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import structlog
 from gotl.fleet.batcher import Batcher
 from gotl.fleet.bus import Bus, Session
 from gotl.fleet.keys import read_public_key
-from gotl.fleet.recorder import daemon_name, origin_of
+from gotl.fleet.recorder import daemon_name, origin_of, settings_of
 from gotl.fleet.spool import Spool
 from gotl.fleet.store import ModelStore
 from gotl.fleet.tasks import first_of, nap, stop
@@ -67,7 +68,12 @@ class Uplink:
         except OSError as error:
             raise GotlError(f"cannot use {folder}: {error.strerror}; set state_dir under [fleet]") from error
         self._batcher = Batcher(
-            origin_of(service), config.batch_s, self._spool.add, service.report, self._wake
+            origin_of(service),
+            partial(settings_of, service),
+            config.batch_s,
+            self._spool.add,
+            service.report,
+            self._wake,
         )
         service.rows.append(self._batcher.take)
         will = self._address.up(PRESENCE), self._presence(online=False)

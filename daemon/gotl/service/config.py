@@ -294,7 +294,7 @@ def _anchor(value: Any, folder: Path, key: str = "") -> Any:
         key in _PATH_KEYS
         or key.endswith(_PATH_ENDINGS)
         or (key in ("policy", "shadow") and value.lower().endswith(".onnx"))
-        or (key == "network" and value.lower().endswith(".toml"))
+        or (key in ("network", "plant") and value.lower().endswith(".toml"))
         or (key == "codec" and (folder / value).is_file())
     ):
         return str(folder / os.path.expanduser(value))  # noqa: PTH111 (Path's raises for an unknown user)

@@ -83,30 +83,26 @@ def train(
             trained = train_custom(
                 table, network=channel, plants=plants, effort=effort, seed=seed, name=name, mapper=mapper
             )
-            model, verdict = trained.model, _verdict(trained, bool(plants), out)
+            model, verdict = trained.model, _verdict(trained, out)
         scratch.write_bytes(model)
     print(f"Wrote {out} ({len(model):,} bytes).", *verdict, sep="\n")
 
 
-def _verdict(trained: "Trained", plants_given: bool, out: Path) -> list[str]:
-    lines = []
-    if not trained.plants:
-        lines.append(
-            "No plant could be identified from x and u, so it trained on many kinds; --plant names yours."
-        )
-    elif not plants_given:
-        for plant in trained.plants:
-            a, b = (
-                " / ".join(" ".join(f"{v:.3g}" for v in row) for row in m or ()) for m in (plant.A, plant.B)
+def _verdict(trained: "Trained", out: Path) -> list[str]:
+    lines = [f"Trained for {trained.deployment}."]
+    for found in trained.deployment.identified:
+        plant = found.plant
+        a, b = (" / ".join(" ".join(f"{v:.3g}" for v in row) for row in m or ()) for m in (plant.A, plant.B))
+        if plant.controller is None:
+            lines.append(f"Identified a signal: A = {a}, period {plant.period_ms:.3g} ms.")
+        else:
+            lines.append(
+                f"Identified a plant: A = {a}, B = {b}, period {plant.period_ms:.3g} ms, "
+                f"under a controller that {plant.controller.estimator}s."
             )
-            lines.append(f"Identified a plant: A = {a}, B = {b}, period {plant.period_ms:.3g} ms.")
-    if not trained.network_matches:
-        lines.append("The network model does not match these traces well, so treat the gain with care.")
-    low, high = trained.gain_interval
-    lines.append(
-        f"Gain over the default: {trained.gain:.2f}x in MSE (95% interval {low:.2f} to {high:.2f}), "
-        f"simulated on fresh seeds at loads up to {trained.most_loops} loop(s)."
+    advice = (
+        f"Try it beside the running policy with --shadow {out}."
+        if trained.verdict.better
+        else "Keep the default."
     )
-    if trained.better:
-        return [*lines, f"It beats the default. Try it beside the running policy with --shadow {out}."]
-    return [*lines, "The default is as good: keep using it."]
+    return [*lines, trained.verdict.text("the default"), advice]

@@ -31,6 +31,7 @@ def trainer(
     flags = {name: value for name, value in locals().items() if name != "config"}
     from importlib.util import find_spec
 
+    from gotl.plants.spec import load_plant
     from gotl.policies import load_policy
     from gotl.service.config import load_config
     from gotl_models.fleet.config import TrainerConfig
@@ -41,6 +42,8 @@ def trainer(
         settings = load_config(TrainerConfig, config, flags)
         for spec in settings.policy:
             load_policy(spec)
+        for spec in settings.plant:
+            load_plant(spec)
     # Only the child that trains imports these, and that may be days away.
     for library in ("numba", "polars", *(["distributed"] if settings.cluster else [])):
         if find_spec(library) is None:

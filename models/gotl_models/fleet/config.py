@@ -18,6 +18,8 @@ class TrainerConfig(BrokerConfig):
     """What a new site is taken to be until its traces say otherwise. Without it, a first fit tries all."""
     policy: list[str] = Field(default_factory=list)
     """Files and classes that sensors are configured with, so that they can be simulated as rivals."""
+    plant: list[str] = Field(default_factory=list)
+    """Plant files, in place of what the traces' x and u would tell."""
     check_s: float = Field(60, ge=1, le=10**7)
     effort: float = Field(1.0, ge=0.001, le=100)
     cluster: str | None = None

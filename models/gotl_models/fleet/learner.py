@@ -99,19 +99,26 @@ class Learner:
         own = [
             str(self._registry.model_path(each.sha256)) for each in record.versions if each.name == running
         ]
-        settings = own + config.policy, config.effort, config.cluster
-        model, gain, better = await self._in_child(
+        settings = own + config.policy, config.plant, config.effort, config.cluster
+        model, gain, better, verdict = await self._in_child(
             "train", site, record.train_after_id, record.network, running, *settings
         )
         if not better:
-            site.learning = f"retrained, but the result does not beat {running}"
-            self._report("model_discarded", site=site.name, rival=running, gain=round(gain, 3))
+            site.learning = f"retrained. {verdict}"
+            self._report(
+                "model_discarded", site=site.name, rival=running, gain=round(gain, 3), verdict=verdict
+            )
             return
         policy = await asyncio.to_thread(load_model, model, "just trained")
         version = self._registry.add(site, policy, gain, f"against {running}")
         site.learning = f"retrained, and offered version {version.number}"
         self._report(
-            "model_offered", site=site.name, version=version.number, rival=running, gain=round(gain, 3)
+            "model_offered",
+            site=site.name,
+            version=version.number,
+            rival=running,
+            gain=round(gain, 3),
+            verdict=verdict,
         )
         if config.auto_promote:
             self._registry.promote(site, version.number)

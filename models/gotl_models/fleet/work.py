@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gotl.policies import RULES, SHIPPED, LoadedPolicy, load_policy
+from gotl.plants.spec import load_plant
+from gotl.policies import LoadedPolicy, load_policy
 from gotl_models.fleet.site import Errors
 from gotl_models.mlp import from_onnx
 from gotl_models.network.fit import MIN_FRAMES, fit_network
@@ -18,6 +19,7 @@ from gotl_models.sim.jobs import jobs
 from gotl_models.traces.archive import read_archive
 from gotl_models.traces.recordings import join_batches
 from gotl_models.training.custom import train_custom
+from gotl_models.training.deployment import policy_named
 from gotl_models.training.genes import from_mlp
 from gotl_protocol.errors import GotlError
 
@@ -54,16 +56,18 @@ def train(
     network: dict[str, Any],
     running: str,
     known: list[str],
+    plants: list[str],
     effort: float,
     cluster: str | None,
-) -> tuple[bytes, float, bool]:
-    """Return a model, its gain over the running policy, and whether that gain is beyond chance."""
+) -> tuple[bytes, float, bool, str]:
+    """Return a model, its gain over the running policy, whether that gain can be relied on, and both in words."""
     rival = find_policy(running, known)
     start = rival if rival.model and from_mlp(from_onnx(rival.model)) is not None else None
     with jobs(cluster) as mapper:
         trained = train_custom(
             _table(archive, site, after_id),
             network=_network(network),
+            plants=list(map(load_plant, plants)),
             start=start,
             rival=rival,
             effort=effort,
@@ -71,16 +75,13 @@ def train(
             name=f"{site}-retrained",
             mapper=mapper,
         )
-    return trained.model, trained.gain, trained.better
+    verdict = trained.verdict
+    return trained.model, verdict.gain, verdict.better, verdict.text(running)
 
 
 def find_policy(name: str, known: list[str]) -> LoadedPolicy:
-    """The name comes from a gateway, so it is never taken for a file to read or a class to import."""
-    if name.partition(",")[0].strip().lower() in RULES and not name.lower().endswith(".onnx"):
-        return load_policy(name)
-    for spec in [*known, *(path.stem for path in SHIPPED.glob("*.onnx"))]:
-        if (policy := load_policy(spec)).name == name:
-            return policy
+    if policy := policy_named(name, map(load_policy, known)):
+        return policy
     raise GotlError(f"the sensors run {name}, which cannot be simulated; add its file or class to `policy`")
 
 

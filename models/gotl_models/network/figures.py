@@ -57,6 +57,8 @@ class Match:
     figures: list[Figure]
     round_trips_ms: tuple[Floats, Floats]
     """In the traces and in the model."""
+    delay_error: float
+    """Of the mean one-way delay, as a log ratio. Zero if the traces have none."""
 
     @property
     def error(self) -> float:
@@ -120,9 +122,10 @@ class Judge:
         )
         return light_ms is not None and heavy_ms is not None and heavy_ms > light_ms + _OWN_QUEUE_MS
 
-    def match(self, network: AnyNetwork) -> Match:
-        parts = []
-        for replay in range(np.clip(_MODELLED_FRAMES // len(self._sends), 1, _MOST_REPLAYS)):
+    def match(self, network: AnyNetwork, frames: int = _MODELLED_FRAMES) -> Match:
+        """Short traces are replayed several times, to make up about so many `frames`."""
+        parts, delays = [], []
+        for replay in range(np.clip(frames // len(self._sends), 1, _MOST_REPLAYS)):
             outcome = outcome_of(network, self._sends, (self._seed + replay) % 2**63, anywhere=replay > 0)
             rtt_ms = round_trips_ms(self._sends, outcome)
             if not (
@@ -130,6 +133,7 @@ class Judge:
             ):  # a sender stops waiting, so its traces lack the late ACKs
                 rtt_ms = np.where(rtt_ms <= 1.2 * np.nanmax(self._rtt_ms) + 2, rtt_ms, np.nan)
             parts.append(self._columns(outcome[0], rtt_ms))
+            delays.append(_finite(outcome[1]))
         columns = np.hstack(parts)
         modelled, figures = self._measure(columns), []
         for name, value in self._values.items():
@@ -146,7 +150,9 @@ class Judge:
             bounds = float(min(low, value)), float(max(high, value))
             label = name.replace("trip", "trip by delays") if self._by_delays else name
             figures.append(Figure(label, unit, value, *bounds, modelled.get(name, 0.0), slack))
-        return Match(figures, (_finite(self._rtt_ms), _finite(columns[1])))
+        both = _finite(self._sends["delay_steps"]), np.concatenate(delays)
+        delay_error = abs(np.log(both[1].mean() / both[0].mean())) if min(map(len, both)) >= _BLOCKS else 0.0
+        return Match(figures, (_finite(self._rtt_ms), _finite(columns[1])), float(delay_error))
 
     def _at_most_ms(self, share: float) -> float:
         """Redrawing never passes the longest round trip seen, which in a short log bounds nothing."""

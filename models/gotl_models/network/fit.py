@@ -26,6 +26,7 @@ Kind = Literal["radio", "ip"]
 _RADIO_FRAME_BYTES = 127
 _RADIO_LEAST_RTT_MS = 1.0
 _CONTENDED_LOSS = 0.01
+_HELD_BACK = 0.03
 _MARGIN, _SAME = 0.05, 0.1  # in the error of a match
 
 
@@ -74,6 +75,8 @@ def fit_network(
         kind, why = "radio", "the daemons ran on one"
     elif kind is None and links == {"modem"}:
         kind, why = "ip", "a modem is a line without contention"
+    elif kind is None and links == {"ip"} and len(sends) < MIN_FRAMES:
+        kind, why = "ip", "the daemons ran on one"
     elif kind is None and probed:
         kind, why = "ip", "the probe measured a line"
     elif kind is None and (sign := _sign_of_ip(sends)):
@@ -95,7 +98,7 @@ def fit_network(
         return as_radio(why)
     if isinstance(start, IpNetwork):
         assumed_kbit_s = assumed_kbit_s or mean_kbit_s(capacity_of(start))
-    ip = fit_ip(sends, judge, seed, assumed_kbit_s, probed)
+    ip = fit_ip(sends, judge, seed, assumed_kbit_s, probed, _held_back(table))
     if kind is None:
         # Loops that lose frames may have collided, so then an IP link has to match clearly better.
         radio_like = sends["loop"].max() > 0 and np.nanmean(sends["delivered"]) < 1 - _CONTENDED_LOSS
@@ -113,6 +116,13 @@ def fit_network(
                 why = "it matches at least as well as a radio"
     advance(1.0)
     return Fit(ip.network, _score(ip.network, sends, ip.match, seed), "all the frames", ip.match, why)
+
+
+def _held_back(table: pl.DataFrame) -> bool:
+    """Whether daemons often could not send a sample that they had admitted, and no budget was the reason."""
+    free = pl.col("link").is_not_null() & ~pl.col("settings").fill_null("").str.contains("budget_kbit_s")
+    share = table.select(pl.col("frame_bytes").filter("admitted", free).is_null().mean()).item()
+    return bool(share and share > _HELD_BACK)
 
 
 def _sign_of_ip(sends: Sends) -> str:

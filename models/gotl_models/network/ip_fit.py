@@ -22,6 +22,7 @@ _QUEUED_MS = 20.0  # more than jitter is likely to explain
 _PIECE_MS = 400.0
 _LEAST_PIECES, _MOST_PIECES = 3, 3000
 _OVERLOAD = 1.1
+_ABOVE_PEAK = 1.05  # a sensor leaves a little of a full line unused
 _LIGHT_WAIT_MS = 2.0
 _BURST_LAGS = 4
 _RATE_STEP, _RATES_TRIED = 1.3, 41
@@ -50,8 +51,13 @@ class _Full:
         return float(np.average(self.kbit_s, weights=self.seconds))
 
 
-def fit_ip(sends: Sends, judge: Judge, seed: int, assumed_kbit_s: float | None, probed: bool) -> IpFit:
-    """Where the line was never full it gets `assumed_kbit_s`, or else the least rate that matches the traces."""
+def fit_ip(
+    sends: Sends, judge: Judge, seed: int, assumed_kbit_s: float | None, probed: bool, held_back: bool
+) -> IpFit:
+    """Where the line was never full it gets `assumed_kbit_s`, or else the least rate that matches the traces.
+
+    `held_back`: the sensors had samples for which they found no room, so the line was full whatever its queue.
+    """
     traces = _Traces(sends, seed)
 
     def tried(network: IpNetwork, measured: bool) -> IpFit:
@@ -65,7 +71,7 @@ def fit_ip(sends: Sends, judge: Judge, seed: int, assumed_kbit_s: float | None, 
             (probed or judge.queues_with_load) and not best.rate_measured
         ) or fit.match.error < best.match.error - _MARGIN:
             best = fit
-    if not best.rate_measured and (paced := traces.paced()):
+    if not best.rate_measured and (paced := traces.paced(held_back)):
         return tried(paced, True)
     if not best.rate_measured and assumed_kbit_s is None:
         # A sensor that has too much to send holds the line just full, with no queue to show for it.
@@ -104,28 +110,35 @@ class _Traces:
         values = self._values(self._delays, self._everything, np.array([rate_kbit_s]), None, line_ms)
         return self._network(values, rate_kbit_s, None, rate)
 
-    def paced(self) -> IpNetwork | None:
+    def paced(self, held_back: bool) -> IpNetwork | None:
         """A sensor keeps a full line's queue short. The rate is the one whose queue explains the delays."""
-        sizes = self._bytes * (self._delivered != 0)
+        # A frame may have been lost before the line or after it.
+        carried = self._bytes * (self._delivered != 0)
 
-        def rest_ms(kbit_s: float) -> Floats:
+        def rest_ms(kbit_s: float, sizes: Floats) -> Floats:
             line_ms = 8 * sizes / kbit_s
             return np.asarray(self._rtt_ms - _waits_ms(self._at_ms, line_ms) - line_ms)[self._timed]
 
-        def spread_ms(kbit_s: float) -> float:
-            rest = rest_ms(kbit_s)
+        def spread_ms(line: tuple[float, Floats]) -> float:
+            rest = rest_ms(*line)
             return float(np.abs(rest - np.median(rest)).mean())
 
         kbit_s = self.peak_kbit_s
         for span in (4.0, 1.1):
-            kbit_s = float(min(kbit_s * np.geomspace(1 / span, span, _RATES_TRIED), key=spread_ms))
-        if self._sends.round_trips or spread_ms(kbit_s) >= _EXPLAINED * spread_ms(np.inf):
-            return None
+            rates = kbit_s * np.geomspace(1 / span, span, _RATES_TRIED)
+            kbit_s, sizes = min(itertools.product(rates.tolist(), (self._bytes, carried)), key=spread_ms)
+        how = "explains how the round trip follows the load"
+        if self._sends.round_trips or spread_ms((kbit_s, sizes)) >= _EXPLAINED * spread_ms((np.inf, sizes)):
+            if not held_back:
+                return None
+            # Jitter has hidden the queue.
+            kbit_s, sizes = _ABOVE_PEAK * self.peak_kbit_s, self._bytes
+            how = "is about the most for which the sensors found room"
         # No stalls: the sensor gave way to any that there were, and a replay of its frames would not.
-        delays = fit_delays(rest_ms(kbit_s).clip(0))
+        delays = fit_delays(rest_ms(kbit_s, sizes).clip(0))
         delays = replace(delays, shares=0 * delays.shares)
-        kbit_s /= max(0.2, float(np.nanmean(self._delivered)))
-        rate = f"A line of {kbit_s:,.0f} kbit/s explains how the round trip follows the load"
+        kbit_s /= max(0.2, sizes.sum() / self._bytes.sum())
+        rate = f"A line of {kbit_s:,.0f} kbit/s {how}"
         return self._network(
             self._values(delays, self._everything, np.array([kbit_s]), None), kbit_s, None, rate
         )

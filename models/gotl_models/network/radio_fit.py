@@ -33,7 +33,7 @@ _BATCH_FRAMES = (15_000, 90_000)  # the search starts on small batches and settl
 
 # Key: (unit, lowest, highest). The search moves in asinh(value / unit): in steps of about `unit` near zero,
 # and by factors above it.
-_FITTED = {
+FITTED = {
     "data_in_ms": (1.0, 0, 500),
     "ack_in_ms": (1.0, 0, 500),
     "in_jitter_ms": (0.5, 0, 500),
@@ -60,8 +60,8 @@ _FITTED = {
     "delay_ms": (1.0, 0, 500),
     "jitter_ms": (1.0, 0, 500),
 }
-_UNIT, _LOWEST, _HIGHEST = np.array(list(_FITTED.values()), float).T
-_DATA_AIR, _ACK_AIR = (list(_FITTED).index(key) for key in ("data_air_ms", "ack_air_ms"))
+_UNIT, _LOWEST, _HIGHEST = np.array(list(FITTED.values()), float).T
+_DATA_AIR, _ACK_AIR = (list(FITTED).index(key) for key in ("data_air_ms", "ack_air_ms"))
 _WHOLE = ("queue_frames", "attempts")
 # What the traces leave open stays near the start.
 _PULL = 2e-5
@@ -133,7 +133,7 @@ class _Search:
         self, start: Network, objective: Objective, pool: Executor, rng: np.random.Generator
     ) -> None:
         self.start, self._objective, self._pool, self._rng = start, objective, pool, rng
-        self._origin = np.arcsinh([getattr(start, key) for key in _FITTED] / _UNIT)
+        self._origin = np.arcsinh([getattr(start, key) for key in FITTED] / _UNIT)
         options = {
             "popsize": _POPULATION,
             "randn": lambda *shape: rng.standard_normal(shape),
@@ -160,7 +160,7 @@ class _Search:
         return self._objective.distance(self._network(point), batch) + float(penalty)
 
     def _network(self, point: Floats) -> Network:
-        return _with(self.start, dict(zip(_FITTED, (np.sinh(point) * _UNIT).tolist(), strict=True)))
+        return with_values(self.start, dict(zip(FITTED, (np.sinh(point) * _UNIT).tolist(), strict=True)))
 
 
 def usual_starts() -> list[Network]:
@@ -174,9 +174,9 @@ def _roughly(start: Network, objective: Objective, batch: Batch) -> Network:
     timings = [start]
     if recorded_ms and modelled_ms:
         delay_ms = np.clip(start.delay_ms + (recorded_ms - modelled_ms) / 2, 0, 500)
-        times = [key for key in _FITTED if key.endswith("_ms") and key != "burst_ms"]
+        times = [key for key in FITTED if key.endswith("_ms") and key != "burst_ms"]
         scaled = {key: getattr(start, key) * recorded_ms / modelled_ms for key in times}
-        timings += [start.changed(delay_ms=round(float(delay_ms), 3)), _with(start, scaled)]
+        timings += [start.changed(delay_ms=round(float(delay_ms), 3)), with_values(start, scaled)]
     shares = (0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7)
     doubt = partial(_doubt, objective=objective, batch=batch)
     # Timing and loss are chosen together, or a slow channel's collisions would be taken for plain loss.
@@ -186,11 +186,11 @@ def _roughly(start: Network, objective: Objective, batch: Batch) -> Network:
     return min([nearest, *bursty], key=doubt)
 
 
-def _with(start: Network, values: dict[str, float]) -> Network:
+def with_values(start: Network, values: dict[str, float]) -> Network:
     """`start` with some fitted keys set, each brought into its range."""
     update = {}
     for key, value in values.items():
-        _, lowest, highest = _FITTED[key]
+        _, lowest, highest = FITTED[key]
         value = min(max(value, lowest), highest)
         update[key] = round(value) if key in _WHOLE else round(float(value), 3)
     # Where every frame is ACKed, traces show only the sum of the two air times. Left free, the search may

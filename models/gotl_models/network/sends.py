@@ -112,7 +112,7 @@ def _ticks(table: pl.DataFrame) -> pl.DataFrame:
     if table.is_empty():
         raise GotlError("the traces hold no samples; record or import some first")
     rows = table.drop(
-        "x", "u", "reference", "reason", "model", "name", "gateway", "goal", "value", "link"
+        "x", "u", "reference", "reason", "model", "name", "gateway", "goal", "value", "link", "settings"
     ).with_row_index("row")
     rows = rows.with_columns(series=pl.struct("run", "loop").rle_id().cast(pl.Int64), name="run")
     rows = rows.with_columns(run=pl.col("run").rle_id().cast(pl.Int64))

@@ -30,7 +30,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _MAX_LINE_BYTES = 2**20
 # In a user's file, such titles mean something else.
-_RECORDED_ONLY = ("name", "gateway", "goal", "value", "link", "sender", "frame", "wait_ms")
+_RECORDED_ONLY = ("name", "gateway", "goal", "value", "link", "sender", "frame", "wait_ms", "settings")
 _COLUMN_OF = {name.replace("_", ""): name for name in SCHEMA if name not in _RECORDED_ONLY}
 _UNIT = f"({'|'.join(UNIT_MS)})?"
 _OTHER_TITLES = {

@@ -41,17 +41,22 @@ def is_recording(file: Path) -> bool:
 
 def read_recordings(folder: Path) -> pl.DataFrame:
     """Everything under `folder`: daemons' recordings and spools, or a trainer's state."""
-    return read_recorded_files(sorted(filter(is_recording, folder.rglob("*"))), str(folder))
+    table = read_recorded_files(sorted(filter(is_recording, folder.rglob("*"))), str(folder))
+    if table is None:
+        raise no_samples(str(folder))
+    return table
 
 
-def read_recorded_files(files: Iterable[Path], source: str) -> pl.DataFrame:
+def read_recorded_files(files: Iterable[Path], source: str) -> pl.DataFrame | None:
+    """None if they hold no samples."""
     try:
-        table = join_batches(_newest(_stored(files), source), source)
+        return join_batches(_newest(_stored(files), source), source)
     except Refused as error:
         raise GotlError(f"cannot read {source}: {error}") from error
-    if table is None:
-        raise GotlError(f"{source} holds no samples from a sensor; run gotl sensor with --record-dir")
-    return table
+
+
+def no_samples(source: str) -> GotlError:
+    return GotlError(f"{source} holds no samples from a sensor; run gotl sensor with --record-dir")
 
 
 def join_batches(batches: Iterable[Stored], source: str) -> pl.DataFrame | None:
@@ -127,6 +132,7 @@ def _lives(batches: Iterable[Stored]) -> Iterator[tuple[Life, dict[str, pl.DataF
                 series.vectors,
                 series.goal,
                 bool(series.values),
+                series.settings,
             )
             pile = piles.get(shape) or piles.setdefault(shape, _Pile(series, header))
             pile.values += series.values
@@ -172,6 +178,9 @@ def _frame(pile: _Pile, sender: int) -> pl.DataFrame:
             goal=pl.lit(series.goal),
             gateway=pl.lit(pile.header.gateway, pl.String),
             link=pl.lit(pile.header.link, pl.String),
+            settings=pl.lit(
+                series.settings and series.settings.model_dump_json(exclude_defaults=True), pl.String
+            ),
             sender=pl.lit(sender, pl.Int64),
             value=pl.Series(pile.values) if pile.values else pl.lit(None, pl.String),
         )

@@ -44,6 +44,7 @@ SCHEMA = pl.Schema(
         "sender": pl.Int64(),
         "frame": pl.Int64(),
         "wait_ms": pl.Float64(),
+        "settings": pl.String(),  # JSON of `LoopSettings`
     }
 )
 KEY = ("run", "loop", "step")

@@ -17,8 +17,8 @@ from gotl_models.progress import Advance
 from gotl_models.sim.brains import new_workspace
 from gotl_models.sim.forward import flatten
 from gotl_models.sim.jobs import Mapper
-from gotl_models.sim.scenario import LoopSpec, Scenario, Scores, in_parallel
-from gotl_models.training.family import CHURN_S, WARMUP_S, Case
+from gotl_models.sim.scenario import Scenario, Scores, in_parallel
+from gotl_models.training.family import Case
 from gotl_models.training.genes import Genes, Half, Values, first_genes, to_mlp, to_model
 
 FIRST_TRAINING_SEED = 2**32  # benchmarks report on seeds below this
@@ -85,14 +85,6 @@ def team_error(scores: Scores) -> NDArray[np.float64]:
     return np.asarray(logs.mean(axis=-1).filled(0.0))
 
 
-def scenario_of(case: Case, policy: LoadedPolicy) -> Scenario:
-    sender, churn_s = case.sender(policy), CHURN_S if case.churn else None
-    specs = {plant: LoopSpec(plant, sender, churn_s) for plant in case.plants}
-    return Scenario(
-        case.network, [specs[plant] for plant in case.plants], case.seconds, WARMUP_S, case.gateways
-    )
-
-
 def _try(job: tuple[Genes, float, list[tuple[Case, int]]]) -> tuple[list[float], list[Values]]:
     """For each trial, how much worse its change did than the opposite, and the part of it that mattered."""
     genes, sigma, trials = job
@@ -139,7 +131,7 @@ def _felt_part(half: Half, change: Values, seen: Floats) -> Values:
 
 @functools.lru_cache(1024)
 def _template(case: Case, units: int) -> Scenario:
-    return scenario_of(case, _blank(units))
+    return case.scenario(_blank(units))
 
 
 @functools.lru_cache(4)

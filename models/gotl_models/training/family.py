@@ -1,5 +1,6 @@
 """The plants, networks and loads that a model is trained on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,7 +11,8 @@ from gotl.plants.spec import PlantSpec, load_plant
 from gotl.policies import LoadedPolicy
 from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.spec import AnyNetwork, Network, load_radio
-from gotl_models.sim.sender import Sender
+from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
+from gotl_protocol.fleet.batch import LoopSettings
 
 T = TypeVar("T")
 
@@ -42,20 +44,49 @@ class Case:
     plants: tuple[PlantSpec, ...]
     churn: bool = False
     hold: bool = True
-    gateways: int | None = None
-    """By default each loop has its own."""
+    gateways: int | tuple[int, ...] | None = None
+    """Their number, or the loops of each. By default each loop has its own."""
+    settings: tuple[LoopSettings, ...] = ()
+    """For each loop. By default the daemon's, but for `hold`."""
+    udp: bool = False
+    clocks: tuple[int, ...] = ()
 
     @property
     def contended(self) -> bool:
-        return isinstance(self.network, Network)
+        return isinstance(self.network, Network) and not self.udp
 
-    def sender(self, policy: LoadedPolicy) -> Sender:
-        return Sender(policy, hold=self.hold)
+    def scenario(self, policy: LoadedPolicy, seconds: float | None = None) -> Scenario:
+        """Short enough for training; or of so many `seconds`, of which the first fifth is not scored."""
+        usual = [LoopSettings(hold=self.hold)] * len(self.plants)
+        loops = list(zip(self.plants, self.settings or usual, strict=True))
+        churn_s = CHURN_S if self.churn else None
+        specs = {loop: LoopSpec(loop[0], _sender(policy, loop[1], self.udp), churn_s) for loop in set(loops)}
+        times_s = (seconds, seconds / 5) if seconds else (self.seconds, WARMUP_S)
+        members = [specs[loop] for loop in loops]
+        anywhere = bool(self.settings)  # a site's own schedule is longer than a run
+        return Scenario(self.network, members, *times_s, self.gateways, anywhere=anywhere, clocks=self.clocks)
 
     @property
     def seconds(self) -> float:
         steps = min(max(_LOOP_STEPS / len(self.plants), _LEAST_STEPS), _MOST_STEPS)
         return WARMUP_S + steps * min(plant.period_ms for plant in self.plants) / 1000
+
+
+def _sender(policy: LoadedPolicy, settings: LoopSettings, udp: bool) -> Sender:
+    return Sender(
+        policy,
+        guard=settings.guard,
+        hold=settings.hold,
+        heartbeat_ms=settings.heartbeat_ms,
+        max_silence=settings.max_silence,
+        max_rate_hz=settings.max_rate_hz or math.inf,
+        bits=int(settings.codec.removeprefix("float").removeprefix("log")),
+        tolerance=settings.tolerance,
+        priority=settings.priority,
+        budget_kbit_s=math.inf if settings.budget_kbit_s is None else settings.budget_kbit_s,
+        udp=udp,
+        max_frame_bytes=settings.max_frame_bytes,
+    )
 
 
 def radio_cases(count: int, rng: np.random.Generator) -> list[Case]:
@@ -149,25 +180,6 @@ def paced_cases(count: int, rng: np.random.Generator) -> list[Case]:
             loss=_pick(rng, (0.0, 0.0, 0.0, 0.02, 0.1, 0.25)),
         )
         cases.append(Case(network, _team(kinds, gateways * each), gateways=gateways))
-    return cases
-
-
-def cases_for(
-    network: AnyNetwork, plants: Sequence[PlantSpec], most_loops: int, count: int, rng: np.random.Generator
-) -> list[Case]:
-    """One deployment at each load up to its own. Without `plants`, any plant may run on it.
-
-    On a radio each loop has its own gateway, and on an IP link they share one.
-    """
-    gateways = 1 if isinstance(network, IpNetwork) else None
-    paper = [load_plant("lqg"), load_plant("pid")]
-    cases = []
-    for number in range(count):
-        # The full load comes up most often: it is the one that the deployment runs at, and the hardest.
-        loops = most_loops if number % 3 == 0 else int(rng.integers(1, most_loops + 1))
-        kinds = plants or [any_plant(rng) if rng.random() < 0.5 else _pick(rng, paper)]
-        first = int(rng.integers(len(kinds)))
-        cases.append(Case(network, _team([*kinds[first:], *kinds[:first]], loops), gateways=gateways))
     return cases
 
 

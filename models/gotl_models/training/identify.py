@@ -1,11 +1,13 @@
 """Recovers plants and their controllers from the x and u of a trace table.
 
 The plant is a least-squares fit of x[k] = A x[k-1] + B u[k] + w. The delays say which samples the controller
-had at each step, so its estimate can be rebuilt, and its gains are a second least-squares fit.
+had at each step, so its estimate can be rebuilt, and its gains are a second least-squares fit. A monitored
+signal is a plant without inputs.
 """
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import polars as pl
@@ -15,9 +17,14 @@ from gotl.plants.spec import PlantSpec
 from gotl_models.plants.dynamics import new_plant, squared_error, step_plant
 from gotl_protocol.control import MAX_INPUTS, MAX_STATES, receive
 
-_MOST_LOOPS = 12
+_MOST_STRETCHES = 24
+_LONGEST_HELD_STEPS = 64
+_MOST_KURTOSIS = 5.0
 _LEAST_STEPS, _MOST_STEPS = 300, 5000
 _LARGEST_UNEXPLAINED = 0.1  # share of the input's variance
+_LARGEST_UNEXPLAINED_BY_CHOICE = 0.01
+_ESTIMATORS = ("predict", "hold")
+_SHIFTS = (0, -1, 1, 2)  # steps by which a recorded delay may be off
 
 
 @dataclass(frozen=True)
@@ -37,32 +44,68 @@ class _Stretch:
         return float(np.median(np.diff(self.rows["time_ms"].to_numpy())))
 
 
-def identify_plants(table: pl.DataFrame) -> list[PlantSpec]:
+@dataclass(frozen=True)
+class Identified:
+    plant: PlantSpec
+    loops: tuple[int, ...]
+    """Those from which it was recovered."""
+    steps: int
+    doubt: np.ndarray
+    """Standard normal numbers times this, times a state's noise, give an error of its row of [A B]."""
+
+    def draw(self, rng: np.random.Generator) -> PlantSpec:
+        """Another plant that might have given the same traces."""
+        plant, n = self.plant, self.plant.states
+        noise = np.array(plant.noise)
+        errors = noise[:, None] * rng.standard_normal((n, len(self.doubt))) @ self.doubt
+        values = {
+            "A": (plant.A + errors[:, :n]).tolist(),
+            "B": plant.B and (plant.B + errors[:, n:]).tolist(),
+            "noise": (noise * np.exp(rng.normal(0, (2 * self.steps) ** -0.5, n))).tolist(),
+        }
+        return PlantSpec.model_validate(plant.model_dump(exclude_unset=True) | values)
+
+
+def identify_plants(table: pl.DataFrame) -> list[Identified]:
     """The distinct plants among some loops spread over the table; empty if none can be recovered."""
-    known = table.filter(pl.col("u").is_not_null())
-    number = (pl.col("step").diff() != 1).fill_null(True).cum_sum().over("run", "loop")
+    loop, u = ("run", "loop"), pl.col("u")
+    # A controller that acts only when a sample comes reports only then, and its input holds in between.
+    reported = pl.when(u.is_not_null()).then("step")
+    held = (reported.backward_fill() - reported.forward_fill()).over(loop) <= _LONGEST_HELD_STEPS
+    source = pl.when(u.is_not_null()).then(pl.int_range(pl.len())).forward_fill()
+    table = table.with_columns(u=u.gather(pl.when(held).then(source)))
+    known = table.filter(u.is_not_null() | pl.col("goal").eq_missing("monitor"))
+    number = (pl.col("step").diff() != 1).fill_null(True).cum_sum().over(loop)
     stretches = (
         known.with_columns(stretch=number)
-        .filter(pl.len().over("run", "loop", "stretch") >= _LEAST_STEPS)
-        .partition_by("run", "loop", "stretch")
+        .filter(pl.len().over(*loop, "stretch") >= _LEAST_STEPS)
+        .partition_by(*loop, "stretch")
     )
-    chosen = stretches[:: max(1, len(stretches) // _MOST_LOOPS)]
+    chosen = stretches[:: max(1, math.ceil(len(stretches) / _MOST_STRETCHES))]
     groups: list[list[_Stretch]] = []
-    for stretch in filter(None, (_stretch(rows.head(_MOST_STEPS)) for rows in chosen)):
+    for stretch in filter(None, (_stretch(rows.tail(_MOST_STEPS)) for rows in chosen)):
         group = next((group for group in groups if _same_plant(stretch, group[0])), None)
         if group is None:
             groups.append([stretch])
         else:
             group.append(stretch)
-    return list(filter(None, map(_identify, groups)))
+    return [_with_doubt(plant, group) for group in groups if (plant := _identify(group))]
+
+
+def _with_doubt(plant: PlantSpec, group: list[_Stretch]) -> Identified:
+    given = np.vstack([stretch.given for stretch in group])
+    _, sizes, axes = np.linalg.svd(given, full_matrices=False)
+    loops = tuple(dict.fromkeys(stretch.rows["loop"][0] for stretch in group))
+    return Identified(plant, loops, len(given), axes / sizes[:, None])
 
 
 def _stretch(rows: pl.DataFrame) -> _Stretch | None:
-    if any(rows[column].list.len().n_unique() > 1 for column in ("x", "u")):
+    monitor = rows["goal"][0] == "monitor"
+    if any(rows[column].list.len().n_unique() > 1 for column in (("x",) if monitor else ("x", "u"))):
         return None
-    x, u = np.array(rows["x"].to_list()), np.array(rows["u"].to_list())
-    n, m = x.shape[1], u.shape[1]
-    if n > MAX_STATES or not 1 <= m <= MAX_INPUTS:
+    x = np.array(rows["x"].to_list())
+    x, u = (x - x.mean(axis=0), x[:, :0]) if monitor else (x, np.array(rows["u"].to_list(), float))
+    if x.shape[1] > MAX_STATES or u.shape[1] > MAX_INPUTS or not np.isfinite(u).all():
         return None
     # Steps on which the plant had run away, or sat at a stop, do not follow the linear law.
     offset = np.abs(x - np.median(x, axis=0))
@@ -73,7 +116,11 @@ def _stretch(rows: pl.DataFrame) -> _Stretch | None:
     fit = _regress(given, wanted)
     if fit is None or not _is_white(fit[1]):
         return None
-    return _Stretch(rows, x, u, calm, given, wanted, fit[1].std(axis=0))
+    noise = fit[1].std(axis=0)
+    # A signal that moves in rare jumps is not what the simulator's noise would make of it.
+    if not noise.all() or (monitor and ((fit[1] / noise) ** 4).mean(axis=0).max() > _MOST_KURTOSIS):
+        return None
+    return _Stretch(rows, x, u, calm, given, wanted, noise)
 
 
 def _dynamics(stretches: list[_Stretch]) -> np.ndarray:
@@ -113,43 +160,56 @@ def _identify(group: list[_Stretch]) -> PlantSpec | None:
     calm = np.concatenate([np.r_[False, s.calm[1:]] for s in group])
     n = x.shape[1]
     a, b = np.hsplit(_dynamics(group), [n])
+    spread, noise = x[calm].std(axis=0), np.mean([s.noise for s in group], axis=0)
+    values: dict[str, object] = {"period_ms": group[0].period_ms, "A": a.tolist(), "noise": noise.tolist()}
+    if not u.size:
+        values |= {"clip": 1e5 * spread.max(), "weights": (noise.max() ** 2 / noise**2).tolist()}
+        return _valid(values) if np.abs(np.linalg.eigvals(a)).max() < 1 + 2 / _LEAST_STEPS else None
     told = rows["reference"].null_count() == 0
     reference = np.array(rows["reference"].to_list()) if told else np.zeros_like(x)
-    laws = [
-        _law(np.vstack([_estimates(s, a, b, how) for s in group]) - reference, u, calm, how)
-        for how in ("predict", "hold")
-    ]
-    unexplained, controller = min(laws, key=lambda law: law[0])
+
+    def errors(how: str, shift: int = 0) -> np.ndarray:
+        return np.asarray(np.vstack([_estimates(s, a, b, how, shift) for s in group]) - reference)
+
+    unexplained, controller = min((_law(errors(how), u, calm, how) for how in _ESTIMATORS), key=itemgetter(0))
     if unexplained > _LARGEST_UNEXPLAINED:
-        return None
+        laws = (
+            _feedback(np.array([errors(how, shift) for shift in _SHIFTS]), u, calm, how)
+            for how in _ESTIMATORS
+        )
+        unexplained, controller = min(laws, key=itemgetter(0))
+        if unexplained > _LARGEST_UNEXPLAINED_BY_CHOICE:
+            return None
     centre = np.median(reference if told else x, axis=0)
     if not told:
         centre[np.abs(centre) < np.median(np.abs(x - centre), axis=0)] = 0.0
-    spread = x[calm].std(axis=0)
-    values = {
-        "period_ms": group[0].period_ms,
-        "A": a.tolist(),
+    values |= {
         "B": b.tolist(),
-        "noise": np.mean([s.noise for s in group], axis=0).tolist(),
         "initial": centre.tolist(),
         "clip": float(1e5 * spread.max() + np.abs(centre).max()),
         "weights": (spread.max() ** 2 / spread**2).tolist(),
-        "controller": controller,
         "set_point": {"values": [centre.tolist()], "told": told},
     }
+    # An error in A can pass for a sum of the wrong sign, which no working controller has.
+    for law in (controller, {name: gain for name, gain in controller.items() if name != "Ki"}):
+        if (plant := _valid(values | {"controller": law})) and _settles(plant, 100 * n * spread.max() ** 2):
+            return plant
+    return None
+
+
+def _valid(values: dict[str, object]) -> PlantSpec | None:
     try:
-        plant = PlantSpec.model_validate(values)
+        return PlantSpec.model_validate(values)
     except ValidationError:
         return None
-    return plant if _settles(plant, 100 * n * spread.max() ** 2) else None
 
 
-def _estimates(stretch: _Stretch, a: np.ndarray, b: np.ndarray, estimator: str) -> np.ndarray:
+def _estimates(stretch: _Stretch, a: np.ndarray, b: np.ndarray, estimator: str, shift: int) -> np.ndarray:
     """Row k: what the controller took x[k-1] to be when it computed u[k]. NaN until it has a sample."""
     x, u, delays = stretch.x, stretch.u, stretch.rows["delay_steps"].fill_null(0).to_numpy()
     newest = np.full(len(x) + 1, -1)
     arrived = np.flatnonzero(delays > 0)
-    np.maximum.at(newest, np.minimum(arrived + delays[arrived], len(x)), arrived)
+    np.maximum.at(newest, np.minimum(arrived + (delays[arrived] + shift).clip(1), len(x)), arrived)
     newest = np.maximum.accumulate(newest)
     estimates = np.full_like(x, np.nan)
     for k in np.flatnonzero(newest[:-1] >= 0):
@@ -165,8 +225,8 @@ def _estimates(stretch: _Stretch, a: np.ndarray, b: np.ndarray, estimator: str) 
 def _law(e: np.ndarray, u: np.ndarray, calm: np.ndarray, estimator: str) -> tuple[float, dict[str, object]]:
     """Fit the differences of the PID law, in which the sum drops out. Also return the share unexplained."""
     n = e.shape[1]
-    at_stop = [(u == edge) & ((u == edge).sum(axis=0) > 2) for edge in (u.min(axis=0), u.max(axis=0))]
-    free = calm & ~(at_stop[0] | at_stop[1]).any(axis=1) & np.isfinite(e).all(axis=1)
+    at_stop, stops = _stops(u)
+    free = calm & ~at_stop & np.isfinite(e).all(axis=1)
     usable = free[2:] & free[1:-1] & free[:-2]
     terms = np.hstack([np.diff(e, axis=0)[1:], e[2:], np.diff(e, 2, axis=0), np.ones((len(e) - 2, 1))])
     change = -np.diff(u, axis=0)[1:][usable]
@@ -186,10 +246,39 @@ def _law(e: np.ndarray, u: np.ndarray, calm: np.ndarray, estimator: str) -> tupl
         ki = 0 * ki
     law: dict[str, object] = {"kind": "pid", "estimator": estimator}
     law |= {"Kp": kp.tolist(), "Ki": ki.tolist(), "Kd": kd.tolist()}
-    for name, stops, edge in zip(("u_min", "u_max"), at_stop, (u.min(axis=0), u.max(axis=0)), strict=True):
-        if stops.any(axis=0).all():
-            law[name] = edge.tolist()
-    return float(fit[1].var(axis=0).sum() / change[kept].var(axis=0).sum()), law
+    return float(fit[1].var(axis=0).sum() / change[kept].var(axis=0).sum()), law | stops
+
+
+def _feedback(
+    choices: np.ndarray, u: np.ndarray, calm: np.ndarray, estimator: str
+) -> tuple[float, dict[str, object]]:
+    """As `_law`, for plain state feedback on a host whose ticks jitter, so that many delays are a step off.
+
+    Each row takes whichever of its `choices` of estimate explains its input best.
+    """
+    at_stop, stops = _stops(u)
+    usable = calm & ~at_stop & np.isfinite(choices).all(axis=(0, 2))
+    choices, wanted = np.dstack([choices, np.ones(choices.shape[:2])])[:, usable], -u[usable]
+    terms, kept = choices[0], np.ones(len(wanted), bool)
+    for _ in range(12):
+        fit = _regress(terms[kept], wanted[kept], strict=False)
+        if fit is None or not wanted[kept].var(axis=0).any():
+            return np.inf, {}
+        unexplained = float(fit[1].var(axis=0).sum() / wanted[kept].var(axis=0).sum())
+        misses = np.abs(wanted - choices @ fit[0].T).sum(axis=2)
+        terms = choices[misses.argmin(axis=0), np.arange(len(wanted))]
+        kept = misses.min(axis=0) <= np.quantile(misses.min(axis=0), 0.8)
+    assert fit is not None
+    return unexplained, {"kind": "pid", "estimator": estimator, "Kp": fit[0][:, :-1].tolist()} | stops
+
+
+def _stops(u: np.ndarray) -> tuple[np.ndarray, dict[str, object]]:
+    """The rows on which an input sat at an end of its range, and the ends that all inputs have."""
+    edges = {"u_min": u.min(axis=0), "u_max": u.max(axis=0)}
+    # A held input stays at its largest value for a while, too; only one that returns to it has a stop.
+    at = {name: (u == edge) & (np.diff(u == edge, axis=0).sum(axis=0) > 4) for name, edge in edges.items()}
+    stops: dict[str, object] = {name: edges[name].tolist() for name in at if at[name].any(axis=0).all()}
+    return (at["u_min"] | at["u_max"]).any(axis=1), stops
 
 
 def _regress(

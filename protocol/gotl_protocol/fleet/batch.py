@@ -4,21 +4,24 @@
 
 `boot` is drawn at each start of a daemon and `seq` counts from 0, so the two name a batch and show gaps.
 Numbers are little-endian. A record is its kind's `FIELDS` and then the series' vectors as doubles.
-Format 2 added named loops, goals, values, NaN for a missing number, and the frame that carried each sample.
+Format 2 added named loops, goals, values, settings, NaN for a missing number, and the frame of each sample.
 """
 
 import functools
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
 from pydantic import Field
 
+from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.decision import REASONS
 from gotl_protocol.fleet.messages import Message, Refused, parse
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
+from gotl_protocol.wire.sizes import MAX_FRAME_BYTES
+from gotl_protocol.wire.values import LoopId
 
 FORMAT = 2
 MAX_BATCH_BYTES = 256 * 1024
@@ -65,6 +68,27 @@ class Origin(NamedTuple):
     link: Literal["radio", "modem", "ip"] | None = None
 
 
+class LoopSettings(Message):
+    """What shaped a loop's traffic besides its policy, for training to simulate. The defaults are the daemon's."""
+
+    guard: bool = True
+    hold: bool = True
+    max_rate_hz: float | None = Field(None, gt=0)
+    max_silence: int | None = Field(None, ge=1, le=2**62)
+    heartbeat_ms: float | None = Field(None, ge=1)
+    limits: tuple[tuple[float | None, float | None], ...] = Field((), max_length=MAX_COMPONENTS)
+    codec: str = Field("float64", pattern="^(float64|float32|log[12]?[0-9]|codebook)$")
+    tolerance: float = Field(0.0, ge=0)
+    """The least of its components'."""
+    priority: float = Field(1.0, gt=0)
+    budget_kbit_s: float | None = Field(None, ge=0)
+    max_frame_bytes: int = Field(MAX_FRAME_BYTES, ge=1, le=0xFFFF)
+
+
+SettingsOf = Callable[[LoopId], dict[str, Any] | None]
+"""Gives the fields of a loop's `LoopSettings`, of which it may leave out the defaults."""
+
+
 class Series(Message):
     kind: Literal["sample", "arrival", "control"]
     loop: Annotated[int, Field(ge=0, lt=2**32)] | Annotated[str, Field(max_length=_MAX_NAME)]
@@ -80,6 +104,7 @@ class Series(Message):
     rows: int = Field(ge=1)
     values: list[str] = Field(default_factory=list)
     """Each row's, as JSON text, if the app gave a value in place of x."""
+    settings: LoopSettings | None = None
 
     @property
     def layout(self) -> str:
@@ -98,11 +123,12 @@ class Header(Message):
 class BatchBuilder:
     """Packs each row as it comes, so that the sample path never meets the cost of a whole batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings_of: SettingsOf = lambda loop: None) -> None:
         self.rows = 0
+        self._settings_of = settings_of
         self._size = 0
         # By the fields of `Series`, and then whether the rows have values.
-        self._series: dict[tuple[Any, ...], tuple[list[bytes], list[str]]] = {}
+        self._series: dict[tuple[Any, ...], tuple[list[bytes], list[str], dict[str, Any] | None]] = {}
 
     @property
     def full(self) -> bool:
@@ -149,9 +175,10 @@ class BatchBuilder:
         except (struct.error, OverflowError):
             return False
         if key not in self._series:
-            self._series[key] = [], []
-            self._size += _SERIES_BYTES + len(orjson.dumps(key))
-        records, texts = self._series[key]
+            settings = self._settings_of(row.loop) if isinstance(row, SensorRow) else None
+            self._series[key] = [], [], settings
+            self._size += _SERIES_BYTES + len(orjson.dumps((key, settings)))
+        records, texts, _ = self._series[key]
         records.append(record)
         self._size += len(record)
         if text:
@@ -162,11 +189,12 @@ class BatchBuilder:
 
     def encode(self, batch_id: BatchId, origin: Origin, epoch_ms: float) -> bytes:
         series = [
-            dict(zip(Series.model_fields, key[:8], strict=False)) | {"rows": len(records), "values": texts}
-            for key, (records, texts) in self._series.items()
+            dict(zip(Series.model_fields, key[:8], strict=False))
+            | {"rows": len(records), "values": texts, "settings": settings}
+            for key, (records, texts, settings) in self._series.items()
         ]
         header = orjson.dumps(origin._asdict() | {"epoch_ms": epoch_ms, "series": series})
-        records = (record for each, _ in self._series.values() for record in each)
+        records = (record for each, *_ in self._series.values() for record in each)
         body = b"".join((len(header).to_bytes(4, "little"), header, *records))
         return _PREFIX.pack(_MAGIC, FORMAT, *batch_id) + zlib.compress(body, 1)
 

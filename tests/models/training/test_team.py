@@ -9,13 +9,12 @@ import polars as pl
 import pytest
 
 from gotl.plants.spec import load_plant
-from gotl.policies import load_model, load_policy
+from gotl.policies import load_policy
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
 from gotl_models.sim.traces import simulated_traces
 from gotl_models.traces.table import write_table
-from gotl_models.training.custom import train_custom, train_general
-from gotl_models.training.genes import Genes, first_genes, ranking_rule, to_model
+from gotl_models.training.custom import train_general
 from gotl_models.training.identify import identify_plants
 from support.manual import DOCS
 
@@ -32,7 +31,9 @@ def gotl(*words):
 
 
 def test_plants_and_controllers_are_recovered_from_x_and_u():
-    lqg, pid = identify_plants(traces("lqg", "pid", "lqg"))
+    first, second = identify_plants(traces("lqg", "pid", "lqg"))
+    lqg, pid = first.plant, second.plant
+    assert (first.loops, second.loops) == ((1, 3), (2,))
     assert np.ravel([lqg.A, lqg.B, lqg.controller.Kp]) == pytest.approx([1.2, 1.0, 0.7935], rel=0.05)
     law = pid.controller
     assert np.ravel([pid.B, law.Kp, law.Ki]) == pytest.approx([0.5, 2.3, 1.2], rel=0.05)
@@ -42,29 +43,13 @@ def test_plants_and_controllers_are_recovered_from_x_and_u():
 def test_copies_of_a_four_state_plant_are_one_plant():
     beam = str(DOCS / "examples/beam.toml")
     [found] = identify_plants(traces(beam, beam, beam, policy="default").filter(pl.col("step") < 2000))
-    assert np.ravel(found.A) == pytest.approx(np.ravel(load_plant(beam).A), abs=0.25)
-    assert found.controller.Kp[0] == pytest.approx(load_plant(beam).controller.Kp[0], rel=0.25)
+    assert np.ravel(found.plant.A) == pytest.approx(np.ravel(load_plant(beam).A), abs=0.25)
+    assert found.plant.controller.Kp[0] == pytest.approx(load_plant(beam).controller.Kp[0], rel=0.25)
 
 
 def test_no_plant_is_claimed_without_inputs_or_under_lasting_disturbances():
     assert identify_plants(traces("lqg").with_columns(pl.lit(None, pl.List(pl.Float64)).alias("u"))) == []
     assert identify_plants(traces("tank", policy="rate")) == []
-
-
-def test_training_beats_the_rule_that_it_starts_from():
-    # A ranking that mostly looks at the wrong thing, on a line that carries a third of the samples.
-    poor = ranking_rule({"change_since_sent": 1.0, "spread": 1.0}, units=4)
-    rule = load_model(to_model(Genes(first_genes().radio, poor), "rule", {}), "rule")
-    plant, narrow = (
-        load_plant("lqg").model_copy(update={"period_ms": 50}),
-        load_network("narrow").changed(rate_kbit_s=14),
-    )
-    table = traces(*["lqg"] * 12).filter(pl.col("step") < 10)
-    trained = train_custom(
-        table, network=narrow, plants=[plant], start=rule, rival=rule, effort=0.04, name="new"
-    )
-    assert trained.better and trained.gain > 1.05
-    assert load_model(trained.model, "new").card.training["against"] == rule.name
 
 
 def test_the_model_depends_on_the_seed_and_not_on_how_work_is_spread():
@@ -74,13 +59,13 @@ def test_the_model_depends_on_the_seed_and_not_on_how_work_is_spread():
     assert train_general(effort=0.001, name="m") == train_general(effort=0.001, name="m", mapper=serially)
 
 
-def test_the_command_says_when_the_default_is_as_good(tmp_path):
+def test_the_command_says_when_there_is_no_gain(tmp_path):
     write_table(traces("lqg", "lqg"), tmp_path / "t.parquet")
     options = ("--out", tmp_path / "m.onnx", "--network", "testbed", "--effort", 0.001)
     result = gotl("train", tmp_path / "t.parquet", *options)
     found = re.search(r"Identified a plant: A = ([\d.]+),", result.stdout)
     assert found and float(found[1]) == pytest.approx(1.2, abs=0.015), result.stderr
-    assert "The default is as good" in result.stdout
+    assert "No gain over the default: 1.0" in result.stdout
     assert load_policy(str(tmp_path / "m.onnx")).card.name == "m"
 
 

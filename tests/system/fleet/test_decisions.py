@@ -184,7 +184,7 @@ async def test_only_a_lasting_change_retrains_and_only_a_better_model_is_offered
     script = [("check", (i, Errors(delivery=error))) for i, error in enumerate((0.2, 0.0, 0.2, 0.2))]
     script += [
         ("refit", (TESTBED.model_dump(), Errors(delivery=0.18))),
-        ("train", (constant_model("m", True), 1.5, better)),
+        ("train", (constant_model("m", True), 1.5, better, "in words")),
     ]
     # The fit's own error is no drift.
     script += [("check", (9, Errors(delivery=0.2)))] * 3

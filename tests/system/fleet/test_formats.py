@@ -22,6 +22,7 @@ from gotl_models.network.sends import sends_of
 from gotl_models.traces import recordings
 from gotl_models.traces.archive import Archive, read_archive
 from gotl_models.traces.recordings import join_batches, read_recordings
+from gotl_models.traces.sources import read_sources
 from gotl_models.traces.table import read_table, signals_of, write_table
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin, id_of, open_batch, renamed
@@ -120,6 +121,14 @@ def test_named_loops_keep_their_gateways_goals_and_values_and_a_shared_frame_cou
     sends = sends_of(table, 0.0, 0)
     assert (len(sends), set(sends["loop"])) == (8, {0, 1})
     assert signals_of(table).is_empty()
+
+
+def test_a_receivers_recording_alone_is_refused_and_beside_other_traces_left_out(tmp_path, capsys):
+    SegmentLog(tmp_path, "receiver", 10**6, 10**5).append(named_recording()[-1])
+    with pytest.raises(GotlError, match="no samples from a sensor"):
+        read_sources([tmp_path])
+    (tmp_path / "probe.csv").write_text("time_ms,x\n0,1\n10,2\n")
+    assert len(read_sources([tmp_path])) == 2 and "left out" in capsys.readouterr().err
 
 
 def test_format_2_opens():

@@ -36,7 +36,8 @@ def spool_all(sensor, rows):
 def test_both_daemons_record_to_a_folder_that_becomes_one_table(tmp_path):
     with Rig() as rig:
         receiver = rig.receiver("--record-dir", tmp_path / "traces", wait=False)
-        sensor = rig.sensor("--record-dir", tmp_path / "traces", "--policy", "rate,every=2").wait_state("up")
+        own = "--policy", "rate,every=2", "--max-silence", 50, "--limits=-99:,:99", "--budget", "900kbit/s"
+        sensor = rig.sensor("--record-dir", tmp_path / "traces", *own).wait_state("up")
         controller, app = receiver.ready().app(), sensor.app()
         admitted = []
         for step in range(60):
@@ -53,6 +54,8 @@ def test_both_daemons_record_to_a_folder_that_becomes_one_table(tmp_path):
     assert table["admitted"].to_list() == admitted
     assert table["u"].to_list() == [None, *([step + 0.5] for step in range(59))]
     assert table["reference"][5].to_list() == [1, 2] and table["model"][0] == "rate,every=2"
+    recorded = {"max_silence": 50, "limits": [[-99, None], [None, 99]], "budget_kbit_s": 900}
+    assert list(map(json.loads, table["settings"].unique())) == [recorded]
     sent = table.filter("admitted")
     assert sent["delivered"].all(ignore_nulls=False) and not sent["delay_steps"].has_nulls()
 
