@@ -1,5 +1,6 @@
 """The entry point: loads the one command that was asked for and turns errors into single lines."""
 
+import io
 import os
 import signal
 import sys
@@ -21,6 +22,10 @@ _EXTRA_OF = dict.fromkeys(
 
 def main() -> None:
     prepare_environment()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # users' names, on a terminal that lacks their letters
     try:
         _run()
     except SystemExit as end:

@@ -39,7 +39,6 @@ def status(
     def show(answer: dict[str, Any]) -> str:
         return orjson.dumps(answer).decode() if as_json else "\n".join(_lines(answer, everything))
 
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if not watch:
         answer = fetch_status(socket)
         print(show(answer))

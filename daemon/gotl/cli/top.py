@@ -44,7 +44,6 @@ def top(
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         time.sleep(every_s)
         board.take(fetch_status(socket))
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         print(*board.head(), "", *board.table(sys.maxsize), sep="\n")
         return
     answers: list[Status | GotlError] = []

@@ -29,7 +29,7 @@ BEATS_TO_KNOW = 20
 _APRIL_S = 1_775_001_600  # the start of a month of 30 days
 _APP = "recording"
 _LINE_BYTES = 24  # besides the value
-_REVIEW_MS, _MONTH_REVIEW_MS = 40.0, 250.0
+_REVIEW_MS, _MONTH_REVIEW_MS = 100.0, 250.0
 _LEAST_STEP_MS = 0.05
 # A daemon's timer is about a millisecond late, so a sample that falls due with a heartbeat goes in its place.
 _TIMER_LATE_MS, _FAR_TIMER_MS = 1.0, 20.0
@@ -37,7 +37,7 @@ _QUIET_MS, _QUIET_LATENESS = 1000.0, 0.1
 _MOST_SETUP_US = 8e6
 _TICKS_PER_ADVANCE = 64
 # What each step takes on one core of a small server. Counted and not timed, so that a preview repeats exactly.
-_SAMPLE_US, _RANKING_US, _NUMBER_US, _ARRIVAL_US = 8.0, 10.0, 1.5, 9.0
+_SAMPLE_US, _RANKING_US, _NUMBER_US, _ARRIVAL_US = 5.5, 7.0, 1.5, 4.0
 _POLL_US, _PRICED_POLL_US, _FRAME_US, _MODELLED_FRAME_US, _MEDIUM_US = 15.0, 25.0, 40.0, 30.0, 3.0
 
 
@@ -95,20 +95,26 @@ class Player:
         ]
         for owner in owners[: ends[0]]:
             next(feeds[owner][1])
-        offer = self.gateway.intake.offer
+        intake = self.gateway.intake
         for tick, time_ms in enumerate(recording.ticks_ms[1:].tolist()):
+            review_ms, has_news = self._review_ms, False
             self._run_until(time_ms)
             now_ms = self._offered_ms = self._now_ms
             for owner in owners[ends[tick] : ends[tick + 1]]:
                 name, values, size_bytes = feeds[owner]
                 try:
-                    offer(name, {"value": next(values)}, _APP, size_bytes, now_ms, now_ms)
+                    reply = intake.offer(name, {"value": next(values)}, _APP, size_bytes, now_ms, now_ms)
+                    has_news |= reply["admitted"]
                 except SampleError as error:
                     self.refused[str(error)] += 1
-            if (path := self.gateway.intake.dispatch.path).price > FREE or path.contended:
-                self.work_us += _PRICED_POLL_US + _RANKING_US * (ends[tick + 1] - ends[tick])
             self._beat = None
-            self._poll_gateway()
+            if (path := intake.dispatch.path).price > FREE or path.contended:
+                self.work_us += _PRICED_POLL_US + _RANKING_US * (ends[tick + 1] - ends[tick])
+                has_news = True
+            if has_news or self._review_ms != review_ms:
+                self._poll_gateway()
+            else:
+                intake.judge(now_ms)  # nothing has become due, and a poll costs as much as a sample
             if tick % _TICKS_PER_ADVANCE == _TICKS_PER_ADVANCE - 1:
                 advance(_TICKS_PER_ADVANCE)
         self._run_until(recording.duration_ms + min(recording.usual_gap_ms, 100.0) / 2)

@@ -18,7 +18,7 @@ from gotl_models.progress import progress
 GOTL, EVERYTHING, THROTTLE, ON_CHANGE = "gotl", "everything", "throttle", "mqtt_on_change"
 
 # Seconds of the player's counted work.
-WORK_S, POINT_WORK_S = 16.0, 0.4
+WORK_S, POINT_WORK_S = 21.0, 0.3
 _FACTORS = (1 / 16, 1 / 4, 1.0, 4.0, 16.0)
 _FIRST_TICKS, _GROWTH = 8, 16
 _THROTTLE_POINTS = 8
