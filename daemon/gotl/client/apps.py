@@ -51,8 +51,9 @@ class Blocking(Conversation):
         return _block(self._receive(timeout_s)) if item is None else item
 
     def __iter__(self) -> Iterator[Item]:
+        unread = self._inbox.next
         while True:
-            if (item := self.receive()) is not None:
+            if (item := unread(1000 * monotonic())) is not None or (item := self.receive()) is not None:
                 yield item
 
 
@@ -82,8 +83,9 @@ class Asynchronous(Conversation):
         return await _await(self._receive(timeout_s)) if item is None else item
 
     async def __aiter__(self) -> AsyncIterator[Item]:
+        unread = self._inbox.next
         while True:
-            if (item := await self.receive()) is not None:
+            if (item := unread(1000 * monotonic())) is not None or (item := await self.receive()) is not None:
                 yield item
 
     async def __aenter__(self) -> Self:

@@ -116,22 +116,31 @@ def _measure(
 
 
 def _gotl_subscriber(path: Path, seen: Any) -> None:
+    count = _counter(seen)
     for item in Receiver(path):
         if isinstance(item, Sample):
-            _count(seen, item.value)
+            count(item.value)
 
 
 def _mqtt_subscriber(port: int, seen: Any) -> None:
-    client = Client(CallbackAPIVersion.VERSION2)
-    client.on_message = lambda _, __, message: _count(seen, float(message.payload))
+    client, count = Client(CallbackAPIVersion.VERSION2), _counter(seen)
+    client.on_message = lambda _, __, message: count(float(message.payload))
     client.connect("127.0.0.1", port, keepalive=0)
     client.subscribe("#")
     client.loop_forever()
 
 
-def _count(seen: Any, value: float) -> None:
-    seen[_COUNT] += 1
-    seen[_ROUND] = max(seen[_ROUND], int(value))
+def _counter(seen: Any) -> Callable[[float], None]:
+    """It writes to shared memory once a round, which for each sample would be a cost of its own."""
+    total, next_round = 0, 0
+
+    def count(value: float) -> None:
+        nonlocal total, next_round
+        total += 1
+        if value >= next_round:
+            seen[_COUNT], seen[_ROUND], next_round = total, int(value), int(value) + 1
+
+    return count
 
 
 def _names(loops: int) -> list[str]:

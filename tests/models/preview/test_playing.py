@@ -126,7 +126,7 @@ def test_skipped_heartbeats_cost_what_played_ones_do(record, monkeypatch, networ
 
 def test_an_excerpt_stands_for_the_whole_and_says_so(record):
     recording = record(0.01, **walks(12_000, 1))
-    whole, part = run(recording, "2"), run(recording, "2", work_s=0.2)
+    whole, part = run(recording, "2"), run(recording, "2", work_s=0.12)
     assert whole.played.share == 1 and part.played.share < 0.4
     for method in (GOTL, EVERYTHING, ON_CHANGE):
         assert part.scores[method].size_bytes == pytest.approx(whole.scores[method].size_bytes, rel=0.1)
