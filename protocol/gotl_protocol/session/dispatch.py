@@ -186,6 +186,8 @@ class Dispatch:
         has_it = (
             source.told.definition is source.definition and loop.window.confirmed_tick == loop.signal.tick
         )
+        if has_it and source.told.cause == source.life.cause is not None and not source.stream.queued:
+            return  # it stays stale whatever befalls the link, and there may be thousands like it
         if source.goal == EVENT or has_it or self._is_expired(source, now_ms):
             trusted = source.life.cause is None
             if source.goal == EVENT or not trusted:

@@ -30,7 +30,7 @@ from gotl_protocol.wire.messages import (
 )
 from gotl_protocol.wire.reader import Grid, Reader
 from gotl_protocol.wire.records import TICKS_PER_MS
-from gotl_protocol.wire.values import NUMBER_TYPES, SCALAR, LoopId, Skeleton, build, leaf_count
+from gotl_protocol.wire.values import NUMBER_TYPES, LoopId, Skeleton, build, leaf_count
 
 _PIECE_BYTES = 64  # what holding a piece costs beside its data
 _MOST_HELD_BYTES = 16 * MAX_UNFINISHED_BYTES
@@ -318,14 +318,7 @@ class Inbox:
             stream.fresh_seq = stream.seq
             if slot.cause is not None:
                 slots.mark(slot, None)
-        x = leaves if definition.x else None
-        value = (
-            None
-            if definition.x
-            else leaves[0]
-            if definition.form == SCALAR
-            else build(definition.form, leaves)
-        )
+        x, value = (leaves, None) if definition.x else (None, build(definition.form, leaves))
         gateway, loop = slot.key
         run, now_ms, size = definition.run, passage.now_ms, passage.size_bytes
         slots.deliver(

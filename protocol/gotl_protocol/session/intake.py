@@ -6,6 +6,7 @@ Call `offer` for each of the lines written together, and then `judge`, which com
 import heapq
 import math
 from collections.abc import Callable, Hashable
+from itertools import islice
 from typing import Any, NamedTuple
 
 from gotl_protocol.admission.loop import take_sample
@@ -39,6 +40,7 @@ from gotl_protocol.wire.values import LoopId
 RECENT_MS = 5000.0
 
 _LONGEST_BATCH = 128  # the loops of a longer one would no longer be in the processor's cache
+_GONE_TO_TRY = 256  # so that a refusal is quick
 _YES = Decision(True)
 _RETURN_MS = 100.0  # an app that connects again within this time has not gone
 _OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and still count as writing
@@ -223,9 +225,13 @@ class Intake:
         """At the limit it is to take the place of the loop whose app has been gone the longest."""
         stream: Stream | None = Stream(len(self.dispatch.sources) + 1)
         if len(self.sources) >= MAX_LOOPS:
-            stream = next((each.stream for each in self._gone if not len(each.stream)), None)
+            stream = next(
+                (each.stream for each in islice(self._gone, _GONE_TO_TRY) if not len(each.stream)), None
+            )
         if stream is None:
-            raise SampleError(f"a gateway has at most {MAX_LOOPS:,} loops whose apps are connected")
+            raise SampleError(
+                f"a gateway has at most {MAX_LOOPS:,} loops that are in use or have samples still to send"
+            )
         return Source(
             loop_id, stream, int.from_bytes(self._random_bytes(4)) & MAX_RUN, self._settings_for(loop_id)
         )

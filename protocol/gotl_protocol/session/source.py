@@ -45,6 +45,7 @@ class Told:
     definition: dict[str, Any] | None = None
     states: States = None
     gap_ms: float = 0.0
+    cause: str | None = None
     doubted: bool = True  # it may take the loop for stale, since no message has vouched for it
     owes_word: bool = False  # it was in doubt while a message was under way, which may have come too late
     overdue_ms: float = -math.inf  # when it was last told that the loop's news is held up
@@ -245,7 +246,7 @@ def encode_message(
         told.states = states
     if gap_ms != told.gap_ms:
         head["g"] = told.gap_ms = gap_ms
-    head["c"], told.doubted = cause, True
+    head["c"], told.cause, told.doubted = cause, cause, True
     writer = Writer(doubles=[0.0] * len(numbers))
     for number in numbers:
         put_exact(writer, number)

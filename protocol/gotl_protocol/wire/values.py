@@ -6,7 +6,7 @@ of n nodes, and -n for an array of n leaves.
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -34,8 +34,10 @@ def flatten(value: Any) -> tuple[Skeleton, list[Any]]:
     return skeleton, leaves
 
 
-def build(skeleton: Skeleton, leaves: Iterable[Any]) -> Any:
+def build(skeleton: Skeleton, leaves: Sequence[Any]) -> Any:
     """The value again. A skeleton that is cut short or too deep raises `ValueError`."""
+    if skeleton == SCALAR:
+        return leaves[0]
     try:
         return _build(next(nodes := iter(skeleton)), nodes, iter(leaves), 0)
     except StopIteration:

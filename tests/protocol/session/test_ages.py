@@ -159,3 +159,20 @@ def test_an_on_change_loop_whose_news_is_crowded_out_goes_stale_until_it_arrives
     world.run_until(lambda: all(slot.cause is None for slot in slots.values()), 60_000)
     assert {loop: slots["gw", loop].last.value for loop in crowd} == written
     assert [cause for _, key, cause in world.hub.changes if key[1] == "resting"] == [None]
+
+
+def test_an_outage_costs_nothing_for_loops_whose_apps_have_gone():
+    world = World()
+    gateway = world.connected(policy=default_policy(), heartbeat_ms=200)
+    gateway.offer("staying", value=1, periodic=False)
+    for number in range(300):
+        gateway.offer(f"job/{number}", app="visitor", poll=False, value=number)
+    gateway.hang_up("visitor")
+    world.run(1000)
+    world.lose(1.0)
+    world.run(2000)
+    before = gateway.endpoint.session.sent_bytes
+    world.lose(0.0)
+    world.run(1000)
+    assert (world.hub.cause("staying", "gw"), world.hub.cause("job/7", "gw")) == (None, "app_gone")
+    assert gateway.endpoint.session.sent_bytes - before < 1000
