@@ -46,6 +46,8 @@ _SWEEP_MS = 1000.0
 _DRAIN_S = 0.05
 _LOOPS_PER_TURN = 64  # of a status, so that one of thousands holds up no sample
 _MOST_SKIPPED_TICKS = 3
+# Frames that have waited have others behind them, and share their reports and writes. A report covers 32.
+_BEHIND_MS, _FRAMES_PER_PUMP = 2.0, 16
 _LOOPS_PER_FREEZE = 500
 _OBJECTS_PER_COLLECTION = 5000  # more than the lines of a turn make, which are gone again by its end
 
@@ -134,7 +136,7 @@ class Service(ABC, Generic[Config, Loaded]):
         self._reload_askers: Counter[Connection] = Counter()
         self._reload_notes: list[str] = []
         self.status_line: Callable[[], bytes | None] = StatusLine(self.survey).advance
-        self._skipped_ticks = self._frozen_loops = 0
+        self._skipped_ticks = self._frozen_loops = self._unpumped = 0
         self._watchdog_ms = self._swept_ms = self._reviewed_ms = -math.inf
         self._watchdog_every_ms = systemd.watchdog_every_ms()
         self._waker: asyncio.TimerHandle | None = None
@@ -191,7 +193,11 @@ class Service(ABC, Generic[Config, Loaded]):
             self.take_frame(frame, peer, clock_ms(), waited_ms)
         except BadFrame as error:
             self.bad_frames[str(error)] += 1
-        self.pump()
+        self._unpumped += 1
+        if waited_ms < _BEHIND_MS or self._unpumped == _FRAMES_PER_PUMP:
+            self.pump()
+        elif self._unpumped == 1:
+            asyncio.get_running_loop().call_soon(self.pump)
 
     def on_done(self, token: int, on_air: bool) -> None:
         self._endpoint.on_done(token, on_air, clock_ms())
@@ -206,7 +212,7 @@ class Service(ABC, Generic[Config, Loaded]):
         self._endpoint.judge(clock_ms())
 
     def pump(self, late: bool = False) -> None:
-        now_ms = clock_ms()
+        now_ms, self._unpumped = clock_ms(), 0
         # More may be waiting in other sockets, and only the newest of each loop is to be sent.
         due_ms = now_ms if late else self._endpoint.poll(now_ms)
         self._hand_out()

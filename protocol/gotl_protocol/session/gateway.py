@@ -250,6 +250,8 @@ class Gateway:
         if now_ms >= self._trust_nudges_ms:
             if self.link.contended and not self._nudged and self.session is not None:
                 self._hushed_until_ms, self.session.must_ask = now_ms + _HUSH_MS, True
+            elif not self._nudged:
+                self.dialer.due_ms = math.inf  # the receiver is back, so the waits of the outage are over
             self._nudged = True
             # After a restart every radio is nudged at once, and they must not all answer at once.
             self.dialer.dial(now_ms, 2 * dialing.FIRST_WAIT_MS if self.link.contended else 0.0)

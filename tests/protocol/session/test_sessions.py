@@ -341,3 +341,15 @@ def test_a_slow_signal_costs_no_heartbeats():
         gateway.offer("level", value=second)
         world.run(1000 + world.random.uniform(-20, 20))
     assert gateway.endpoint.session.path.flight.next_seq - before <= 102
+
+
+@pytest.mark.parametrize("outage_ms", [300, 1900, 2700, 4000, 9000])
+def test_samples_flow_within_a_probe_of_a_killed_receivers_return(outage_ms):
+    world = World(seed=outage_ms, delay_ms=0.2)
+    gateway = world.connected(loops=[1])
+    world.stream(gateway, 50)
+    world.hub.running = False
+    world.stream(gateway, outage_ms // 10)
+    world.restart_hub()
+    world.stream(gateway, 27)
+    assert world.hub.steps() and world.hub.cause() is None
