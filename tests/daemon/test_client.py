@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+import uvloop
 
 import gotl
 from support.daemons import PATIENCE_S, wait_for
@@ -54,6 +55,13 @@ async def test_the_asyncio_clients(pair):
         await asyncio.sleep(0)
     with pytest.raises(gotl.DaemonError):
         await waiting
+
+
+def test_an_asyncio_client_outlasts_its_event_loop(pair):
+    with gotl.AsyncSensor(pair[1].socket, 2, timeout_s=PATIENCE_S) as app:
+        for step, run in enumerate((asyncio.run, uvloop.run, asyncio.run), 100):
+            assert run(app.send(1, step)).step == step
+            assert run(app.receive(0.01)) is None
 
 
 def test_a_client_fails_safe_and_reconnects(rig):

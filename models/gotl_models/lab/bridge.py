@@ -60,6 +60,7 @@ def _run(rig: LabRig, source: Mosquitto, sink: Mosquitto, tags: int, rate_hz: in
     def introduce() -> bool:
         for topic in {f"plant/tag{tag}" for tag in range(tags)} - heard:
             publisher.publish(topic, str(rng.random()))
+            time.sleep(1 / rate_hz)  # or the run would begin behind a backlog of these
         return len(heard) == tags
 
     publisher, subscriber = _client(source), _client(sink)
