@@ -9,13 +9,13 @@ from functools import lru_cache
 from typing import Annotated
 
 import orjson
-from paho.mqtt.client import MQTTMessage, topic_matches_sub
+from paho.mqtt.client import topic_matches_sub
 from paho.mqtt.subscribeoptions import SubscribeOptions
 from pydantic import AfterValidator
 
 from gotl.bridges.config import BridgeConfig
 from gotl.bridges.link import MAX_EVENTS, MAX_TOPICS, Link
-from gotl.bridges.mqtt_broker import Broker, Login, now_ms
+from gotl.bridges.mqtt_broker import Broker, Login, Message, now_ms
 from gotl.bridges.mqtt_payloads import to_message, to_value
 from gotl.client import Sample
 from gotl.client.lines import MAX_LINE_BYTES
@@ -133,22 +133,22 @@ class Mqtt:
             if not self._broker.publish(STATE + topic, _state(cause), retain=True):
                 self._untold[topic] = None
 
-    def _on_message(self, message: MQTTMessage, published_ms: float) -> None:
+    def _on_message(self, message: Message) -> None:
         topic = message.topic
         first, is_event, is_periodic = self._kind(topic)
-        numbers = getattr(message.properties, "SubscriptionIdentifier", [_LIVE + first])
+        numbers = message.subscriptions or [_LIVE + first]
         is_live = _LIVE + first in numbers
         if (
             topic.startswith((STATE, BRIDGE))
             or not (is_live or first in numbers)  # a second copy, for another filter
             or (is_event and message.retain and not is_live)
-            or self._mark in getattr(message.properties, "UserProperty", ())
+            or self._mark in message.marks
         ):
             return
         if len(message.payload) > MAX_LINE_BYTES:
             return self._link.problem("left_out", topic, f"{len(message.payload)} bytes are too many")
-        value = to_value(bytes(message.payload), message.retain)
-        sample = {"value": value, "time_ms": published_ms, "periodic": is_periodic}
+        value = to_value(message.payload, message.retain)
+        sample = {"value": value, "time_ms": message.published_ms, "periodic": is_periodic}
         self._link.send(topic, sample | {"goal": "event"} if is_event else sample, holds=message.retain)
 
     def _kind(self, topic: str) -> tuple[int, bool, bool]:

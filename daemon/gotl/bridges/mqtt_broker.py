@@ -10,9 +10,9 @@ import ssl
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
@@ -35,6 +35,17 @@ _GOODBYE_S = 1.0
 Marks = tuple[tuple[str, str], ...] | None
 """User properties."""
 Subscription = tuple[str, SubscribeOptions, int]
+
+
+class Message(NamedTuple):
+    """Not paho's own, which holds so many objects that a batch of them keeps the garbage collector busy."""
+
+    topic: str
+    payload: bytes
+    retain: bool
+    subscriptions: Sequence[int]
+    marks: Sequence[tuple[str, str]]
+    published_ms: float
 
 
 class Login(BrokerConfig):
@@ -71,7 +82,7 @@ class Broker:
         name: str,
         will: tuple[str, bytes],
         link: Link,
-        on_message: Callable[[MQTTMessage, float], None],
+        on_message: Callable[[Message], None],
     ) -> None:
         """Reads the password and the certificates now, so that a fault in them stops the start."""
         self.connections = 0
@@ -88,7 +99,7 @@ class Broker:
         self._backlog: Backlog | None = None
         self._was_answered = False
         self._closing = threading.Event()
-        self._read: list[tuple[MQTTMessage, float]] = []
+        self._read: list[Message] = []
         self._waiting: deque[tuple[str, bytes, bool, Marks]] = deque()
         self._unconfirmed: set[int] = set()
         self._client = client = Client(CallbackAPIVersion.VERSION2, name, protocol=MQTTProtocolVersion.MQTTv5)
@@ -186,8 +197,8 @@ class Broker:
         while True:
             began_s, fd = time.monotonic(), self._take_turn()
             messages, self._read = self._read, []
-            for message, published_ms in messages:
-                self._on_message(message, published_ms)
+            for message in messages:
+                self._on_message(message)
             self._link.flush()
             if fd is None:
                 return
@@ -218,7 +229,12 @@ class Broker:
             return opened.fileno()
 
     def _keep(self, _: Client, __: Any, message: MQTTMessage) -> None:
-        self._read.append((message, self._backlog.published_ms(now_ms()) if self._backlog else now_ms()))
+        numbers = getattr(message.properties, "SubscriptionIdentifier", ())
+        marks = getattr(message.properties, "UserProperty", ())
+        time_ms = self._backlog.published_ms(now_ms()) if self._backlog else now_ms()
+        self._read.append(
+            Message(message.topic, bytes(message.payload), message.retain, numbers, marks, time_ms)
+        )
 
     def _on_connect(self, client: Client, _: Any, __: Any, reason: ReasonCode, ___: Any) -> None:
         self._was_answered = True
