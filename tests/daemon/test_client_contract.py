@@ -44,6 +44,13 @@ def test_any_value_arrives_whole_and_exact(ends):
     assert take(hub, loop="arm/x").x == [2**53 + 1, None, 0.1]
 
 
+def test_a_tolerance_does_not_round_a_stamp(ends):
+    hub, robot = ends
+    stamp = {"sec": 1_700_000_003, "t": 0.123456}
+    robot.send(loop="stamped", value={"stamp": stamp, "x": 1.0}, ignore=["stamp"], tolerance=5)
+    assert take(hub, loop="stamped").value["stamp"] == stamp
+
+
 def test_a_sample_is_as_old_as_its_time(ends):
     hub, robot = ends
     robot.send(1.0, loop="late", time_ms=1000 * time.monotonic() - 300)

@@ -199,10 +199,14 @@ class Source:
         paths = [path for path, _ in fields(build(self.skeleton, leaves))] if by_field else [""] * len(leaves)
         names = [ignore] if type(ignore) is str else ignore
         is_ignored = matcher(f"{name}.*" for name in names) if names else None
-        sizes = tolerances(tolerance, paths)
+        ignored = [bool(is_ignored and is_ignored(path)) for path in paths]
+        # A tolerance is in the signal's units, which are not those of a stamp that rides along.
+        sizes = [
+            0.0 if rides else size for rides, size in zip(ignored, tolerances(tolerance, paths), strict=True)
+        ]
         self.has_tolerance, self.integers = any(sizes), []
         for i, (part, leaf) in enumerate(zip(self.loop.signal.components, leaves, strict=True)):
-            part.tolerance, part.ignored = sizes[i], bool(is_ignored and is_ignored(paths[i]))
+            part.tolerance, part.ignored = sizes[i], ignored[i]
             part.grain, part.per = grid(sizes[i])
             if type(leaf) is float:
                 self._fractional.add(i)
