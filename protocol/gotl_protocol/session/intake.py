@@ -45,7 +45,6 @@ _YES = Decision(True)
 _RETURN_MS = 100.0  # an app that connects again within this time has not gone
 _OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and still count as writing
 _TAKEOVER_MS = 1000.0  # of a loop whose app has no regular period
-_PLAIN_FIELDS = frozenset(("loop", "x", "value", "reply"))
 _TRIP_QUIET_MS = 10_000.0
 _HEARTBEAT_PERIODS = 1.25  # so that a sample on time always comes before the heartbeat
 _IDLE_HEARTBEATS = 10  # a loop that has rested for this many heartbeats asks for no more than that
@@ -114,14 +113,9 @@ class Intake:
         if source.reply is not None:
             self._ask_policies(now_ms)
         content = is_x, skeleton, leaves, states = read_content(request, source.settings.codec)
-        taken_ms = heard_ms = written_ms
-        step, asked, reference = source.step + 1, source.asked, None
-        if not _PLAIN_FIELDS.issuperset(request):
-            step, taken_ms, asked, reference = read_options(
-                request, len(leaves), step, written_ms, asked, now_ms
-            )
-            if taken_ms != written_ms:
-                heard_ms = min(max(written_ms, taken_ms), taken_ms + _OLDEST_FRESH_MS)
+        step, taken_ms, asked, reference = read_options(
+            request, len(leaves), source.step + 1, written_ms, source.asked, now_ms
+        )
         change = None
         if not (
             app is source.regular
@@ -143,8 +137,10 @@ class Intake:
         if source.has_tolerance and loop.unsent and loop.monitor:
             source.behind_ms = now_ms
         source.step, source.leaves, self._busy_ms = step, leaves, now_ms
-        take_sample(loop, leaves, len(leaves), step, taken_ms, source.shadow is None and has_room(path))
-        life.hear(heard_ms)
+        free = loop.ranked and has_room(path)
+        take_sample(loop, leaves, len(leaves), step, taken_ms, free and source.shadow is None)
+        heard_ms = written_ms if written_ms > taken_ms else taken_ms
+        life.hear(heard_ms if heard_ms < taken_ms + _OLDEST_FRESH_MS else taken_ms + _OLDEST_FRESH_MS)
         if (silent_ms := life.silent_at_ms()) < source.watch_ms:
             self._watch(source, silent_ms)
         if DEFAULT_HEARTBEAT_MS < self.heartbeat_ms > _HEARTBEAT_PERIODS * loop.signal.period_ms:
@@ -159,7 +155,7 @@ class Intake:
             self._post(source, reply, app, bool(request.get("confirm")), now_ms)
         elif shed:
             self._account(source, reply, False, SHED, now_ms)
-        elif needs_policy(path, loop):
+        elif not free and needs_policy(path, loop):
             brief(path, loop)
             source.reply, source.round = reply, self._round
             self._batch.append(source)

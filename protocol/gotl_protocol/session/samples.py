@@ -130,7 +130,7 @@ def read_options(
     if (given := request.get("step")) is not None:
         step = read_step(given)
     if (given := request.get("time_ms")) is not None:
-        taken_ms = read_time(given, now_ms)
+        taken_ms = given if type(given) is float and 0.0 < given <= now_ms else read_time(given, now_ms)
     if not AIMS.isdisjoint(request):
         asked = read_aims(request, asked)
     if (reference := request.get("reference")) is not None:
