@@ -24,7 +24,7 @@ from gotl_protocol.window import Window, note_frame
 URGENT = 2e6
 ADMITTED = 1e6
 
-_TOLERANCE_WORTH = 2.0  # an error of one tolerance is worth about what a usual move is to a model
+TOLERANCE_WORTH = 2.0  # an error of one tolerance is worth about what a usual move is to a model
 _SHARE_GAIN = 1 / 32
 _RECENT_SHARE_GAIN = 1 / 6
 _REST_PERIODS = 3.0
@@ -131,7 +131,7 @@ def settle(
         reason, worth = FALLBACK if doubt == FALLBACK else POLICY, ADMITTED if says_yes else -math.inf
     elif loop.unsent:
         if loop.tolerances < math.inf:  # the user has said what an error is worth
-            worth = _TOLERANCE_WORTH + (2.0 * math.log(loop.tolerances) if loop.tolerances > 1.0 else 0.0)
+            worth = TOLERANCE_WORTH + (2.0 * math.log(loop.tolerances) if loop.tolerances > 1.0 else 0.0)
         worth += loop.log_priority
         if worth < 0.0 and not contended:
             worth = 0.0  # the lowest price refuses nothing

@@ -56,6 +56,8 @@ class Component:
     spread: float = 0.0  # mean size of `level`
     scale: float = 0.0  # size of a small move between samples; zero until the signal first moves
     mean_move: float = 0.0  # over a long time, with rests and jumps
+    usual_move: float = 0.0  # the same over a far longer time; kept only under a budget
+    usual_samples: int = 0
     moves: int = 0
     trusted: float = 0.0  # the last value that the statistics took
     false_rests: int = 0

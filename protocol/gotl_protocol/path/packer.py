@@ -20,15 +20,18 @@ from gotl_protocol.admission.loop import (
     settle,
     study,
 )
-from gotl_protocol.decision import Decision
+from gotl_protocol.decision import POLICY, Decision
 from gotl_protocol.flat import drop_first, floats, ints, sort_by
+from gotl_protocol.path.budget import is_running_down
 from gotl_protocol.path.flight import FRAMES, expire, next_news, next_timeout_ms
+from gotl_protocol.path.metering import counts_moves, is_worth_a_report, monitor_worth, pays_for_frame
 from gotl_protocol.path.path import (
     FREE,
     TICK_MS,
     Path,
     bare_at_ms,
     charge,
+    is_metered,
     lower_price,
     note_wait,
     open_at_ms,
@@ -91,8 +94,10 @@ def has_room(path: Path) -> bool:
 
 
 def needs_policy(path: Path, loop: Loop) -> bool:
-    """A model that ranks is not asked while the link has room, nor about what a tolerance already judges."""
-    return not loop.ranked or (loop.unsent and loop.tolerances == math.inf and not has_room(path))
+    """A model that ranks is not asked while the link has room, nor about an error that has a unit already."""
+    if not loop.ranked:
+        return True
+    return loop.unsent and loop.tolerances == math.inf and not (has_room(path) or counts_moves(path, loop))
 
 
 def brief(path: Path, loop: Loop) -> None:
@@ -108,6 +113,8 @@ def admit(
     """Return the reason. The loop's `waiting` says whether the sample is admitted."""
     loop, overdue, price = loops[index], False, bar(path)
     period_ms = loop.signal.period_ms
+    if path.budget.bytes_per_ms < math.inf and counts_moves(path, loop):
+        decision = Decision(True, False, 0.0, POLICY, monitor_worth(loop.signal))
     if price > FREE and loop.ranked:
         overdue = packer.ready_count == 0 and now_ms + period_ms >= path.last_frame_ms + path.heartbeat_ms
         if loop.waiting and loop.worth < ADMITTED and not (packer.thin or _is_silent(path, now_ms)):
@@ -174,9 +181,13 @@ def next_fate(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> i
 def review(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> None:
     """Move the price, and admit the samples that have become worth it or that a signal has come to rest on."""
     if path.price > FREE:
-        charge(path, packer.passed_bytes)
+        if not is_metered(path):  # a budget's price follows its savings alone
+            charge(path, packer.passed_bytes)
         path.price = min(path.price, max(packer.top_worth, 0.0))
         lower_price(path, now_ms)
+        path.budget.peak_tokens = path.budget.tokens
+    elif is_metered(path) and is_running_down(path.budget):
+        note_wait(path, now_ms)
     packer.passed_bytes = 0.0
     if now_ms < packer.swept_ms + _SWEEP_MS:
         return
@@ -204,11 +215,9 @@ def choose(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> int:
         packer.thin = False
         _await_tick(path, packer, now_ms)
         return 0
-    if _is_too_thin(path, packer, loops):
-        packer.thin = True
-        _await_tick(path, packer, now_ms)
+    packer.thin = _awaits_company(path, packer, loops, now_ms)
+    if packer.thin:
         return 0
-    packer.thin = False
     if packer.ready_count == 1:
         packer.chosen = int(loops[packer.ready[0]].waiting and not loops[packer.ready[0]].blocked)
         if packer.chosen == 0:
@@ -272,6 +281,8 @@ def wants_ack(path: Path, packer: Packer, loops: list[Loop], size_bytes: int, no
         # On a modem no policy's does, since each request ends the turn.
         if loop.waiting_ask and (path.contended or not loop.ranked) and not path.half_duplex:
             return True
+        if is_metered(path) and loop.ranked and not path.half_duplex and is_worth_a_report(path, loop):
+            return True
     return False
 
 
@@ -325,9 +336,26 @@ def _is_affordable(path: Path, loop: Loop, now_ms: float) -> bool:
     return loop.worth > FREE and loop.worth >= bar(path) and not fresher
 
 
+def _awaits_company(path: Path, packer: Packer, loops: list[Loop], now_ms: float) -> bool:
+    """Whether what waits is held back, as it is not yet worth a header."""
+    if path.price <= 0.0 or path.contended:
+        return False
+    if is_metered(path):
+        # A heartbeat would cost that header anyway.
+        last_ms = min(path.last_frame_ms, packer.first_due_ms) + path.heartbeat_ms
+        if now_ms >= last_ms or pays_for_frame(path, loops, packer.ready, packer.ready_count, now_ms):
+            return False
+        packer.held_until_ms = min(now_ms + _SWEEP_MS, last_ms)
+        return True
+    if not _is_too_thin(path, packer, loops):
+        return False
+    _await_tick(path, packer, now_ms)
+    return True
+
+
 def _is_too_thin(path: Path, packer: Packer, loops: list[Loop]) -> bool:
     """Whether what waits is not worth a header, when one tick later more loops could share it."""
-    if path.price <= 0.0 or path.contended or path.period_ms >= TICK_MS or packer.held_until_ms > -math.inf:
+    if path.period_ms >= TICK_MS or packer.held_until_ms > -math.inf:
         return False
     lacking = _HEADER_SHARE * 8 * (FRAME_BYTES + path.overhead_bytes)
     for at in range(packer.ready_count):

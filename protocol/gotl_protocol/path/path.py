@@ -27,6 +27,7 @@ TICK_MS = 60.0
 _ASK_AGAIN_MS = 250.0
 _ASK_EVERY_BYTES = 360  # over six reports with their headers
 _ASK_WHILE_FULL_MS = 45.0
+_SPARING = 4  # times fewer reports while they come out of a tight budget, and say that nothing is lost
 _HEARTBEATS_SHARE = 0.25  # of a budget, at most
 _BARE_BYTES = 120  # a heartbeat and its ACK, with their headers
 _LOSSY = 0.04  # from here on a full link has every frame ask, or lost reports would shut its window
@@ -96,10 +97,15 @@ def open_at_ms(path: Path, urgent: bool, now_ms: float) -> float:
 
 def room_bytes(path: Path) -> int:
     """The size of the frame that may go now, without the link's overhead. A smaller one would be mostly header."""
-    tokens = math.inf if path.budget.bytes_per_ms == math.inf else path.budget.tokens
+    tokens = budgets.frame_bytes(path.budget)
     if path.pace.bytes_per_ms < math.inf and path.paced:
         tokens = min(tokens, path.pace.tokens)
     return int(min(path.max_frame_bytes, max(tokens, _GOOD_FRAME_BYTES) - path.overhead_bytes))
+
+
+def is_metered(path: Path) -> bool:
+    """Whether the budget is narrower than the link."""
+    return path.budget.bytes_per_ms < path.pace.bytes_per_ms
 
 
 def note_wait(path: Path, now_ms: float) -> None:
@@ -126,7 +132,7 @@ def lower_price(path: Path, now_ms: float) -> None:
         rate = pace.bytes_per_ms * _haste(pace.tokens / paces.most_tokens(pace, path.period_ms))
     if budget.bytes_per_ms < rate:
         budgets.refill(budget, now_ms)
-        rate = min(rate, budget.bytes_per_ms * _haste(budget.tokens / budgets.most_tokens(budget)))
+        rate = min(rate, budgets.drain_per_ms(budget))
     elif path.price > 0.0:
         pace.limited_ms = now_ms
     fall = math.inf if rate == math.inf else rate * (now_ms - path.priced_ms) / _depth_bytes(path)
@@ -143,12 +149,14 @@ def wants_report(path: Path, size_bytes: int, now_ms: float) -> bool:
     if path.half_duplex:
         size_bytes += path.overhead_bytes
         return unanswered or turns.is_over(path.pace, flight, size_bytes, path.max_frame_bytes, now_ms)
-    if now_ms - flight.last_ask_ms >= (_ASK_AGAIN_MS if unanswered else ASK_EVERY_MS):
+    is_dear = path.price > FREE and is_metered(path) and flight.loss < _LOSSY and not path.contended
+    sparing = _SPARING if is_dear else 1
+    if now_ms - flight.last_ask_ms >= (_ASK_AGAIN_MS if unanswered else sparing * ASK_EVERY_MS):
         return True
     if path.contended:
         return False
     unasked_bytes = path.unasked_bytes + size_bytes + path.overhead_bytes
-    if unanswered or unasked_bytes >= min(_ASK_EVERY_BYTES, path.pace.window_bytes / 2):
+    if unanswered or unasked_bytes >= min(sparing * _ASK_EVERY_BYTES, path.pace.window_bytes / 2):
         return True
     if flight.next_seq < _FIRST_FRAMES or path.pace.backlog.since_ms < math.inf:
         return True
@@ -211,7 +219,7 @@ def on_sent(path: Path, size_bytes: int, has_news: bool, ask: bool, now_ms: floa
 def on_received(path: Path, size_bytes: int) -> None:
     """A frame came the other way, which a budget counts too."""
     budgets.spend(path.budget, size_bytes + path.overhead_bytes, 0)
-    if path.budget.bytes_per_ms < path.pace.bytes_per_ms:
+    if is_metered(path):
         charge(path, size_bytes + path.overhead_bytes)
 
 
@@ -289,14 +297,9 @@ def _probe_wait_ms(path: Path) -> float:
 
 def _depth_bytes(path: Path) -> float:
     """The demand that raises the price by one: several frames, so that one of them does not jolt it."""
-    pace = path.pace
-    if path.budget.bytes_per_ms < pace.bytes_per_ms:
-        return max(
-            _DEPTH_BYTES,
-            budgets.most_tokens(path.budget) / 4,
-            _DEPTH_MS * path.budget.bytes_per_ms,
-        )
-    return max(_DEPTH_BYTES, _DEPTH_MS * pace.bytes_per_ms)
+    if is_metered(path):
+        return budgets.depth_bytes(path.budget)
+    return max(_DEPTH_BYTES, _DEPTH_MS * path.pace.bytes_per_ms)
 
 
 def _haste(fill: float) -> float:

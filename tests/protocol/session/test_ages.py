@@ -137,7 +137,7 @@ def test_a_sender_that_gets_no_reports_vouches_for_no_loop():
 
 @pytest.mark.parametrize(
     ("count", "new_value"),
-    [(100, lambda rng: f"mode {rng.random()}"), (800, lambda rng: rng.random())],
+    [(250, lambda rng: f"mode {rng.random()}"), (1600, lambda rng: rng.random())],
     ids=["state", "number"],
 )
 def test_an_on_change_loop_whose_news_is_crowded_out_goes_stale_until_it_arrives(count, new_value):
