@@ -20,11 +20,12 @@ from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session.gateway import UP, Gateway
 from gotl_protocol.session.hub import Hub
 from gotl_protocol.session.samples import SampleError
+from gotl_protocol.session.session import HEARTBEATS_PER_REPORT
 from gotl_protocol.wire.frames import BadFrame
 from gotl_protocol.wire.keys import Keyring
 
 MONTH_S = 30 * 86_400
-BEATS_TO_KNOW = 20
+BEATS_TO_KNOW = 7
 
 _APRIL_S = 1_775_001_600  # the start of a month of 30 days
 _APP = "recording"
@@ -181,21 +182,23 @@ class Player:
         if self.gateway.intake.heartbeat_ms < LONGEST_HEARTBEAT_MS or not self._is_at_rest():
             self._beat = None
             return
+        # Only one of so many draws a report, so together they count as a beat.
+        cycle_ms = HEARTBEATS_PER_REPORT * path.heartbeat_ms
         if self._beat is not None:
             beat_ms, size_bytes = now_ms - self._beat[0], self._bytes - self._beat[1]
-            if beat_ms < path.heartbeat_ms - _LEAST_STEP_MS:
-                return  # an answer or a probe, which belongs to the beat before
+            if beat_ms < cycle_ms - _LEAST_STEP_MS:
+                return
             self._beats += 1
             self._beats_ms += beat_ms
             self._beats_bytes += size_bytes
-            # Whole ones only, so that the last falls where it would.
-            if self._beats >= BEATS_TO_KNOW and (skipped_ms := left_ms - left_ms % path.heartbeat_ms):
-                size_bytes = round(skipped_ms * self._beats_bytes / self._beats_ms)
-                self._ahead_ms += skipped_ms
-                self._skipped_ms += skipped_ms
-                self._bytes += size_bytes
-                budgets.spend(path.budget, size_bytes, 0)
-                path.budget.filled_ms -= skipped_ms
+        # Whole ones only, so that the last falls where it would.
+        if self._beats >= BEATS_TO_KNOW and (skipped_ms := left_ms - left_ms % cycle_ms):
+            size_bytes = round(skipped_ms * self._beats_bytes / self._beats_ms)
+            self._ahead_ms += skipped_ms
+            self._skipped_ms += skipped_ms
+            self._bytes += size_bytes
+            budgets.spend(path.budget, size_bytes, 0)
+            path.budget.filled_ms -= skipped_ms
         self._beat = (now_ms, self._bytes)
 
     def _step(self, now_ms: float) -> None:

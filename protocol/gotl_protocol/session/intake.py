@@ -47,6 +47,7 @@ _OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and stil
 _TAKEOVER_MS = 1000.0  # of a loop whose app has no regular period
 _TRIP_QUIET_MS = 10_000.0
 _HEARTBEAT_PERIODS = 1.25  # so that a sample on time always comes before the heartbeat
+_LEISURELY_MS = 900.0  # with a longer period, the heartbeat follows a monitor's news and not its samples
 _IDLE_HEARTBEATS = 10  # a loop that has rested for this many heartbeats asks for no more than that
 
 
@@ -141,6 +142,8 @@ class Intake:
         take_sample(loop, leaves, len(leaves), step, taken_ms, free and source.shadow is None)
         heard_ms = written_ms if written_ms > taken_ms else taken_ms
         life.hear(heard_ms if heard_ms < taken_ms + _OLDEST_FRESH_MS else taken_ms + _OLDEST_FRESH_MS)
+        if loop.signal.period_ms > _LEISURELY_MS:
+            life.note_news(loop.unsent or change is not None)
         if (silent_ms := life.silent_at_ms()) < source.watch_ms:
             self._watch(source, silent_ms)
         if DEFAULT_HEARTBEAT_MS < self.heartbeat_ms > _HEARTBEAT_PERIODS * loop.signal.period_ms:
@@ -472,7 +475,10 @@ def _heartbeat_for(source: Source, now_ms: float) -> float:
     if source.goal == EVENT:
         return DEFAULT_HEARTBEAT_MS
     rested_ms = now_ms - source.life.heard_ms
-    return _in_range(max(_HEARTBEAT_PERIODS * source.loop.signal.period_ms, rested_ms / _IDLE_HEARTBEATS))
+    period_ms = source.loop.signal.period_ms
+    if period_ms > _LEISURELY_MS:
+        period_ms /= max(source.life.news_share, 1e-3)
+    return _in_range(max(_HEARTBEAT_PERIODS * period_ms, rested_ms / _IDLE_HEARTBEATS))
 
 
 def _in_range(heartbeat_ms: float) -> float:

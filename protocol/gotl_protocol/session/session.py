@@ -29,6 +29,8 @@ from gotl_protocol.wire.sizes import FRAME_BYTES, REPORT_BYTES
 
 DEFAULT_STALE_AFTER = 5.0
 DEFAULT_MAX_DELAY_MS = 1000.0
+HEARTBEATS_PER_REPORT = 3
+"""Of slow ones, since a report more than doubles their cost."""
 SEQ_BITS = 48
 """A frame's token is its number, below the number of its session."""
 
@@ -280,7 +282,7 @@ class Session:
         elif reports:
             ask = now_ms - path.flight.last_ask_ms >= self._least_ask_gap_ms()
         else:
-            ask = paths.needs_probe(path) or paths.wants_report(path, size_bytes, now_ms)
+            ask = paths.needs_probe(path) or self._heartbeat_asks(size_bytes, now_ms)
         ask, self.must_ask = ask or self.must_ask, False
         self._send(sections, records, has_news, ask, now_ms)
         return has_news
@@ -296,6 +298,13 @@ class Session:
         """Whether news has not got through for a while, as when no report comes to open the window."""
         since_ms = min(self.outbox.owed_since_ms(now_ms), self.dispatch.owed_since_ms(now_ms))
         return now_ms - since_ms > _STUCK_MS + self.path.flight.least_rtt_ms and self.path.guarded
+
+    def _heartbeat_asks(self, size_bytes: int, now_ms: float) -> bool:
+        path = self.path
+        is_slow = path.heartbeat_ms > paths.ASK_EVERY_MS and not self._wanted.get("accept")
+        if is_slow and now_ms - path.flight.last_ack_ms < (HEARTBEATS_PER_REPORT - 0.5) * path.heartbeat_ms:
+            return False
+        return paths.wants_report(path, size_bytes, now_ms)
 
     def _least_ask_gap_ms(self) -> float:
         """Reports take the place of probes and heartbeats, so now and then one must ask for a report itself."""
