@@ -319,7 +319,8 @@ class Dispatch:
         ]
         if not self._outbox.is_idle:
             ordinary = self.ordinary_from_ms() <= now_ms
-            spent = self._outbox.fill(sections, used_bytes, ordinary, now_ms)
+            self._outbox.is_crowding = path.price > FREE and self._credit_bytes < room_bytes(path)
+            spent = self._outbox.fill(sections, used_bytes, ordinary, packer.chosen > 0, now_ms)
             used_bytes += spent
             self._turn_ms = now_ms if spent and ordinary else self._turn_ms
             self._credit_bytes = max(self._credit_bytes - spent, -room_bytes(path))

@@ -97,6 +97,8 @@ class Outbox:
     def __init__(self, path: Path, clock: FarClock) -> None:
         self.reported_ms = -math.inf
         """When the far end made its last report, on its own clock."""
+        self.is_crowding = False
+        """Whether messages are using up their share of a full link."""
         self._path = path
         self._clock = clock
         self._urgent: deque[Stream] = deque()
@@ -104,6 +106,8 @@ class Outbox:
         self._resting: list[Stream] = []
         self._wake_ms = math.inf
         self._copies: deque[tuple[float, _Piece]] = deque()
+        # Copies that wait for a frame that goes anyway, since in one of their own they would be half header.
+        self._riders: deque[tuple[float, _Piece]] = deque()
         self._filling: list[_Piece] = []
         self._flying: dict[int, list[_Piece]] = {}
         self._doubted: dict[int, list[_Piece]] = {}
@@ -112,7 +116,7 @@ class Outbox:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._urgent or self._ordinary or self._resting or self._copies)
+        return not (self._urgent or self._ordinary or self._resting or self._copies or self._riders)
 
     def owed_since_ms(self, now_ms: float) -> float:
         """Since when messages have been waiting or under way, with no piece known to have arrived."""
@@ -138,16 +142,21 @@ class Outbox:
 
     def due_ms(self, ordinary_from_ms: float, now_ms: float) -> float:
         due_ms = min(self._wake_ms, self._copies[0][0] if self._copies else math.inf)
+        if self._riders:
+            due_ms = min(due_ms, self._riders[0][0] + self._path.flight.least_rtt_ms / 2)
         if self._urgent:
             due_ms = min(due_ms, open_at_ms(self._path, True, now_ms))
         if self._ordinary:
             due_ms = min(due_ms, max(ordinary_from_ms, open_at_ms(self._path, False, now_ms)))
         return due_ms
 
-    def fill(self, sections: list[bytes], used_bytes: int, ordinary: bool, now_ms: float) -> int:
+    def fill(self, sections: list[bytes], used_bytes: int, ordinary: bool, has_records: bool, now_ms: float) -> int:
         """Add the pieces that may go now, and return how many bytes they take."""
         path, before = self._path, used_bytes
         self._wake_due(now_ms)
+        self._queue_copies(self._copies, 0.0, now_ms)
+        goes_anyway = has_records or self._urgent or (ordinary and self._ordinary)
+        self._queue_copies(self._riders, 0.0 if goes_anyway else path.flight.least_rtt_ms / 2, now_ms)
         for streams, urgent in ((self._urgent, True), (self._ordinary, False)):
             if not streams or not (urgent or ordinary) or open_at_ms(path, urgent, now_ms) > now_ms:
                 continue
@@ -183,8 +192,10 @@ class Outbox:
             for stream in resting:
                 stream.listed = False
                 self.wake(stream)
-        while self._copies and self._copies[0][0] <= now_ms:
-            piece = self._copies.popleft()[1]
+
+    def _queue_copies(self, copies: deque[tuple[float, _Piece]], wait_ms: float, now_ms: float) -> None:
+        while copies and copies[0][0] + wait_ms <= now_ms:
+            piece = copies.popleft()[1]
             # With a backlog, the link is better spent on what has not been sent at all.
             crowded = len(self._ordinary) > _FEW_STREAMS and not piece.begun.message.urgent
             if not (piece.stream.queued or crowded):
@@ -258,8 +269,11 @@ class Outbox:
         self._filling.append(piece)
         flight = self._path.flight
         worth_copying = len(piece.begun.data) <= _COPIED_BYTES and not self._path.contended
-        if worth_copying and piece.sends < _MOST_COPIES and flight.loss**piece.sends > _RESIDUAL_LOSS:
-            self._copies.append((now_ms + max(flight.least_rtt_ms / 8, _LEAST_COPY_GAP_MS), piece))
+        most = _MOST_COPIES - self.is_crowding
+        if worth_copying and piece.sends < most and flight.loss**piece.sends > _RESIDUAL_LOSS:
+            rides = self.is_crowding and not (piece.begun.message.urgent and piece.sends == 1)
+            copies = self._riders if rides else self._copies
+            copies.append((now_ms + max(flight.least_rtt_ms / 8, _LEAST_COPY_GAP_MS), piece))
 
     def _rest(self, streams: deque[Stream], now_ms: float) -> bytes:
         self._resting.append(streams.popleft())

@@ -29,6 +29,7 @@ def test_no_event_or_pulse_is_lost_repeated_or_overtaken_on_a_full_lossy_link():
     assert [pulse.step for pulse in pulses] == list(range(1, 2 * count, 4))
     assert world.hub.steps("flag") == sorted(set(world.hub.steps("flag")))
     assert statistics.median(a.age_ms for a in world.hub.arrivals if a.is_event) < 2 * 27.5
+    assert statistics.median(pulse.age_ms for pulse in pulses) < 2 * 27.5
     assert len(world.hub.steps(7)) > 30
 
 
