@@ -92,6 +92,15 @@ static bool has_stepped(const gotl_loop *loop) {
     return false;
 }
 
+/* Whether a component made a rare move with the sample before this one, and has not moved since. */
+static bool has_stayed(const gotl_loop *loop) {
+    for (const gotl_component *part = loop->parts; part < loop->parts + GOTL_COMPONENTS; part++) {
+        float least = part->mean_move * (GUARD_STEP_SCALES / 4);
+        if (!differ(part->x, part->previous) && smaller(least, distance(part->x, part->before_previous))) return true;
+    }
+    return false;
+}
+
 /* Whether the receiver would learn something from the newest sample, even if it has the last one sent. */
 SHARED bool is_news(const gotl_loop *loop) {
     for (const gotl_component *part = loop->parts; part < loop->parts + GOTL_COMPONENTS; part++)
@@ -134,6 +143,10 @@ static gotl_verdict review(gotl_loop *loop) {
         reason = GOTL_OUT_OF_RANGE;
     } else if (RANKS && (!admit || bits_of(loop->max_rate_hz) < INFINITE_BITS) && has_stepped(loop)) {
         reason = GOTL_STEP;
+    } else if (RANKS && !loop->unsent && !loop->sent_confirmed && has_stayed(loop)) {
+        reason = GOTL_STEP;
+        urgent = false;
+        loop->waiting_ask = true;
     } else if (admit || overdue || !loop->has_sent || loop->since[STEPS_SENT] >= loop->max_silence) {
         urgent = false;
         if (!admit) reason = GOTL_MAX_SILENCE;

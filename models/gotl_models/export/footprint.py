@@ -10,7 +10,7 @@ from gotl_protocol.admission.response import AGES
 from gotl_protocol.policies.card import ModelCard
 
 # From arm-none-eabi-gcc 12 with -Os, rounded up; the float helpers are included.
-_CODE_BYTES, _RANKED_CODE_BYTES = 6640, 900
+_CODE_BYTES, _RANKED_CODE_BYTES = 6640, 980
 _CALLS_STACK_BYTES = 184
 _VECTOR_CODE_BYTES, _VECTOR_STACK_BYTES = 300, 16
 # From gotl.h.

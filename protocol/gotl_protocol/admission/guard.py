@@ -61,6 +61,18 @@ def has_stepped(signal: Signal) -> bool:
     return False
 
 
+def has_stayed(signal: Signal) -> bool:
+    """Whether a component made a rare move with the sample before this one, and has not moved since."""
+    for i in range(signal.count):
+        part = signal.components[i]
+        move = abs(part.previous - part.before_previous)
+        if part.absent or part.ignored or move <= part.tolerance or part.x != part.previous:
+            continue
+        if move > _STEP_SCALES / 4 * part.mean_move:
+            return True
+    return False
+
+
 def fallback(signal: Signal) -> Decision:
     """The plain rule for when a policy fails: send what has moved clearly since the last sample sent."""
     admit = False

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from gotl_protocol.admission.guard import Guard, beyond_limits, has_stepped, take_token
+from gotl_protocol.admission.guard import Guard, beyond_limits, has_stayed, has_stepped, take_token
 from gotl_protocol.admission.response import Response, learn
 from gotl_protocol.admission.signal import Signal, most_urgent, take
 from gotl_protocol.decision import (
@@ -145,6 +145,9 @@ def settle(
             reason, worth = OUT_OF_RANGE, URGENT
         elif (capped or not admitted) and loop.ranked and has_stepped(signal):
             reason, worth = STEP, URGENT
+        elif contended and reason == UNCHANGED and _is_step_in_doubt(loop):
+            # No later news would make up for a collision, and a probe would find it late.
+            reason, worth, ask_ack = STEP, ADMITTED, True
         elif loop.sent_tick < 0 or signal.tick - loop.sent_tick >= guard.max_silence:
             reason, worth = reason if admitted else MAX_SILENCE, ADMITTED
         elif overdue and not admitted and loop.unsent:
@@ -168,6 +171,10 @@ def settle(
     loop.admitted_share += (share - loop.admitted_share) * _SHARE_GAIN
     loop.recent_share += (share - loop.recent_share) * _RECENT_SHARE_GAIN
     return reason
+
+
+def _is_step_in_doubt(loop: Loop) -> bool:
+    return loop.window.confirmed_tick < loop.sent_tick and has_stayed(loop.signal)
 
 
 def has_come_to_rest(loop: Loop, now_ms: float) -> bool:

@@ -150,7 +150,9 @@ class Outbox:
             due_ms = min(due_ms, max(ordinary_from_ms, open_at_ms(self._path, False, now_ms)))
         return due_ms
 
-    def fill(self, sections: list[bytes], used_bytes: int, ordinary: bool, has_records: bool, now_ms: float) -> int:
+    def fill(
+        self, sections: list[bytes], used_bytes: int, ordinary: bool, has_records: bool, now_ms: float
+    ) -> int:
         """Add the pieces that may go now, and return how many bytes they take."""
         path, before = self._path, used_bytes
         self._wake_due(now_ms)

@@ -190,3 +190,15 @@ def test_an_admitted_sample_that_is_alone_on_an_idle_link_leaves_at_once():
     for step in range(100):
         core.offer(float(step), ADMIT)
     assert [samples for *_, samples in core.frames] == [{0: [float(step)]} for step in range(100)]
+
+
+@pytest.mark.parametrize("contended", [False, True])
+def test_on_a_radio_a_monitors_step_goes_twice_and_then_no_more(contended):
+    core = Core(monitor(ranked=True), delay_ms=4.0, heartbeat_ms=60_000.0, contended=contended)
+    core.stream([0.0] * 100, DEFAULT, 10.0)
+    lost = core.path.flight.next_seq
+    core.delay = lambda seq: None if seq == lost else 4.0
+    answers = core.stream([1.0] * 50, DEFAULT, 10.0)
+    assert answers[1] == ((True, "step") if contended else (False, "unchanged"))
+    assert [values for _, _, values in core.frames_since(1000) if values] == [{0: [1.0]}] * 2
+    assert (core.arrivals[-1][0] < 1015) == contended
