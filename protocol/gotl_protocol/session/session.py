@@ -30,7 +30,7 @@ from gotl_protocol.wire.sizes import FRAME_BYTES, REPORT_BYTES
 DEFAULT_STALE_AFTER = 5.0
 DEFAULT_MAX_DELAY_MS = 1000.0
 HEARTBEATS_PER_REPORT = 3
-"""Of slow ones, since a report more than doubles their cost."""
+"""A report more than doubles the cost of a heartbeat."""
 SEQ_BITS = 48
 """A frame's token is its number, below the number of its session."""
 
@@ -301,8 +301,9 @@ class Session:
 
     def _heartbeat_asks(self, size_bytes: int, now_ms: float) -> bool:
         path = self.path
-        is_slow = path.heartbeat_ms > paths.ASK_EVERY_MS and not self._wanted.get("accept")
-        if is_slow and now_ms - path.flight.last_ack_ms < (HEARTBEATS_PER_REPORT - 0.5) * path.heartbeat_ms:
+        is_answered = now_ms - path.flight.last_ack_ms < (HEARTBEATS_PER_REPORT - 0.5) * path.heartbeat_ms
+        # Commands need both ends' clocks and addresses fresh, and on a modem a request hands over the turn.
+        if is_answered and not (path.half_duplex or self.theirs.accept or self._wanted.get("accept")):
             return False
         return paths.wants_report(path, size_bytes, now_ms)
 

@@ -166,6 +166,16 @@ def test_resting_loops_cost_nothing_beside_the_heartbeat():
     assert len(world.hub.arrivals) == 30 and world.hub.cause("tag/3", "gw") is None
 
 
+def test_each_third_heartbeat_of_a_fast_loop_at_rest_draws_a_report():
+    world = World()
+    gateway = world.connected(policy=default_policy())
+    for _ in range(800):
+        gateway.offer("t", value=1.5)
+        world.run(10)
+    beats, reports = (sum(at_ms > 2100 for at_ms, _ in end.sent) for end in (gateway, world.hub))
+    assert beats == pytest.approx(30, abs=1) and reports == pytest.approx(10, abs=1)
+
+
 def test_a_reading_a_minute_needs_no_settings_to_be_cheap():
     world = World()
     gateway = world.connected(policy=default_policy())
