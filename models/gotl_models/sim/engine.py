@@ -15,7 +15,7 @@ from gotl_models.sim.state import Gateway, Member, Run
 from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.admission.signal import set_reference
 from gotl_protocol.decision import POLICY, REPLACE, UNCHANGED, Decision
-from gotl_protocol.path.packer import admit, brief, has_room, needs_policy
+from gotl_protocol.path.packer import admit, brief, has_room, needs_policy, resend
 from gotl_protocol.path.path import on_done
 from gotl_protocol.rng import exponential, reseed, uniform
 from gotl_protocol.window import RING, UNKNOWN
@@ -152,6 +152,9 @@ def _admit_samples(run: Run, gateway: Gateway, now_ms: float) -> None:
         member.sampled = False
         decision = Decision(member.admit, member.ask_ack, member.delay_ms, member.reason, member.worth)
         reason = admit(gateway.path, gateway.packer, loops, i - gateway.first, decision, now_ms)
+        # Guard or no guard, a loop opens with a sample. The paper's networks hardly send until one is answered.
+        if loop.sent_tick < 0 and not loop.waiting:
+            resend(gateway.packer, loops, i - gateway.first, now_ms)
         if now_ms >= run.warmup_ms:
             member.tally.admitted += loop.waiting
             member.tally.guard_trips += reason not in (POLICY, REPLACE, UNCHANGED)

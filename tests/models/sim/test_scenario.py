@@ -57,6 +57,13 @@ def test_a_seed_gives_one_result_and_every_policy_the_same_noise():
     assert (one == two).all()
 
 
+def test_a_loop_opens_with_a_sample_even_as_the_papers_sender():
+    deaf = LoopSpec(LQG, Sender.as_published(load_policy("threshold,level=1e9")), churn_s=(0.2, 0.1))
+    (rows,) = Scenario(IDLE, [deaf], 5, 0).log(3)
+    assert rows["spell"].max() > 5
+    assert (rows["sent"] == (rows["step"] == 1)).all()
+
+
 def test_a_loop_that_comes_back_starts_afresh():
     deaf = replace(loop("threshold,level=1e9", guard=False, heartbeat_ms=np.inf), churn_s=(2.0, 1.0))
     (rows,) = Scenario(IDLE, [deaf], 300, 0).log(3)
