@@ -3,9 +3,12 @@
 import dataclasses
 import hashlib
 import os
+import shutil
 import sys
+import time
 import typing
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -20,6 +23,8 @@ from gotl_protocol.flat import bit_length, drop_first, sort_by
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OURS = ("gotl_protocol", "gotl_models")
+_KEPT_S = 30 * 86_400  # compiled code that nothing has used for this long is removed
+_DIGEST_DIGITS = 16
 _registered: set[Callable[..., Any]] = {bit_length, drop_first, sort_by}
 
 
@@ -39,11 +44,6 @@ class _Notice(event.Listener):  # type: ignore[misc]
 
 if os.isatty(2):
     event.register("numba:compile", _Notice())
-
-
-@overload(float)
-def _float_of_bool(value):  # type: ignore[no-untyped-def]  # numba wants the signature of the lambda
-    return (lambda value: 1.0 if value else 0.0) if isinstance(value, numba.types.Boolean) else None
 
 
 @overload(sort_by)
@@ -99,8 +99,21 @@ def kernel(function: F, allocates: bool = True) -> F:
     # numba checks only the kernel's own file for edits, so the folder is named after all that goes in.
     digest = hashlib.sha256("\n".join(sorted(sources)).encode()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gotl"
-    numba.config.CACHE_DIR = str(cache / digest[:16])
+    folder = cache / digest[:_DIGEST_DIGITS]
+    _keep_only_recent(folder)
+    numba.config.CACHE_DIR = str(folder)
     return typing.cast(F, numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=allocates)(function))
+
+
+def _keep_only_recent(folder: Path) -> None:
+    """Mark `folder` as used. If it is new, the code has changed, so look for those that earlier code left."""
+    with suppress(OSError):  # the cache may be read-only, or another process may be at the same work
+        if folder.exists():
+            os.utime(folder)
+            return
+        for other in folder.parent.glob("[0-9a-f]" * _DIGEST_DIGITS):
+            if time.time() - other.stat().st_mtime > _KEPT_S:
+                shutil.rmtree(other)
 
 
 def _explore(function: Callable[..., Any], callees: set[Any], sources: set[str]) -> None:

@@ -23,7 +23,7 @@ _SEND_ALL, _RANDOM, _FIXED_RATE, _DEADBAND, _THRESHOLD, _ACP, _VOU = range(7)
 
 _MAX_INPUTS = max(inputs for _, inputs, _ in OBSERVATIONS.values())
 _MEMO_FROM_WEIGHTS = 1000
-_MEMO_ROWS = 1 << 19
+_MEMO_ROWS = 1 << 17
 GLIMPSE_EVERY = 31  # a prime, so that the loops take turns
 
 
@@ -55,7 +55,7 @@ class Workspace(NamedTuple):
 
     weights: Floats
     scratch: Floats
-    memo: NDArray[np.float64]  # rows of a key and two outputs
+    memo: Floats  # rows of where a network ends in `weights`, its two outputs, and its inputs
     glimpses: Floats  # some of the inputs seen, for training; a row that is still unused starts with NaN
     decisions: NDArray[np.int64]  # just their count
 
@@ -66,7 +66,9 @@ def new_workspace(weights: Floats, glimpses: int = 0) -> Workspace:
         np.zeros(SCRATCH_FLOATS, np.float32),
         np.full((glimpses, _MAX_INPUTS), np.nan, np.float32),
     )
-    return Workspace(weights, scratch, np.zeros((rows, 3)), unused, np.zeros(1, np.int64))
+    return Workspace(
+        weights, scratch, np.zeros((rows, 3 + _MAX_INPUTS), np.float32), unused, np.zeros(1, np.int64)
+    )
 
 
 def rule_brain(policy: Policy) -> Brain:
@@ -127,7 +129,11 @@ def _infer(brain: Brain, work: Workspace) -> None:
     for i in range(shape.widths[0]):
         key = key * 0.9183 + brain.inputs[i] * (1.0 + 0.3719 * i)
     row = work.memo[int(abs(key) * 1e9) % len(work.memo)]
-    if row[0] != key:
+    known = row[0] == np.float32(shape.offset + shape.size)
+    for i in range(shape.widths[0]):
+        known &= row[3 + i] == np.float32(brain.inputs[i])
+        row[3 + i] = brain.inputs[i]
+    if not known:
         forward(shape, work.weights, brain.inputs, brain.q, work.scratch)
-        row[0], row[1], row[2] = key, brain.q[0], brain.q[1]
+        row[0], row[1], row[2] = shape.offset + shape.size, brain.q[0], brain.q[1]
     brain.q[0], brain.q[1] = row[1], row[2]

@@ -101,7 +101,7 @@ def observe_link(loop: Loop, part: Component, per_scale: float, now_ms: float, i
 
     # A link that makes no reports leaves these at zero.
     inputs[24] = window.hold - 1.0
-    inputs[25] = float(loop.radio_busy)
+    inputs[25] = 1.0 * loop.radio_busy
     inputs[26] = (math.sqrt(window.contention) * 3 - 1.5) * window.hold
     inputs[27] = (window.lag * 2 - 1.5) * window.hold
     inputs[28] = window.excess
@@ -110,7 +110,7 @@ def observe_link(loop: Loop, part: Component, per_scale: float, now_ms: float, i
 
     confirmed = window.confirmed_tick >= loop.sent_tick
     inputs[30] = inputs[4] if confirmed else squash(abs(part.x - part.earlier_sent) * per_scale) - 1.5
-    inputs[31] = float(window.last_lost)
+    inputs[31] = 1.0 * window.last_lost
 
 
 def _in_periods(time_ms: float, signal: Signal) -> float:
