@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from gotl_models import markdown as tables
+
 LONG_CELL = 24  # a longer cell is text, not a figure
 _PIPE_WIDTH = 400
 
@@ -103,6 +105,5 @@ def _widths(table: Table, room: int) -> list[int]:
 
 
 def markdown(table: Table) -> str:
-    lines = [table.columns, ["---"] * len(table.columns), *table.rows]
-    grid = "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |\n" for line in lines)
+    grid = tables.table(table.columns, table.rows) + "\n"
     return f"### {table.title}\n\n{grid}" + (f"\n{table.note}\n" if table.note else "")
