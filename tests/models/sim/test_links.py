@@ -63,6 +63,33 @@ def test_it_holds_its_own_beside_tcp_and_empties_the_buffer_when_that_has_gone()
     assert score(replace(load, seconds=50), gotl(), SEEDS, warmup_s=40).queue_ms <= 50
 
 
+@pytest.mark.parametrize("bulk_at_s", [0, 3])
+@pytest.mark.parametrize(("kbit_s", "buffer_bytes"), [(128, 16_000), (500, 8000), (1000, 100_000)])
+def test_it_has_half_of_an_equal_share_within_seconds_of_meeting_tcp(kbit_s, buffer_bytes, bulk_at_s):
+    line = {"rate_kbit_s": kbit_s, "buffer_bytes": buffer_bytes, "bulk_flows": 1, "bulk_at_s": bulk_at_s}
+    (run,) = score(SETUP.load(kbit_s // 5, 1, 1.0, **line), gotl(), SEEDS[:1], warmup_s=8).runs
+    assert run.traffic["sent_bytes"].sum() / 12 > 0.5 * 125 * kbit_s / 2
+
+
+@pytest.mark.parametrize("gateways", [1, 3, 6])
+def test_gateways_do_not_take_each_other_for_the_upload_that_has_gone(gateways):
+    load = SETUP.load(60, gateways, 1.0, rate_kbit_s=128, bulk_flows=1, bulk_at_s=1, bulk_s=11)
+    assert score(replace(load, seconds=36), gotl(), SEEDS, warmup_s=30).queue_ms <= 60
+
+
+def test_a_policer_costs_little_more_than_a_line_of_its_rate():
+    policed = SETUP.load(40, rate_kbit_s=96, buffer_bytes=100, bucket_bytes=3000)
+    assert score(policed, gotl(), SEEDS).mse < 1.1 * score(SETUP.load(40), gotl(), SEEDS).mse
+
+
+@pytest.mark.parametrize(("loops", "kbit_s"), [(200, 500), (400, 1000)])
+def test_on_a_fast_line_two_gateways_share_evenly_at_most_phases_of_their_ticks(loops, kbit_s):
+    runs = score(SETUP.load(loops, 2, rate_kbit_s=kbit_s), gotl(), SETUP.seeds(7), warmup_s=10).runs
+    assert (
+        np.median([run.traffic["sent_bytes"].max() / run.traffic["sent_bytes"].min() for run in runs]) < 1.5
+    )
+
+
 def test_two_gateways_share_evenly():
     for run in score(SETUP.load(80, 2), gotl(), SEEDS).runs:
         assert run.traffic["sent_bytes"].max() < 1.5 * run.traffic["sent_bytes"].min()
