@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from gotl_models.compiled import kernel, pack
+from gotl_models.compiled import lean_kernel, pack
 from gotl_models.network import ip
 from gotl_models.network.capacity import Capacity, capacity_of
 from gotl_models.network.channel import (
@@ -28,11 +28,20 @@ from gotl_models.network.spec import AnyNetwork, Network, load_radio
 from gotl_protocol.errors import GotlError
 
 OUTCOME = ("delivered", "delay_steps", "rtt_ms")
-_INPUTS = ("at_ms", "step_ms", "loop", "size_bytes", "ack_bytes")
 
 
-def inputs_of(sends: Sends) -> tuple[Any, ...]:
-    return tuple(sends[name] for name in _INPUTS)
+class Inputs(NamedTuple):
+    """These columns of `Sends`."""
+
+    at_ms: Floats
+    step_ms: Floats
+    loop: Ints
+    size_bytes: Ints
+    ack_bytes: Ints
+
+
+def inputs_of(sends: Sends) -> Inputs:
+    return Inputs(*(sends[name] for name in Inputs._fields))
 
 
 def play(network: Network, inputs: tuple[Any, ...], seed: int) -> Floats:
@@ -40,7 +49,7 @@ def play(network: Network, inputs: tuple[Any, ...], seed: int) -> Floats:
     channel = _blank_channel().copy()
     channel["parameters"][0] = dataclasses.astuple(parameters_of(network))
     outcome = _no_outcome(len(inputs[0]))
-    _play(channel[0], seed, outcome, *inputs)
+    _play(channel[0], seed, outcome, Inputs(*inputs))
     return outcome
 
 
@@ -57,7 +66,7 @@ def outcome_of(network: AnyNetwork, sends: Sends, seed: int, anywhere: bool = Fa
             parameters.start_s += np.random.default_rng(seed).random() * times_ms[-1] / 1000
         link["parameters"][0] = dataclasses.astuple(parameters)
         outcome = _no_outcome(len(sends))
-        _play_ip(link[0], Capacity(times_ms, totals), seed, outcome, *inputs_of(sends))  # type: ignore[arg-type]
+        _play_ip(link[0], Capacity(times_ms, totals), seed, outcome, inputs_of(sends))  # type: ignore[arg-type]
     if sends.round_trips:
         outcome[0] = np.isfinite(outcome[2])
     return outcome
@@ -97,20 +106,22 @@ def _blank_link() -> Any:
     return pack([ip.new_link(IpNetwork(rate_kbit_s=1), 0)])
 
 
-@kernel
-def _play_ip(
-    link: ip.Link,
-    capacity: Capacity,
-    seed: int,
-    outcome: Floats,
-    at_ms: Floats,
-    step_ms: Floats,
-    loop: Ints,
-    size_bytes: Ints,
-    ack_bytes: Ints,
-) -> None:
+def _note_arrival(outcome: Floats, inputs: Inputs, sent: int, uplink: bool, now_ms: float) -> bool:
+    """Of frame `sent`, or else of its ACK. Returns whether an ACK is to go back."""
+    took_ms = now_ms - inputs.at_ms[sent]
+    if not uplink:
+        outcome[2, sent] = took_ms
+        return False
+    outcome[0, sent] = 1.0
+    outcome[1, sent] = math.floor(took_ms / inputs.step_ms[sent]) + 1.0
+    return bool(inputs.ack_bytes[sent] > 0)
+
+
+@lean_kernel
+def _play_ip(link: ip.Link, capacity: Capacity, seed: int, outcome: Floats, inputs: Inputs) -> None:
     ip.seed_link(link, seed)
     ip.start_traffic(link, 0.0)
+    at_ms, _, loop, size_bytes, ack_bytes = inputs
     out, under_way = link.out, 0
     for index in range(len(at_ms) + 1):
         until_ms = at_ms[index] if index < len(at_ms) else math.inf
@@ -120,44 +131,23 @@ def _play_ip(
                 continue
             under_way -= 1
             sent = out.token
-            took_ms = out.time_ms - at_ms[sent]
-            if not out.uplink:
-                outcome[2, sent] = took_ms
-                continue
-            outcome[0, sent] = 1.0
-            outcome[1, sent] = math.floor(took_ms / step_ms[sent]) + 1.0
-            if ack_bytes[sent] > 0:
+            if _note_arrival(outcome, inputs, sent, out.uplink, out.time_ms):
                 under_way += ip.submit(link, capacity, out.time_ms, out.gateway, False, ack_bytes[sent], sent)
         if index < len(at_ms):
             under_way += ip.submit(link, capacity, until_ms, loop[index], True, size_bytes[index], index)
 
 
-@kernel
-def _play(
-    channel: Channel,
-    seed: int,
-    outcome: Floats,
-    at_ms: Floats,
-    step_ms: Floats,
-    loop: Ints,
-    size_bytes: Ints,
-    ack_bytes: Ints,
-) -> None:
+@lean_kernel
+def _play(channel: Channel, seed: int, outcome: Floats, inputs: Inputs) -> None:
     seed_channel(channel, seed)
+    at_ms, _, loop, size_bytes, ack_bytes = inputs
     out = channel.out
     for index in range(len(at_ms) + 1):
         until_ms = at_ms[index] if index < len(at_ms) else math.inf
         while next_event_ms(channel) < until_ms:
-            if advance(channel) != ARRIVED:
-                continue
-            sent = out.token
-            took_ms = out.time_ms - at_ms[sent]
-            if not out.uplink:
-                outcome[2, sent] = took_ms
-                continue
-            outcome[0, sent] = 1.0
-            outcome[1, sent] = math.floor(took_ms / step_ms[sent]) + 1.0
-            if ack_bytes[sent] > 0:
-                submit(channel, out.time_ms, out.loop, False, ack_bytes[sent], sent)
+            if advance(channel) == ARRIVED and _note_arrival(
+                outcome, inputs, out.token, out.uplink, out.time_ms
+            ):
+                submit(channel, out.time_ms, out.loop, False, ack_bytes[out.token], out.token)
         if index < len(at_ms):
             submit(channel, until_ms, loop[index], True, size_bytes[index], index)

@@ -39,24 +39,12 @@ def is_recording(file: Path) -> bool:
     return file.suffix == SUFFIX or file.name == FILE_NAME
 
 
-def read_recordings(folder: Path) -> pl.DataFrame:
-    """Everything under `folder`: daemons' recordings and spools, or a trainer's state."""
-    table = read_recorded_files(sorted(filter(is_recording, folder.rglob("*"))), str(folder))
-    if table is None:
-        raise no_samples(str(folder))
-    return table
-
-
 def read_recorded_files(files: Iterable[Path], source: str) -> pl.DataFrame | None:
     """None if they hold no samples."""
     try:
         return join_batches(_newest(_stored(files), source), source)
     except Refused as error:
         raise GotlError(f"cannot read {source}: {error}") from error
-
-
-def no_samples(source: str) -> GotlError:
-    return GotlError(f"{source} holds no samples from a sensor; run gotl sensor with --record-dir")
 
 
 def join_batches(batches: Iterable[Stored], source: str) -> pl.DataFrame | None:

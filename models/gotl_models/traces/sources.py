@@ -9,7 +9,7 @@ from gotl_models.progress import progress
 from gotl_models.traces import authors
 from gotl_models.traces.csv_file import read_csv
 from gotl_models.traces.ping import is_ping, read_ping
-from gotl_models.traces.recordings import is_recording, no_samples, read_recorded_files
+from gotl_models.traces.recordings import is_recording, read_recorded_files
 from gotl_models.traces.table import conform, is_table, read_table, say
 from gotl_protocol.errors import GotlError
 
@@ -39,7 +39,7 @@ def read_sources(sources: Sequence[Path], ping_interval_ms: float | None = None)
     if (joined := read_recorded_files(recorded, source)) is not None:
         tables.append(joined)
     elif not (tables or loop_tables):
-        raise no_samples(source)
+        raise GotlError(f"{source} holds no samples from a sensor; run gotl sensor with --record-dir")
     elif recorded:
         say(recorded[0].parent, "left out the daemons' recordings, which hold no samples from a sensor")
     if loop_tables:

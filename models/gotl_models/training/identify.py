@@ -5,6 +5,7 @@ had at each step, so its estimate can be rebuilt, and its gains are a second lea
 signal is a plant without inputs.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from operator import itemgetter
@@ -23,7 +24,7 @@ _MOST_KURTOSIS = 5.0
 _LEAST_STEPS, _MOST_STEPS = 300, 5000
 _LARGEST_UNEXPLAINED = 0.1  # share of the input's variance
 _LARGEST_UNEXPLAINED_BY_CHOICE = 0.01
-_ESTIMATORS = ("predict", "hold")
+_EXACT = 1e-5
 _SHIFTS = (0, -1, 1, 2)  # steps by which a recorded delay may be off
 
 
@@ -168,16 +169,20 @@ def _identify(group: list[_Stretch]) -> PlantSpec | None:
     told = rows["reference"].null_count() == 0
     reference = np.array(rows["reference"].to_list()) if told else np.zeros_like(x)
 
+    @functools.cache
     def errors(how: str, shift: int = 0) -> np.ndarray:
         return np.asarray(np.vstack([_estimates(s, a, b, how, shift) for s in group]) - reference)
 
-    unexplained, controller = min((_law(errors(how), u, calm, how) for how in _ESTIMATORS), key=itemgetter(0))
-    if unexplained > _LARGEST_UNEXPLAINED:
-        laws = (
-            _feedback(np.array([errors(how, shift) for shift in _SHIFTS]), u, calm, how)
-            for how in _ESTIMATORS
-        )
+    def feedback(how: str) -> tuple[float, dict[str, object]]:
+        return _feedback(np.array([errors(how, shift) for shift in _SHIFTS]), u, calm, how)
+
+    # Feedback on a held sample fits exactly or not at all. A prediction has the error of A in it.
+    unexplained, controller = feedback("hold")
+    if unexplained > _EXACT:
+        laws = (_law(errors(how), u, calm, how) for how in ("predict", "hold"))
         unexplained, controller = min(laws, key=itemgetter(0))
+    if unexplained > _LARGEST_UNEXPLAINED:
+        unexplained, controller = feedback("predict")
         if unexplained > _LARGEST_UNEXPLAINED_BY_CHOICE:
             return None
     centre = np.median(reference if told else x, axis=0)
@@ -227,7 +232,9 @@ def _law(e: np.ndarray, u: np.ndarray, calm: np.ndarray, estimator: str) -> tupl
     n = e.shape[1]
     at_stop, stops = _stops(u)
     free = calm & ~at_stop & np.isfinite(e).all(axis=1)
-    usable = free[2:] & free[1:-1] & free[:-2]
+    # A holding controller mostly changes nothing, and gains of zero would explain those rows perfectly.
+    moved = np.diff(u, axis=0).any(axis=1)
+    usable = free[2:] & free[1:-1] & free[:-2] & (moved[1:] | moved[:-1])
     terms = np.hstack([np.diff(e, axis=0)[1:], e[2:], np.diff(e, 2, axis=0), np.ones((len(e) - 2, 1))])
     change = -np.diff(u, axis=0)[1:][usable]
     terms = terms[usable]
@@ -235,7 +242,7 @@ def _law(e: np.ndarray, u: np.ndarray, calm: np.ndarray, estimator: str) -> tupl
     kept = np.ones(len(terms), bool)
     for _ in range(6):
         fit = _regress(terms[kept], change[kept], strict=False)
-        if fit is None or not change[kept].any():
+        if fit is None or not change[kept].var(axis=0).any():
             return np.inf, {}
         misses = np.abs(change - terms @ fit[0].T).sum(axis=1)
         kept = misses <= np.quantile(misses, 0.8)
@@ -260,7 +267,7 @@ def _feedback(
     usable = calm & ~at_stop & np.isfinite(choices).all(axis=(0, 2))
     choices, wanted = np.dstack([choices, np.ones(choices.shape[:2])])[:, usable], -u[usable]
     terms, kept = choices[0], np.ones(len(wanted), bool)
-    for _ in range(12):
+    for _ in range(20):
         fit = _regress(terms[kept], wanted[kept], strict=False)
         if fit is None or not wanted[kept].var(axis=0).any():
             return np.inf, {}

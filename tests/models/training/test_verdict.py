@@ -27,6 +27,7 @@ from support.verdict_trials import gain_on, recording
 DEFAULT, LQG = load_policy("default"), load_plant("lqg").model_copy(update={"period_ms": 50})
 NARROW, TESTBED = load_network("narrow").changed(rate_kbit_s=14), load_network("testbed")
 HOLDING = PlantSpec(A=1.0, B=1.0, noise=1.0, controller={"kind": "pid", "estimator": "hold", "Kp": 0.3})
+GENTLE = PlantSpec(A=1.0, B=1.0, noise=1.0, controller={"kind": "pid", "estimator": "hold", "Kp": 0.1})
 
 
 def site(network=NARROW, plant=LQG, gateways=(12,), **settings):
@@ -99,9 +100,11 @@ def test_a_controller_that_reports_only_when_a_sample_comes_is_identified():
     assert np.ravel([found.plant.A, found.plant.controller.Kp]) == pytest.approx([1.0, 0.3], rel=0.05)
 
 
-@pytest.mark.parametrize(("plant", "gain"), [(HOLDING, 0.3), (load_plant("lqg"), 0.7935)])
-def test_state_feedback_is_identified_though_jitter_has_put_most_delays_a_step_off(plant, gain):
-    table = recording(site(TESTBED.changed(delay_ms=15), plant, (1,)), load_policy("rate,every=3"), 30)
+@pytest.mark.parametrize(
+    ("plant", "gain", "every"), [(HOLDING, 0.3, 3), (GENTLE, 0.1, 14), (load_plant("lqg"), 0.7935, 3)]
+)
+def test_state_feedback_is_identified_though_jitter_has_put_most_delays_a_step_off(plant, gain, every):
+    table = recording(site(TESTBED.changed(delay_ms=15), plant, (1,)), load_policy(f"rate,every={every}"), 30)
     jitter = pl.Series(rng().integers(-1, 2, len(table)))
     [found] = identify_plants(table.with_columns(pl.col("delay_steps") + jitter))
     law = found.plant.controller

@@ -21,7 +21,7 @@ from gotl_models.fleet.registry import Registry
 from gotl_models.network.sends import sends_of
 from gotl_models.traces import recordings
 from gotl_models.traces.archive import Archive, read_archive
-from gotl_models.traces.recordings import join_batches, read_recordings
+from gotl_models.traces.recordings import join_batches
 from gotl_models.traces.sources import read_sources
 from gotl_models.traces.table import read_table, signals_of, write_table
 from gotl_protocol.errors import GotlError
@@ -132,7 +132,7 @@ def test_a_receivers_recording_alone_is_refused_and_beside_other_traces_left_out
 
 
 def test_format_2_opens():
-    check_named(read_recordings(SAMPLES.with_name("recording-2")))
+    check_named(read_sources([SAMPLES.with_name("recording-2")]))
     check_named(read_table(SAMPLES.with_name("traces-2.parquet")))
 
 
@@ -202,7 +202,7 @@ def test_only_the_newest_of_a_long_recording_is_read(tmp_path, monkeypatch, caps
     for seq in reversed(range(20)):
         log.append(batch([sample(seq)], seq=seq))
     monkeypatch.setattr(recordings, "MAX_BYTES", 1000)
-    steps = read_recordings(tmp_path)["step"].to_list()
+    steps = read_sources([tmp_path])["step"].to_list()
     assert 2 < len(steps) < 20 and steps == list(range(20 - len(steps), 20))
     assert "only the newest" in capsys.readouterr().err
 
@@ -210,7 +210,7 @@ def test_only_the_newest_of_a_long_recording_is_read(tmp_path, monkeypatch, caps
 def test_what_the_first_release_stored_still_opens(tmp_path):
     folder = shutil.copytree(SAMPLES, tmp_path / "copy")
     for part in ("recording", "trainer"):
-        assert read_recordings(folder / part).select("x", "u", "delay_steps").row(1) == ([1.5], [0.25], 2)
+        assert read_sources([folder / part]).select("x", "u", "delay_steps").row(1) == ([1.5], [0.25], 2)
     key = read_public_key(folder / "trainer/trainer.pub")
     order = open_signed(Order, key, order_topic("default"), (folder / "order").read_bytes())
     assert ModelStore(folder).read_record().good == order.fleet
@@ -227,9 +227,9 @@ def test_newer_formats_are_refused(tmp_path):
     (folder / "new.pub").write_text("gotl-trainer-public-2 00")
     config = TrainerConfig(broker="mqtt://localhost", state_dir=folder / "trainer")
     for opening in (
-        lambda: read_recordings(folder / "spool"),
+        lambda: read_sources([folder / "spool"]),
         lambda: Spool(folder / "spool", 10**6),
-        lambda: read_recordings(folder / "trainer"),
+        lambda: read_sources([folder / "trainer"]),
         lambda: Registry(config, print),
         lambda: read_public_key(folder / "new.pub"),
     ):

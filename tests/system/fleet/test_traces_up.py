@@ -12,7 +12,7 @@ import polars as pl
 
 from gotl.fleet.segments import read_segment
 from gotl_models.traces.archive import read_archive
-from gotl_models.traces.recordings import read_recordings
+from gotl_models.traces.sources import read_sources
 from gotl_models.traces.table import read_table
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin, id_of
 from gotl_protocol.records.trace import SensorRow
@@ -70,7 +70,7 @@ def test_named_loops_reach_the_trainer():
             app.ask({"loop": "arm/state", "value": {"mode": "AUTO", "angle": step / 4}})
             controller.until(step=step)
         wait_for(lambda: fleet.view()["counters"]["rows"] == 10)
-        table = read_recordings(fleet.state)
+        table = read_sources([fleet.state])
         assert table.select("gateway", "name", "goal", "x").row(4) == (
             "robot 7",
             "arm/state",
@@ -122,7 +122,7 @@ def test_every_spooled_sample_is_stored_once_whatever_is_killed_on_the_way():
         assert fleet.view()["counters"]["duplicates"] > 0 and fleet.seen("gw/sensor-1")["gaps"] == 0
         stored = [id_of(batch) for _, _, batch in read_archive(fleet.state / "traces.db")]
         assert len(stored) == len(set(stored))
-        table = read_recordings(fleet.state)
+        table = read_sources([fleet.state])
         assert table["step"].to_list() == list(range(30_500))
         assert table.select((pl.col("x").list.first() == pl.col("step") / 8).all()).item()
         assert table["delay_steps"].count() > 0
@@ -150,7 +150,7 @@ def test_a_frozen_broker_holds_up_no_sample_and_the_spool_keeps_its_size():
         wait_for(lambda: not sensor.status()["fleet"]["spooled_batches"])
         app.ask({"x": [0] * 8})
         spool_all(sensor, last := next(steps) + 1)
-        wait_for(lambda: read_recordings(fleet.state)["step"].max() == last - 1)
+        wait_for(lambda: read_sources([fleet.state])["step"].max() == last - 1)
 
         fleet.broker.process.send_signal(signal.SIGSTOP)
         assert sensor.stop() == 0
@@ -181,4 +181,4 @@ def test_the_trainer_counts_bad_messages_and_stores_none():
         )
         wait_for(lambda: fleet.view()["refused"] == {"malformed": 5, "oversized": 2, "newer": 1})
         wait_for(lambda: fleet.view()["counters"]["duplicates"] == 1)
-        assert len(read_recordings(fleet.state)) == 1 and len(fleet.view()["sites"]) == 1
+        assert len(read_sources([fleet.state])) == 1 and len(fleet.view()["sites"]) == 1
