@@ -96,11 +96,15 @@ class _Traces:
         self._seconds = (
             sends.frames.group_by("run").agg("run_ms")["run_ms"].list.max().to_numpy().sum() / 1000
         )
-        second = (self._at_ms // 1000).astype(int)
-        by_second = np.bincount(np.unique(second, return_inverse=True)[1], self._bytes)
-        self.peak_kbit_s = max(_KBIT_S[0], float(np.quantile(by_second, 0.98)) / 125)
+        self.peak_kbit_s = self._load_kbit_s(1, 0.98)
         self._everything = np.ones(len(sends), bool)
         self._delays = fit_delays(self._rtt_ms[self._timed])
+
+    def _load_kbit_s(self, window_s: float, share: float) -> float:
+        """What this share of the windows with any frames stay under."""
+        window = (self._at_ms // (1000 * window_s)).astype(int)
+        sums = np.bincount(np.unique(window, return_inverse=True)[1], self._bytes)
+        return max(_KBIT_S[0], float(np.quantile(sums, share)) / 125 / window_s)
 
     def roomy(self, rate_kbit_s: float, least: bool = False) -> IpNetwork:
         # Fitted once for all rates, so the time on the line comes off afterwards.
@@ -127,15 +131,16 @@ class _Traces:
         for span in (4.0, 1.1):
             rates = kbit_s * np.geomspace(1 / span, span, _RATES_TRIED)
             kbit_s, sizes = min(itertools.product(rates.tolist(), (self._bytes, carried)), key=spread_ms)
-        how = "explains how the round trip follows the load"
+        how, rest = "explains how the round trip follows the load", rest_ms(kbit_s, sizes)
         if self._sends.round_trips or spread_ms((kbit_s, sizes)) >= _EXPLAINED * spread_ms((np.inf, sizes)):
             if not held_back:
                 return None
-            # Jitter has hidden the queue.
-            kbit_s, sizes = _ABOVE_PEAK * self.peak_kbit_s, self._bytes
+            # Jitter has hidden the queue. The buffer lets single seconds exceed the rate.
+            kbit_s, sizes = _ABOVE_PEAK * self._load_kbit_s(4, 0.9), self._bytes
             how = "is about the most for which the sensors found room"
+            rest = (self._rtt_ms - 8 * sizes / kbit_s)[self._timed]
         # No stalls: the sensor gave way to any that there were, and a replay of its frames would not.
-        delays = fit_delays(rest_ms(kbit_s, sizes).clip(0))
+        delays = fit_delays(rest.clip(0))
         delays = replace(delays, shares=0 * delays.shares)
         kbit_s /= max(0.2, sizes.sum() / self._bytes.sum())
         rate = f"A line of {kbit_s:,.0f} kbit/s {how}"

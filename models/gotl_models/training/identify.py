@@ -233,7 +233,7 @@ def _law(e: np.ndarray, u: np.ndarray, calm: np.ndarray, estimator: str) -> tupl
     at_stop, stops = _stops(u)
     free = calm & ~at_stop & np.isfinite(e).all(axis=1)
     # A holding controller mostly changes nothing, and gains of zero would explain those rows perfectly.
-    moved = np.diff(u, axis=0).any(axis=1)
+    moved = np.abs(np.diff(u, axis=0)).sum(axis=1) > 0
     usable = free[2:] & free[1:-1] & free[:-2] & (moved[1:] | moved[:-1])
     terms = np.hstack([np.diff(e, axis=0)[1:], e[2:], np.diff(e, 2, axis=0), np.ones((len(e) - 2, 1))])
     change = -np.diff(u, axis=0)[1:][usable]
