@@ -91,7 +91,7 @@ class End:
         return reply
 
     def hang_up(self, app="app"):
-        getattr(self.endpoint, "intake", self.endpoint).on_app_gone(app, self.now_ms)
+        self.endpoint.on_app_gone(app, self.now_ms)
 
     def close(self):
         self.endpoint.close(self.now_ms)

@@ -12,10 +12,10 @@ from gotl_protocol.records.tally import by_reason
 from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session import life, slots
 from gotl_protocol.session.events import named
-from gotl_protocol.session.intake import RECENT_MS
 from gotl_protocol.session.session import Session
 from gotl_protocol.session.slots import Slot
 from gotl_protocol.session.source import Source
+from gotl_protocol.session.watch import RECENT_MS
 from gotl_protocol.wire.values import fields as fields_of
 
 REFUSALS = {

@@ -54,7 +54,7 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         self.gateway = Gateway(
             self.files.profile, self.files.key, traits_of(link), self._settings_for, os.urandom, rows
         )
-        self.gateway.link_up, self.gateway.intake.has_left = False, has_left
+        self.gateway.link_up, self.gateway.intake.watch.has_left = False, has_left
         super().__init__(read_config, config, link, self.gateway, rows)
         self.loops = self.gateway.intake.sources
         if config.budget is not None:

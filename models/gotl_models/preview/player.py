@@ -179,7 +179,7 @@ class Player:
     def _skip_beats(self, left_ms: float) -> None:
         """The slowest heartbeats are all alike. Once some are measured, they are paid for and not played."""
         now_ms, path = self._now_ms, self.gateway.intake.dispatch.path
-        if self.gateway.intake.heartbeat_ms < LONGEST_HEARTBEAT_MS or not self._is_at_rest():
+        if self.gateway.intake.watch.heartbeat_ms < LONGEST_HEARTBEAT_MS or not self._is_at_rest():
             self._beat = None
             return
         # Only one of so many draws a report, so together they count as a beat.

@@ -158,7 +158,7 @@ class Gateway:
             self.session.on_done(token % (1 << SEQ_BITS), on_air, now_ms)
 
     def on_app_gone(self, app: Hashable, now_ms: float) -> None:
-        self.intake.on_app_gone(app, now_ms)
+        self.intake.watch.on_app_gone(app, now_ms)
 
     def judge(self, now_ms: float) -> None:
         self.intake.judge(now_ms)
@@ -178,7 +178,7 @@ class Gateway:
         if self._claims_changed:
             self._claims_changed = False
             session.tell(claims=list(self._claims))
-        if self.intake.heartbeat_ms < session.path.heartbeat_ms:
+        if self.intake.watch.heartbeat_ms < session.path.heartbeat_ms:
             self._set_heartbeat(session)
         before = len(self.out.frames)
         due_ms = session.poll(now_ms)
@@ -198,7 +198,7 @@ class Gateway:
         allowance = (
             float(f"{_COMMANDS_SHARE * rate:.2g}") if rate < math.inf and self.profile.accept else None
         )
-        session.tell(beyond_tolerance=_roughly(self.intake.beyond_tolerance), bytes_per_ms=allowance)
+        session.tell(beyond_tolerance=_roughly(self.intake.watch.beyond_tolerance), bytes_per_ms=allowance)
         patience_ms = flight.timeout_ms + max(_SILENT_MS, _SILENT_HEARTBEATS * session.path.heartbeat_ms)
         if read_ms - flight.unanswered_ms > patience_ms and self.link_up:
             if self.state == UP:
@@ -236,7 +236,7 @@ class Gateway:
         lineage = NO_SESSION if self.session is None else self.session.lineage
         first_ms = _SLOW_HANDSHAKE_MS if self.link.half_duplex else dialing.FIRST_WAIT_MS
         usual_ms = dialing.LONGEST_RADIO_WAIT_MS if self.link.contended else dialing.LONGEST_WAIT_MS
-        longest_ms = max(usual_ms, (self.profile.heartbeat_ms or self.intake.heartbeat_ms) / 2)
+        longest_ms = max(usual_ms, (self.profile.heartbeat_ms or self.intake.watch.heartbeat_ms) / 2)
         hello = Hello(self._boot_id, lineage, now_ms, self.link.max_frame_bytes)
         for frame in self.dialer.hello(hello, (first_ms, longest_ms), now_ms):
             # Twice, for the WELCOME, which is paid for even if it is lost.
@@ -304,7 +304,7 @@ class Gateway:
 
     def _set_heartbeat(self, session: Session) -> None:
         # Commands may come at any time, and their sender must know whether the gateway is there.
-        usual_ms = DEFAULT_HEARTBEAT_MS if self.profile.accept else self.intake.heartbeat_ms
+        usual_ms = DEFAULT_HEARTBEAT_MS if self.profile.accept else self.intake.watch.heartbeat_ms
         session.set_heartbeat(self.profile.heartbeat_ms or usual_ms, self.profile.heartbeat_ms is not None)
 
     def _on_terms(self, session: Session, now_ms: float) -> None:

@@ -145,7 +145,7 @@ class Hub:
                 self.out, peer.session.path, lambda _: _COMMAND_SETTINGS, self._random_bytes, None, name
             )
             intake.on_new = intake.dispatch.grant
-            intake.has_left = self.has_left
+            intake.watch.has_left = self.has_left
             self.commands[name] = intake
             self._join_commands(peer, now_ms)
         self._wake(peer, now_ms)
@@ -154,7 +154,7 @@ class Hub:
 
     def on_app_gone(self, app: Hashable, now_ms: float) -> None:
         for intake in self.commands.values():
-            intake.on_app_gone(app, now_ms)
+            intake.watch.on_app_gone(app, now_ms)
 
     def judge(self, now_ms: float) -> None:
         while self._offered:

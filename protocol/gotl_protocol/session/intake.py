@@ -3,7 +3,6 @@
 Call `offer` for each of the lines written together, and then `judge`, which completes their replies.
 """
 
-import heapq
 import math
 from collections.abc import Callable, Hashable
 from itertools import islice
@@ -14,14 +13,14 @@ from gotl_protocol.admission.signal import MAX_COMPONENTS, set_reference
 from gotl_protocol.decision import EVENT as AS_EVENT
 from gotl_protocol.decision import REASONS, SHED, STATE, Decision
 from gotl_protocol.path.packer import admit, brief, has_room, needs_policy
-from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS, LONGEST_HEARTBEAT_MS, Path
+from gotl_protocol.path.path import Path
 from gotl_protocol.policies.base import decide_together
 from gotl_protocol.policies.shadow import Shadow
 from gotl_protocol.records.tally import TRIPS, count_sample
 from gotl_protocol.records.trace import OpenRows, SensorRow, Tap
 from gotl_protocol.session.dispatch import MAX_QUEUED, MAX_QUEUED_BYTES, Dispatch
 from gotl_protocol.session.events import Output
-from gotl_protocol.session.life import APP_GONE, APP_SILENT
+from gotl_protocol.session.life import APP_SILENT
 from gotl_protocol.session.outbox import Stream
 from gotl_protocol.session.samples import (
     EVENT,
@@ -33,22 +32,15 @@ from gotl_protocol.session.samples import (
     read_options,
 )
 from gotl_protocol.session.source import NOBODY, Source
+from gotl_protocol.session.watch import Watch
 from gotl_protocol.wire.handshake import RandomBytes
 from gotl_protocol.wire.messages import MAX_ALL_BYTES, MAX_ALL_LEAVES, MAX_LOOPS, MAX_RUN, MAX_STEP
 from gotl_protocol.wire.values import LoopId
 
-RECENT_MS = 5000.0
-
 _LONGEST_BATCH = 128  # the loops of a longer one would no longer be in the processor's cache
 _GONE_TO_TRY = 256  # so that a refusal is quick
 _YES = Decision(True)
-_RETURN_MS = 100.0  # an app that connects again within this time has not gone
-_OLDEST_FRESH_MS = 1000.0  # a driver may be this late with its samples and still count as writing
-_TAKEOVER_MS = 1000.0  # of a loop whose app has no regular period
 _TRIP_QUIET_MS = 10_000.0
-_HEARTBEAT_PERIODS = 1.25  # so that a sample on time always comes before the heartbeat
-_LEISURELY_MS = 900.0  # with a longer period, the heartbeat follows a monitor's news and not its samples
-_IDLE_HEARTBEATS = 10  # a loop that has rested for this many heartbeats asks for no more than that
 
 
 class _Change(NamedTuple):
@@ -72,25 +64,17 @@ class Intake:
         """With `to`, the loops are commands for that gateway."""
         self.sources: dict[LoopId, Source] = {}
         self.on_new: Callable[[Source, float], None] = lambda source, now_ms: None
-        self.has_left: Callable[[Hashable], bool] = lambda app: False
-        """Whether an app has hung up, though `on_app_gone` has not been called yet."""
-        self.heartbeat_ms = DEFAULT_HEARTBEAT_MS
-        """What the fastest loop calls for."""
-        self.beyond_tolerance = 0
         self._tap = tap
         self._rows = None if tap is None else OpenRows(tap)
         self.dispatch = Dispatch(out, path, to, self._rows)
+        self.watch = Watch(out, self.dispatch)
         self._out = out
         self._settings_for = settings_for
         self._random_bytes = random_bytes
         self._commands = to is not None
         self._batch: list[Source] = []
         self._round = 0
-        self._watched: list[tuple[float, int]] = []
-        self._written: dict[Hashable, list[Source]] = {}
-        self._gone: dict[Source, None] = {}  # the longest gone first
         self._leaves = self._bytes = 0
-        self._busy_ms = self._swept_ms = -math.inf
 
     def declare(self, loop_id: LoopId, now_ms: float) -> Source:
         """A loop that has had no sample yet."""
@@ -131,23 +115,16 @@ class Intake:
             change = self._adapt(source, content, step, asked, app, size_bytes, written_ms, now_ms)
             step %= MAX_STEP + 1
 
-        loop, life, path = source.loop, source.life, self.dispatch.path
+        loop, path = source.loop, self.dispatch.path
         if reference is not None:
             set_reference(loop.signal, reference, len(leaves))
             source.reference = reference
         if source.has_tolerance and loop.unsent and loop.monitor:
             source.behind_ms = now_ms
-        source.step, source.leaves, self._busy_ms = step, leaves, now_ms
+        source.step, source.leaves = step, leaves
         free = loop.ranked and has_room(path)
         take_sample(loop, leaves, len(leaves), step, taken_ms, free and source.shadow is None)
-        heard_ms = written_ms if written_ms > taken_ms else taken_ms
-        life.hear(heard_ms if heard_ms < taken_ms + _OLDEST_FRESH_MS else taken_ms + _OLDEST_FRESH_MS)
-        if loop.signal.period_ms > _LEISURELY_MS:
-            life.note_news(loop.unsent or change is not None)
-        if (silent_ms := life.silent_at_ms()) < source.watch_ms:
-            self._watch(source, silent_ms)
-        if DEFAULT_HEARTBEAT_MS < self.heartbeat_ms > _HEARTBEAT_PERIODS * loop.signal.period_ms:
-            self.heartbeat_ms = min(self.heartbeat_ms, _heartbeat_for(source, now_ms))
+        self.watch.hear(source, written_ms, now_ms)
         if source.gap_ms and source.review_gap():
             self.dispatch.route(source)
 
@@ -179,25 +156,11 @@ class Intake:
         if self._batch:
             self._ask_policies(now_ms)
 
-    def on_app_gone(self, app: Hashable, now_ms: float) -> None:
-        for source in self._written.pop(app, ()):
-            life, source.regular = source.life, NOBODY
-            life.writers.discard(app)
-            if not life.writers:
-                life.left_ms = now_ms
-                self._watch(source, now_ms + _RETURN_MS)
-
     def review(self, read_ms: float, now_ms: float) -> None:
         """Call it many times a second. Every line written before `read_ms` has been offered."""
-        watched, sources = self._watched, self.dispatch.sources
-        while watched and watched[0][0] <= read_ms:
-            due_ms, index = heapq.heappop(watched)
-            if due_ms == sources[index].watch_ms:
-                self._look_at(sources[index], read_ms, now_ms)
+        self.watch.review(read_ms, now_ms)
         if self._rows is not None:
             self._rows.release(now_ms)
-        if now_ms - self._swept_ms >= RECENT_MS:
-            self._sweep(now_ms)
 
     def reconfigure(self) -> None:
         for source in self.sources.values():
@@ -225,7 +188,7 @@ class Intake:
         stream: Stream | None = Stream(len(self.dispatch.sources) + 1)
         if len(self.sources) >= MAX_LOOPS:
             stream = next(
-                (each.stream for each in islice(self._gone, _GONE_TO_TRY) if not len(each.stream)), None
+                (each.stream for each in islice(self.watch.gone, _GONE_TO_TRY) if not len(each.stream)), None
             )
         if stream is None:
             raise SampleError(
@@ -238,7 +201,7 @@ class Intake:
     def _add(self, source: Source, now_ms: float) -> Source:
         if source.index < len(self.dispatch.sources):
             old = self.dispatch.sources[source.index]
-            del self.sources[old.id], self._gone[old]
+            del self.sources[old.id], self.watch.gone[old]
             self._leaves, self._bytes = self._leaves - len(old.leaves), self._bytes - old.size_bytes
             source.loop = old.loop
             source.begin_run(source.run)
@@ -270,8 +233,8 @@ class Intake:
             else states is not None or (bool(source.leaves) and not new_run)
         )
         must_arrive = is_event or (changed and not is_x)
-        if app is not source.life.writer and not is_event:
-            self._check_writer(source, app, written_ms)
+        if not is_event:
+            self.watch.check_writer(source, app, written_ms)
         if not same or asked is not source.asked:
             self._check_shape(source, is_x, len(leaves), asked, new_run and app not in source.life.writers)
         self._check_room(source, size_bytes, must_arrive, is_event)
@@ -296,7 +259,7 @@ class Intake:
             source.set_states(states)
         if source.shadow is not None:
             source.shadow.follow(source.loop)
-        self._note_writer(source, app)
+        self.watch.note_writer(source, app)
         return _Change(reshaped, restated, changed, must_arrive)
 
     def _follow_up(self, source: Source, change: _Change, now_ms: float) -> None:
@@ -314,11 +277,9 @@ class Intake:
             loop.admitted_tick -= loop.guard.max_silence * (change.changed or not was_trusted)
         if source.review_gap() or change.reshaped or change.restated or revived:
             self.dispatch.route(source)
-        if source.goal == EVENT:
-            self.heartbeat_ms = DEFAULT_HEARTBEAT_MS
         if self._commands:
             source.unsettled_step, source.withdrawn = -1 if change.must_arrive else source.step, False
-            self._watch(source, loop.signal.sample_ms + self.dispatch.lifetime_ms)
+            self.watch.look_again(source, loop.signal.sample_ms + self.dispatch.lifetime_ms)
         is_special = self._commands or source.goal == EVENT or life.cause or source.shadow
         source.regular = NOBODY if is_special else life.writer
 
@@ -331,13 +292,6 @@ class Intake:
         self.dispatch.post(source, now_ms, app if confirm or self._commands else None, confirm)
         if now_ms - loop.signal.sample_ms >= self.dispatch.lifetime_ms:
             self.dispatch.expire(source, now_ms)
-
-    def _check_writer(self, source: Source, app: Hashable, written_ms: float) -> None:
-        life = source.life
-        if life.writer in life.writers and not self.has_left(life.writer):
-            silent_ms = life.silent_at_ms()
-            if written_ms < (silent_ms if silent_ms < math.inf else life.heard_ms + _TAKEOVER_MS):
-                raise SampleError("another app is writing this loop; stop it, or give each its own loop")
 
     def _check_shape(
         self, source: Source, is_x: bool, count: int, asked: dict[str, Any], afresh: bool
@@ -372,46 +326,6 @@ class Intake:
                 "the queue of changes of state is full, as the link is down or too slow; "
                 'name a field that changes all the time in "ignore"'
             )
-
-    def _note_writer(self, source: Source, app: Hashable) -> None:
-        life = source.life
-        if app is not life.writer or app not in life.writers:
-            if source.goal != EVENT:
-                life.writers.clear()
-            if app not in life.writers:
-                self._written.setdefault(app, []).append(source)
-            life.writer, life.left_ms = app, math.inf
-            life.writers.add(app)
-            self._gone.pop(source, None)
-
-    def _watch(self, source: Source, due_ms: float) -> None:
-        if due_ms < source.watch_ms:
-            source.watch_ms = due_ms
-            heapq.heappush(self._watched, (due_ms, source.index))
-
-    def _look_at(self, source: Source, read_ms: float, now_ms: float) -> None:
-        life, source.watch_ms = source.life, math.inf
-        gone_ms, silent_ms = life.left_ms + _RETURN_MS, life.silent_at_ms()
-        cause = APP_GONE if read_ms >= gone_ms else APP_SILENT if read_ms >= silent_ms else life.cause
-        expiry_ms = self.dispatch.expire(source, now_ms)
-        if cause != life.cause:
-            life.cause, source.regular = cause, NOBODY
-            self.dispatch.tell_cause(source, now_ms)
-            self._out.notice(cause or "", loop=source.id)
-        if cause == APP_GONE:
-            self._gone[source] = None
-        self._watch(
-            source, min((at for at in (gone_ms, silent_ms, expiry_ms) if at > read_ms), default=math.inf)
-        )
-
-    def _sweep(self, now_ms: float) -> None:
-        if self._busy_ms == -math.inf:
-            self._busy_ms = now_ms
-        self._swept_ms = now_ms
-        live = [source for source in self.sources.values() if source.life.cause is None and source.step >= 0]
-        idle_ms = _in_range((now_ms - self._busy_ms) / _IDLE_HEARTBEATS)
-        self.heartbeat_ms = min((_heartbeat_for(source, now_ms) for source in live), default=idle_ms)
-        self.beyond_tolerance = sum(now_ms - source.behind_ms < RECENT_MS for source in live)
 
     def _ask_policies(self, now_ms: float) -> None:
         batch, self._batch = self._batch, []
@@ -468,18 +382,3 @@ class Intake:
         row.goal, row.value = source.goal, value
         self._rows.add(row)
         return row
-
-
-def _heartbeat_for(source: Source, now_ms: float) -> float:
-    """A loop's failure is to be noticed within a few of its periods. An event may be needed at any time."""
-    if source.goal == EVENT:
-        return DEFAULT_HEARTBEAT_MS
-    rested_ms = now_ms - source.life.heard_ms
-    period_ms = source.loop.signal.period_ms
-    if period_ms > _LEISURELY_MS:
-        period_ms /= max(source.life.news_share, 1e-3)
-    return _in_range(max(_HEARTBEAT_PERIODS * period_ms, rested_ms / _IDLE_HEARTBEATS))
-
-
-def _in_range(heartbeat_ms: float) -> float:
-    return max(DEFAULT_HEARTBEAT_MS, min(heartbeat_ms, LONGEST_HEARTBEAT_MS))

@@ -13,8 +13,6 @@ _SILENT_GAPS = 5.0
 _GAP_MEMORY = 0.96
 _LEAST_SILENCE_MS = 250.0  # a healthy app on a busy host pauses for less
 _FIRST_SILENCE_MS = 2000.0
-_NEWS_GAIN = 1 / 16
-_MOVING_RUN = 3  # so many changes in a row end a rest at once
 
 
 @dataclass(slots=True, eq=False)
@@ -27,8 +25,6 @@ class Life:
     gaps: int = 0
     gaps_to_watch: float = 0  # before that many, no silence counts
     cause: str | None = None
-    news_share: float = 1.0  # of a slow monitor's recent samples
-    news_run: int = 0
 
     def hear(self, heard_ms: float) -> None:
         gap_ms = heard_ms - self.heard_ms
@@ -41,11 +37,6 @@ class Life:
             self.gaps += 1
         if gap_ms > 0.0:
             self.heard_ms = heard_ms
-
-    def note_news(self, is_news: bool) -> None:
-        self.news_run = self.news_run + 1 if is_news else 0
-        moves = self.news_run >= _MOVING_RUN
-        self.news_share = 1.0 if moves else self.news_share + (is_news - self.news_share) * _NEWS_GAIN
 
     def silent_at_ms(self) -> float:
         if self.gaps < self.gaps_to_watch:

@@ -189,36 +189,16 @@ def test_a_reading_a_minute_needs_no_settings_to_be_cheap():
     assert [cause for _, _, cause in world.hub.changes] == [None]
 
 
-def test_a_slow_monitor_that_seldom_changes_costs_about_a_keep_alive():
+@pytest.mark.parametrize(("period_ms", "field"), [(500, "value"), (1000, "value"), (1000, "x")])
+def test_a_broken_link_shows_within_a_few_periods_however_long_a_value_has_rested(period_ms, field):
     world = World()
     gateway = world.connected(policy=default_policy())
-    for second in range(420):
-        gateway.offer("t", value=second // 60)
-        world.run(1000)
-    frames = [frame for end in (gateway, world.hub) for at_ms, frame in end.sent if at_ms > 120_000]
-    assert sum(len(frame) + 28 for frame in frames) / 5 < 240  # a minute's
-    assert [cause for _, _, cause in world.hub.changes] == [None]
-
-
-@pytest.mark.parametrize(
-    ("period_ms", "field", "last_values", "within_ms"),
-    [
-        (500, "value", [], 3500),
-        (1000, "x", [], 6500),
-        (1000, "value", [1, 2, 3], 6500),
-        (1000, "value", [[True], [False], [True]], 6500),
-    ],
-    ids=["faster", "control", "moves again", "switches again"],
-)
-def test_only_a_slow_monitor_at_rest_delays_stale(period_ms, field, last_values, within_ms):
-    world = World()
-    gateway = world.connected(policy=default_policy())
-    for value in [0] * 70 + last_values:
+    for value in [0] * 70:
         gateway.offer(1, **{field: value})
         world.run(period_ms)
     world.lose(1.0)
     assert world.hub.cause() is None
-    world.run(within_ms)
+    world.run(6.5 * period_ms)
     assert world.hub.cause() == "link"
 
 
