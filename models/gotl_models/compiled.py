@@ -80,7 +80,10 @@ def _count_bits(number):  # type: ignore[no-untyped-def]
 
 
 def lean_kernel(function: F) -> F:
-    """A `kernel` that makes no arrays, and so is spared the counting of references to them."""
+    """A `kernel` that makes no arrays, and so is spared the counting of references to them.
+
+    numba has only the undocumented option `_nrt` for that. A version without it refuses to compile.
+    """
     return kernel(function, allocates=False)
 
 
