@@ -12,6 +12,7 @@ from gotl_protocol.session.source import Source
 
 MOST_WATCHED = 64
 _IDLE_MS = 10_000.0
+_IDLE_PERIODS = 5
 _CHOOSE_EVERY_MS = 2000.0  # among more loops than are watched
 
 
@@ -54,6 +55,9 @@ class Trial:
             self._watched[source].watch.begin_trial(judge_error=source.goal == CONTROL)
 
     def fault(self, now_ms: float) -> str:
+        if all(_has_stopped(source, now_ms) for source in self.on_trial):
+            # The model may be why. Loops that have come since have no past to compare with.
+            return "every loop that was trying it has stopped"
         # A link with room asks a model nothing, so it is asked here, and its answers go unused.
         assert self._spare is not None
         answers = decide_together(
@@ -100,6 +104,11 @@ class Trial:
 
 def _is_active(source: Source, now_ms: float) -> bool:
     return now_ms - source.life.heard_ms < _IDLE_MS and source.goal != EVENT
+
+
+def _has_stopped(source: Source, now_ms: float) -> bool:
+    silent_ms = now_ms - source.life.heard_ms
+    return source.goal == EVENT or silent_ms > max(_IDLE_MS, _IDLE_PERIODS * source.loop.signal.period_ms)
 
 
 def _enough(done: dict[Source, bool], now_ms: float) -> bool:

@@ -54,7 +54,6 @@ def fit_network(
     seed: int = 0,
     any_load: bool = False,
     assumed_kbit_s: float | None = None,
-    threads: int | None = None,
     advance: Callable[[float], None] = lambda share: None,
 ) -> Fit:
     """The result depends only on the arguments. Raises GotlError if the traces cannot support a fit.
@@ -86,7 +85,7 @@ def fit_network(
 
     def as_radio(why: str) -> Fit:
         first = start if isinstance(start, Network) else None
-        network, score, part = fit_radio(sends, first, effort, seed, threads, advance)
+        network, score, part = fit_radio(sends, first, effort, seed, advance)
         return Fit(network, score, part, judge.match(network), why)
 
     if kind is None and any(

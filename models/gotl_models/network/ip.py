@@ -82,7 +82,6 @@ class Way:
 
     free_ms: float = 0.0  # when the line will have sent all that it holds
     last_arrival_ms: float = 0.0
-    frames: int = 0
     sent_bytes: int = 0
     arrived_bytes: int = 0
     overflows: int = 0
@@ -175,7 +174,6 @@ def submit(
     """Send a UDP payload. Returns whether it will arrive, which only a model can know."""
     way = link.up if uplink else link.down
     size_bytes += HEADER_BYTES
-    way.frames += 1
     way.sent_bytes += size_bytes
     if uplink:
         wait_ms = max(0.0, link.up.free_ms - now_ms)

@@ -86,7 +86,6 @@ def fit_radio(
     start: Network | None,
     effort: float,
     seed: int,
-    threads: int | None,
     advance: Callable[[float], None],
 ) -> tuple[Network, Score, str]:
     """Fit on two thirds of the frames. Returns the network, its score on the rest, and that part in words.
@@ -104,7 +103,7 @@ def fit_radio(
     sizes = np.geomspace(*_BATCH_FRAMES, generations).astype(int)
     plan = [sizes[:trial]] * len(starts) + [sizes[trial:]]
     work = sum(int(stage.sum()) for stage in plan)
-    with worker_threads(threads) as pool:
+    with worker_threads() as pool:
         roughly = partial(_roughly, objective=objective, batch=objective.batch(_BATCH_FRAMES[1], rng))
         searches = [_Search(network, objective, pool, rng) for network in pool.map(roughly, starts)]
         for index, stage in enumerate(plan):

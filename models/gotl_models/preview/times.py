@@ -7,7 +7,7 @@ from typing import NamedTuple
 import polars as pl
 
 from gotl_models.traces.csv_cells import UNIT_MS, refuse
-from gotl_models.traces.csv_values import DATE, dates_ms
+from gotl_models.traces.csv_values import DATE, dates_ms, time_units
 from gotl_models.traces.table import say
 from gotl_protocol.errors import GotlError, UsageError
 
@@ -32,8 +32,6 @@ _TITLES = [
 ] + [re.compile("(seconds|secs?|millis|milliseconds|ms)")]
 _YEAR_FIRST = ("%Y-%m-%d", "%d-%b-%y", "%d-%b-%Y")
 _EITHER_FIRST = ("%d-%m-%y", "%d-%m-%Y", "%m-%d-%y", "%m-%d-%Y")
-_EPOCH_MS = (5e11, 5e12)
-_SHEET_DAYS = (36_000, 73_000)
 
 
 class Timing(NamedTuple):
@@ -81,14 +79,7 @@ def numbers_ms(times: pl.Series, title: str, unit_ms: float | None, timing: Timi
     """Since the earliest."""
     unit_ms = UNITS_MS[timing.unit] if timing.unit else unit_ms
     if unit_ms is None:
-        usual = float(times.median() or 0)  # type: ignore[arg-type]
-        words = [
-            word for word in ("s", "ms", "us", "ns") if _EPOCH_MS[0] < usual * UNIT_MS[word] < _EPOCH_MS[1]
-        ]
-        gaps = times.cast(pl.Float64).unique().sort().diff()
-        # As milliseconds, these would be over a thousand samples a second.
-        if not words and (gaps < 1).mean() > 0.9 and not _SHEET_DAYS[0] < usual < _SHEET_DAYS[1]:  # type: ignore[operator]
-            words = ["s"]
+        words = time_units(times)
         if not words:
             raise GotlError(
                 f"{path}: the column {title!r} may be in any unit; say which, as in --time-unit s"

@@ -6,15 +6,20 @@ from pathlib import Path
 import polars as pl
 
 from gotl_models.traces.csv_cells import UNIT_MS, Ending, Header, read_cells, read_header, refuse
-from gotl_models.traces.csv_values import BLANKS, DATE, dates_ms, decimal_mark, dtype_of, values_of
+from gotl_models.traces.csv_values import (
+    BLANKS,
+    DATE,
+    dates_ms,
+    decimal_mark,
+    dtype_of,
+    time_units,
+    values_of,
+)
 from gotl_models.traces.table import as_round_trips, conform, say
 from gotl_protocol.errors import GotlError
 
 _MOST_REMARK_ROWS = 10  # under the header, and at the end
 _NO_ANSWER = r"(?i)^(\*|inf|lost|loss|fail\w*|.*time.?out.*|.*timed out.*)$"
-# A clock that counts from 1970 shows its unit by its size.
-_EPOCH_MS = (5e11, 5e12)
-_SHEET_DAYS = (36_000, 73_000)  # how a spreadsheet counts the dates of this century
 _BREAKS_PER_JUMP = 10
 
 
@@ -123,21 +128,11 @@ class Samples:
 
 def _unit_of(column: pl.Series, header: Header, path: Path) -> float:
     """Of a column whose title names none."""
-    usual = float(column.filter(column > 0).median() or 0)  # type: ignore[arg-type]
     if column.name == "rtt_ms":
+        usual = float(column.filter(column > 0).median() or 0)  # type: ignore[arg-type]
         words = ["ms"] if usual >= 1 else []
     else:
-        words = [
-            word for word in ("s", "ms", "us", "ns") if _EPOCH_MS[0] < usual * UNIT_MS[word] < _EPOCH_MS[1]
-        ]
-        # As milliseconds, these would be over a thousand samples a second.
-        gaps = column.diff().abs()
-        if (
-            not words
-            and (gaps.filter(gaps > 0) < 1).mean() == 1
-            and not _SHEET_DAYS[0] < usual < _SHEET_DAYS[1]
-        ):
-            words = ["s"]
+        words = time_units(column)
     title, stem = header.title(column.name), column.name.removesuffix("_ms")
     if not words:
         raise GotlError(f"{path}: the column {title!r} may be in any unit; name it {stem}_ms or {stem}_s")

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import polars as pl
 
-from gotl_models.traces.csv_cells import refuse
+from gotl_models.traces.csv_cells import UNIT_MS, refuse
 from gotl_models.traces.table import SCHEMA
 from gotl_protocol.errors import GotlError
 
 BLANKS = ["", "-", "na", "n/a", "#n/a", "nan", "-nan", "null", "none"]
+# A clock that counts from 1970 shows its unit by its size.
+_EPOCH_MS = (5e11, 5e12)
+_SHEET_DAYS = (36_000, 73_000)  # how a spreadsheet counts the dates of this century
 DATE = r"^\d{4}-\d\d-\d\d[T ]"
 _TRUTHS = {
     word: truth
@@ -47,6 +50,18 @@ def decimal_mark(pieces: Iterable[pl.DataFrame], separator: str, path: Path) -> 
             "write another decimal"
         )
     return "."
+
+
+def time_units(times: pl.Series) -> list[str]:
+    """The unit that a column of times shows by its numbers, if it shows one."""
+    usual = float(times.filter(times > 0).median() or 0)  # type: ignore[arg-type]
+    words = [word for word in ("s", "ms", "us", "ns") if _EPOCH_MS[0] < usual * UNIT_MS[word] < _EPOCH_MS[1]]
+    if words or _SHEET_DAYS[0] < usual < _SHEET_DAYS[1]:
+        return words
+    # As milliseconds, these would be over a thousand samples a second. A log may have a few pauses.
+    gaps = times.cast(pl.Float64).diff().abs()
+    gaps = gaps.filter(gaps > 0)
+    return ["s"] if (gaps < 1).sum() > 0.9 * len(gaps) else []
 
 
 def dates_ms(cells: pl.DataFrame, path: Path) -> pl.Series:

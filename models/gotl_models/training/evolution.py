@@ -81,7 +81,8 @@ def evolve(
 
 def team_error(scores: Scores) -> NDArray[np.float64]:
     """For each run, the mean over its loops of log MSE, which weighs plants in any units alike."""
-    logs = np.ma.masked_invalid(np.log(scores.mse + 1e-300))
+    # NaN is a loop that was never scored. One that overflowed must still count.
+    logs = np.ma.masked_invalid(np.log(scores.mse.clip(1e-300, 1e300)))
     return np.asarray(logs.mean(axis=-1).filled(0.0))
 
 

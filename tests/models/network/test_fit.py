@@ -52,10 +52,13 @@ def test_bursts_are_found_and_the_policys_answer_to_them_is_not_taken_for_conges
     assert fitted.loss < 0.03
 
 
-def test_a_warm_start_follows_a_change_seen_at_one_load_by_the_sender_alone():
+def test_a_warm_start_follows_a_change_seen_at_one_load_by_the_sender_alone(monkeypatch):
     changed = replay(pattern(2, 10_000, 0.2), STANDARD.changed(loss=0.2, delay_ms=15))
     changed = changed.with_columns(delay_steps=pl.lit(None, pl.Int64))
-    fits = [fit_network(changed, start=STANDARD, effort=0.02, any_load=True, threads=n) for n in (1, 2)]
+    fits = []
+    for cores in ({0}, {0, 1}):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _, cores=cores: cores)
+        fits.append(fit_network(changed, start=STANDARD, effort=0.02, any_load=True))
     assert fits[0].network == fits[1].network
     assert fits[0].network.loss == pytest.approx(0.2, abs=0.04)
     assert fits[0].network.burst_share == 0

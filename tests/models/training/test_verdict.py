@@ -14,8 +14,10 @@ from gotl_models.network.fit import fit_network
 from gotl_models.network.plausible import plausible_networks
 from gotl_models.network.sends import sends_of
 from gotl_models.network.spec import load_network
+from gotl_models.sim.scenario import Scores
 from gotl_models.training.custom import train_custom
 from gotl_models.training.deployment import Deployment
+from gotl_models.training.evolution import team_error
 from gotl_models.training.family import Case
 from gotl_models.training.genes import Genes, first_genes, ranking_rule, to_model
 from gotl_models.training.identify import identify_plants
@@ -56,6 +58,14 @@ def test_an_announced_gain_holds_on_the_network_and_plant_that_made_the_traces()
 )
 def test_a_gain_that_one_likely_site_lacks_or_that_is_slight_or_in_doubt_is_none(verdict):
     assert not verdict.better and verdict.text("it").startswith("No gain over it")
+
+
+def test_a_plant_that_overflows_counts_against_its_team_and_one_that_never_ran_does_not():
+    tally = np.array(
+        [[(1.0, 1), (np.inf, 1)], [(1.0, 1), (0.0, 0)]], [("squared_error", float), ("steps", int)]
+    )
+    overflowed, absent = team_error(Scores(tally))
+    assert overflowed > 100 and absent == 0
 
 
 def test_traces_of_one_load_leave_a_radio_open_but_not_its_loss():

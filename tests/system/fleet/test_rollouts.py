@@ -198,6 +198,18 @@ def test_on_an_idle_link_a_model_that_gives_nan_still_goes_back_and_named_loops_
             wait_for(lambda: standing(sensor) == (3, "steady"))
 
 
+def test_a_model_goes_back_when_every_loop_that_was_trying_it_has_stopped():
+    with Fleet() as fleet:
+        fleet.receiver(wait=False)
+        sensor = fleet.gateway("robot", *fleet.config(policy="all")).wait_up()
+        with plants(sensor, loop="arm"):
+            offer(fleet, constant_model("new", admit=True), 1, probation_samples=10**6)
+            sensor.wait_event("model_on_probation")
+        sensor.app().ask({"loop": "late", "x": 1.0})
+        assert "has stopped" in sensor.wait_event("model_rolled_back")["reason"]
+        assert {loop["model"] for loop in sensor.status()["loops"]} == {"all"}
+
+
 def test_a_model_that_cannot_be_stored_runs_and_is_stored_later():
     with Fleet() as fleet, plants(sensor := lone_sensor(fleet)):
         model = constant_model("good", admit=True)
