@@ -9,7 +9,7 @@ import typer
 
 from gotl.cli.config import File, Role, SameAsFile, check_files, read_settings
 from gotl.cli.daemons import KeyFile, Link, Loops, Socket
-from gotl.cli.status import printable
+from gotl.cli.layout import printable
 from gotl_protocol.errors import GotlError, UsageError
 
 if TYPE_CHECKING:

@@ -18,8 +18,6 @@ from gotl.cli.overview import Loop, Status
 from gotl.client.status import fetch_status
 from gotl_protocol.errors import GotlError
 
-__all__ = ["aligned", "printable", "status"]
-
 _WATCH_S = 1.0
 _MOST_FINDINGS = {"problem": 4, "note": 2}
 _LEAST_LOOPS = 3

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import orjson
 import typer
 
-from gotl.cli.status import aligned
+from gotl.cli.layout import aligned
 from gotl.runtime.files import replacing, write_atomic
 from gotl_models.commands.traces import PingInterval
 from gotl_models.network.capacity import capacity_of, mean_kbit_s

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gotl.cli.status import aligned
+from gotl.cli.layout import aligned
 from gotl.runtime.files import replacing
 from gotl_protocol.errors import UsageError
 

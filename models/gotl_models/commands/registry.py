@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import orjson
 from typer import Argument, Option
 
-from gotl.cli.status import aligned, printable
+from gotl.cli.layout import aligned, printable
 from gotl_models.fleet.control import DEFAULT_SOCKET, ask_trainer
 from gotl_protocol.errors import GotlError, UsageError
 

@@ -13,7 +13,7 @@ from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion
 
 from gotl_models.lab.broker import Mosquitto
-from gotl_models.lab.process import cpu_s, free_port, udp_url
+from gotl_models.lab.process import LabDaemon, cpu_s, free_port, udp_url
 from gotl_models.lab.rig import LabRig
 
 _BROKER = "allow_anonymous true\nset_tcp_nodelay true"
@@ -21,7 +21,7 @@ _SETTLE_S = 0.5
 
 
 @dataclass(frozen=True)
-class Run:
+class BridgeRun:
     sent: int
     received: int
     median_ms: float
@@ -30,7 +30,7 @@ class Run:
     """The share of a core that each of gotl's processes took."""
 
 
-def measure_bridge(tags: int, rate_hz: int, seconds: float) -> dict[str, Run]:
+def measure_bridge(tags: int, rate_hz: int, seconds: float) -> dict[str, BridgeRun]:
     """The same messages, first through one broker alone and then through the whole chain."""
     with LabRig() as rig, ExitStack() as stack:
         for name in ("site", "hub"):
@@ -39,13 +39,14 @@ def measure_bridge(tags: int, rate_hz: int, seconds: float) -> dict[str, Run]:
         direct = _run(rig, site, site, tags, rate_hz, seconds)
         link = udp_url(free_port())
         for role, broker, words in (("receiver", hub, ()), ("sensor", site, ("--topic", "plant/#"))):
-            path = rig.folder / f"{role}.sock"
-            rig.start(role, role, "--socket", path, "--link", link, "--key-file", rig.key_file)
+            path = LabDaemon(rig, role, role, link).socket
             rig.start(f"{role}'s bridge", "bridge", "mqtt", "--socket", path, "--broker", broker.url, *words)
         return {"direct": direct, "bridged": _run(rig, site, hub, tags, rate_hz, seconds)}
 
 
-def _run(rig: LabRig, source: Mosquitto, sink: Mosquitto, tags: int, rate_hz: int, seconds: float) -> Run:
+def _run(
+    rig: LabRig, source: Mosquitto, sink: Mosquitto, tags: int, rate_hz: int, seconds: float
+) -> BridgeRun:
     rng, levels = random.Random(0), [20.0] * tags
     sent_s: dict[tuple[str, float], float] = {}
     delays_ms: list[float] = []
@@ -88,7 +89,7 @@ def _run(rig: LabRig, source: Mosquitto, sink: Mosquitto, tags: int, rate_hz: in
         subscriber.loop_stop()
     # One that never came counts as the slowest.
     ranked = sorted(delays_ms) + [math.inf] * (count - len(delays_ms))
-    return Run(count, len(delays_ms), statistics.median(ranked), ranked[int(0.99 * count)], cores)
+    return BridgeRun(count, len(delays_ms), statistics.median(ranked), ranked[int(0.99 * count)], cores)
 
 
 def _client(broker: Mosquitto) -> Client:

@@ -190,7 +190,7 @@ class LabNetwork(ExitStack):
 
 
 def check_machine() -> None:
-    """Raise, with what to do about it, unless a `Network` can be made here."""
+    """Raise, with what to do about it, unless a `LabNetwork` can be made here."""
     for program in _PACKAGE_OF:
         _find(program)
     with LabNetwork(Bottleneck(1000, delay_ms=1)):

@@ -14,7 +14,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from gotl.client import Receiver, Sample, Sensor
 from gotl_models.lab.broker import Mosquitto
-from gotl_models.lab.process import cpu_s, free_port, udp_url
+from gotl_models.lab.process import LabDaemon, cpu_s, free_port, udp_url
 from gotl_models.lab.rig import LabRig
 
 _AHEAD = 2  # rounds that the sender may lead by: every stage has work, and none only fills a queue
@@ -34,13 +34,8 @@ class Throughput:
 
 def through_gotl(loops: int, seconds: float) -> Throughput:
     with LabRig() as rig:
-        link, paths = (
-            udp_url(free_port()),
-            {role: rig.folder / f"{role}.sock" for role in ("receiver", "sensor")},
-        )
-        for role, path in paths.items():
-            rig.start(role, role, "--socket", path, "--link", link, "--key-file", rig.key_file)
-            rig.wait_for(path.exists, f"the {role} to start")
+        link = udp_url(free_port())
+        paths = {role: LabDaemon(rig, role, role, link).socket for role in ("receiver", "sensor")}
         names, pids = _names(loops), [process.pid for process in rig.processes.values()]
         with Sensor(paths["sensor"], timeout_s=30) as sensor:
 

@@ -24,6 +24,13 @@ RATE_HZ = 1000.0
 _FAULT_S = 2.0
 _CALM_S = 1.0
 _CROWD = 400
+_PATHS = {
+    "a hostile path": HOSTILE,
+    "a blackout": BLACKOUT,
+    "50% loss": Faults(lose=0.5),
+    "a long queue": Faults(delay_s=1.2),
+    "no way back": Faults(one_way=True),
+}
 
 
 @dataclass(frozen=True)
@@ -62,10 +69,9 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             stack.enter_context(Witness(sensor.socket, receiver.socket, 1, RATE_HZ)),
             stack.enter_context(Witness(other.socket, receiver.socket, 2, 20.0)),
         ]
-        paths = {"a hostile path": HOSTILE, "a blackout": BLACKOUT, "50% loss": Faults(lose=0.5)}
         upsets = {"a freeze of": _freeze, "a reload of": _reload, "a crowd at": _crowd}
         faults: dict[str, Callable[[], object]] = {
-            **{name: partial(_spoil, relay, each) for name, each in paths.items()},
+            **{name: partial(_spoil, relay, each) for name, each in _PATHS.items()},
             **{
                 f"{name} the {daemon.name}": partial(upset, daemon)
                 for name, upset in upsets.items()
@@ -83,8 +89,11 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             if lap_s - began_s >= minutes * 60 and count:
                 break
             fault()
-            if witnesses[0].time_to_flow_s() == float("inf"):
-                wrong["no_recovery"] += 1
+            for witness, daemon in zip(witnesses, (sensor, other), strict=True):
+                if daemon.name in rig.processes and witness.time_to_flow_s() == float("inf"):
+                    wrong["no_recovery"] += 1
+            if other.name not in rig.processes:  # its next start begins a new log
+                wrong += _bugs(rig, other)
             bustle.settle()
             if not first_wrong and (wrong or any(any(each.wrong.copy().values()) for each in books)):
                 first_wrong = f"after {name} at {lap_s - began_s:.0f} s"
@@ -93,10 +102,9 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             for daemon, past in readings.items():
                 past.append((resident_mb(daemon.process.pid), descriptors(daemon.process.pid)))
             advance(min(time.monotonic(), began_s + minutes * 60) - lap_s)
-        for daemon in readings:
-            wrong["internal_error"] += (
-                (rig.folder / f"{daemon.name}.log").read_text().count('"internal_error"')
-            )
+        for daemon in (sensor, receiver, other):
+            if daemon.name in rig.processes:
+                wrong += _bugs(rig, daemon)
         stack.close()  # the threads have stopped counting
         return Soak(
             (time.monotonic() - began_s) / 60,
@@ -106,6 +114,10 @@ def soak(minutes: float, policy: str, advance: Advance) -> Soak:
             first_wrong,
             {daemon.name: _footprint(past) for daemon, past in readings.items()},
         )
+
+
+def _bugs(rig: LabRig, daemon: LabDaemon) -> Counter[str]:
+    return Counter(internal_error=(rig.folder / f"{daemon.name}.log").read_text().count('"internal_error"'))
 
 
 def _footprint(readings: list[tuple[float, int]]) -> Growth:
