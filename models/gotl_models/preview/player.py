@@ -58,6 +58,8 @@ class Outcome:
     """Both ways, with the link's headers, from the first tick to the last."""
     sent: list[int]
     """How many more of each loop's samples arrived."""
+    up_share: float = 1.0
+    """Of the bytes, as far as it is known."""
 
 
 class Player:

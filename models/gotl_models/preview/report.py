@@ -32,7 +32,8 @@ def to_json(study: Study, limit: ByteLimit | None) -> dict[str, Any]:
         for method, score in study.scores.items()
     }
     methods[GOTL] |= {"setup_bytes": round(study.setup_bytes), "refused": study.refused}
-    methods[GOTL]["bytes_per_month"] = round(_per_month(study, GOTL, limit))
+    per_month = _per_month(study, GOTL, limit)
+    methods[GOTL] |= {"bytes_per_month": round(per_month), "bytes_per_s": per_month / MONTH_S}
     methods[THROTTLE]["period_s"] = study.throttle_ms / 1000
     signals = [
         {"name": signal.name, "loop": series.name, "samples": len(series.time_ms), "range": signal.span}
@@ -137,9 +138,10 @@ def _allowed(limit: ByteLimit | None) -> float:
 
 
 def _exceeds(study: Study, method: str, limit: ByteLimit | None) -> list[str]:
-    most = {"link": 125 * study.link_kbit_s * MONTH_S, "budget": _allowed(limit)}
+    score = study.scores[method]
+    most = {"link": 125 * study.link_kbit_s * MONTH_S / max(score.up_share, 1e-9), "budget": _allowed(limit)}
     # gotl fits itself to both, and so does a throttle that has its bytes.
-    per_month = study.scores[method].bytes_per_month
+    per_month = score.bytes_per_month
     if method in (GOTL, THROTTLE) and per_month < _SAME_BYTES * study.scores[GOTL].bytes_per_month:
         return []
     return [name for name, size_bytes in most.items() if per_month > size_bytes]

@@ -80,7 +80,12 @@ class Rivals:
             rows = np.flatnonzero(chosen[start:end])
             times_ms = np.append(-np.inf, arrival_ms[recording.tick[start + rows]])
             copies.append(Copy(times_ms, series.numbers[np.append(0, rows)]))
-        return Outcome(copies, size_bytes, [len(copy.time_ms) - 1 for copy in copies])
+        return Outcome(
+            copies,
+            size_bytes,
+            [len(copy.time_ms) - 1 for copy in copies],
+            float(sizes.sum()) / max(size_bytes, 1.0),
+        )
 
 
 def _changes(series: Series, tolerances: Tolerances) -> Iterator[int]:

@@ -39,6 +39,7 @@ class Score:
     """By signal, in its units."""
     overall: Error
     """Over the signals that move, in shares of each one's range."""
+    up_share: float
 
 
 @dataclass(frozen=True)
@@ -154,4 +155,6 @@ class _Bench:
         )
         size_bytes = outcome.size_bytes / played.share
         per_month = size_bytes * 1000 * MONTH_S / self._recording.duration_ms
-        return Score(size_bytes, per_month, sum(outcome.sent) / played.share, errors, overall)
+        return Score(
+            size_bytes, per_month, sum(outcome.sent) / played.share, errors, overall, outcome.up_share
+        )

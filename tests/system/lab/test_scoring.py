@@ -53,6 +53,17 @@ async def test_tuning_finds_the_best_level_gap_and_settings_or_says_that_it_has_
     assert not (await tune(score, start, [], rounds=2)).settled
 
 
+async def test_the_search_climbs_out_of_a_collapse_that_no_small_step_ends():
+    async def score(threshold):
+        collapsed = threshold.level < 3.1
+        return Score(1001.0 if collapsed else threshold.level, 50 * collapsed, 0, 0, 0, [], 0)
+
+    start = Threshold(MqttPeer(), False, 2.4)
+    assert not (await tune(score, start, [], rounds=1)).settled
+    best, _, settled = await tune(score, start, [], rounds=4)
+    assert settled and 3.1 <= best.level < 3.3
+
+
 def test_a_recording_is_its_moving_numbers_held_over_gaps(tmp_path):
     (tmp_path / "a.csv").write_text("time_s;a;b;c;mode\n0;1,5;7;;on\n1;;7;-2;off\n2;2,5;7;300;on\n")
     np.testing.assert_equal(recordings([tmp_path / "a.csv"], 0)[0].values, [[1.5, -2], [1.5, -2], [2.5, 300]])

@@ -20,6 +20,7 @@ _WARMUP_SHARE = 1 / 7
 _TOPIC = "x"
 _STEP = struct.Struct("<H")
 _SAMPLE = struct.Struct("<Bd")  # the loop and its exact state
+_ROUNDED = struct.Struct("<Bb")  # or its state in grains
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Threshold:
     """Whether the app packs a tick's samples into one message."""
     level: float = 0.0
     gap: int = 1
+    grain: float = 0.0
+    """The step to which the app rounds a state, if it does."""
 
 
 def gotl_cores(loops: int) -> float:
@@ -97,21 +100,24 @@ class _ThroughPeer:
     def __init__(self, threshold: Threshold, loops: int, gateway: PeerEnd, centre: PeerEnd) -> None:
         self._threshold, self._gateway, self._centre = threshold, gateway, centre
         self._free_from = np.zeros(loops)
+        self._form = _ROUNDED if threshold.grain else _SAMPLE
 
     def send(self, step: int, x: Floats) -> None:
         self._gateway.take()
         due = np.flatnonzero((np.abs(x) > self._threshold.level) & (self._free_from <= step))
         if due.size and not self._gateway.is_busy():
             self._free_from[due] = step + self._threshold.gap
-            samples = list(map(_SAMPLE.pack, due.tolist(), x[due].tolist()))
+            grain = self._threshold.grain
+            states = np.rint(x[due] / grain).clip(-127, 127).astype(int) if grain else x[due]
+            samples = list(map(self._form.pack, due.tolist(), states.tolist()))
             bodies = [b"".join(samples)] if self._threshold.packed else samples
             self._gateway.publish([(_TOPIC, _STEP.pack(step) + body) for body in bodies])
 
     def receive(self) -> Iterator[tuple[int, int, float]]:
         for message in self._centre.take():
             (step,) = _STEP.unpack_from(message.payload)
-            for loop, x in _SAMPLE.iter_unpack(message.payload[_STEP.size :]):
-                yield loop, step, x
+            for loop, x in self._form.iter_unpack(message.payload[_STEP.size :]):
+                yield loop, step, x * (self._threshold.grain or 1.0)
 
 
 @contextmanager

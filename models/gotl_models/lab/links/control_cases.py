@@ -12,7 +12,8 @@ from gotl_models.lab.namespaces import Bottleneck
 from gotl_models.network.ip_spec import IpNetwork
 
 _DELAY_MS = 12
-_ROUNDS, _THOROUGH_ROUNDS = 3, 12
+_TOLERANCE = 0.15
+_ROUNDS, _THOROUGH_ROUNDS = 4, 12
 _COLUMNS = {
     "transport": "Transport",
     "settings": "Settings",
@@ -69,10 +70,14 @@ async def on_traces(bench: BenchSetup) -> list[Findings]:
 
 
 async def with_tolerance(bench: BenchSetup) -> list[Findings]:
-    starts = [Threshold(_SMALL, False, 3.02), Threshold(_SMALL, True, 2.33)]
+    starts = [
+        Threshold(_SMALL, False, 3.02),
+        Threshold(_SMALL, True, 2.33),
+        Threshold(_SMALL, True, 2.2, grain=2 * _TOLERANCE),
+    ]
     work = Work(Bottleneck(48), 40, bench.seconds, bench.seed)
     title = "Four times the loops on 48 kbit/s, with a tolerance"
-    return [await _compare(bench, "tolerance", title, work, starts, 160, "--tolerance", "0.15")]
+    return [await _compare(bench, "tolerance", title, work, starts, 160, "--tolerance", str(_TOLERANCE))]
 
 
 async def _compare(
@@ -84,15 +89,15 @@ async def _compare(
     loops: int = 0,
     *words: str,
 ) -> Findings:
-    """`loops` and `words` are for gotl alone."""
+    """`words` are for gotl, and `loops` for it and for the peers that round as well."""
     ours = replace(work, loops=loops or work.loops)
     score, rows = await asyncio.gather(
         bench.trials.run(gotl_cores(ours.loops), run_gotl, ours, *words),
-        asyncio.gather(*(_tuned_row(bench, work, start) for start in starts)),
+        asyncio.gather(*(_tuned_row(bench, ours if start.grain else work, start) for start in starts)),
     )
     settings = f"`{' '.join(words)}`" if words else "defaults"
     first = {"transport": "gotl", "settings": settings, "loops": ours.loops} | asdict(score)
-    notes = [f"The search for {row['transport']} was still gaining." for row in rows if not row["settled"]]
+    notes = [f"The search for {row['transport']} had not settled." for row in rows if not row["settled"]]
     return Findings(name, "live", title, _COLUMNS, [first, *rows], notes)
 
 
@@ -104,7 +109,9 @@ async def _tuned_row(bench: BenchSetup, work: Work, start: Threshold) -> Row:
         return await bench.trials.run(0.03 if threshold.packed else 0.05, run_peer, work, threshold)
 
     best, tried, settled = await tune(score, start, peers, rounds)
-    transport = f"{best.peer.name}, a message a {'tick' if best.packed else 'sample'}"
+    transport = f"{best.peer.name}, a message a {'tick' if best.packed else 'sample'}" + ", rounded" * bool(
+        best.grain
+    )
     row = {"transport": transport, "loops": work.loops} | _described(best, tried[best])
     return row | {"settled": settled, "tried": [_described(*each) for each in tried.items()]}
 

@@ -9,7 +9,7 @@ import numpy as np
 from gotl_models.lab.links.peers import MqttPeer
 from gotl_models.lab.links.recordings import Columns, recordings
 from gotl_models.lab.links.sections import BenchSetup, Findings, Row
-from gotl_models.lab.links.signals import Feed, Score, run_gotl, run_mqtt
+from gotl_models.lab.links.signals import Feed, Score, run_gotl, run_mqtt, run_mqtt_packed
 from gotl_models.lab.plants import Floats
 from gotl_protocol.errors import GotlError
 
@@ -22,6 +22,7 @@ _RESTING_TAGS = 300
 
 _USUAL = "Mosquitto: names, text, TLS"
 _COMPACT = "Mosquitto: numbers, float32, no TLS"
+_PACKED = "Mosquitto: a codec by hand, no TLS"
 
 
 async def tags(bench: BenchSetup) -> list[Findings]:
@@ -36,7 +37,7 @@ async def tags(bench: BenchSetup) -> list[Findings]:
         "worst_error": "Worst error, in tolerances",
     }
     title = f"Tags within 1% of their deviation, from {', '.join(each.name for each in found)}"
-    return [Findings("tags", "live", title, columns, [row for three in rows for row in three])]
+    return [Findings("tags", "live", title, columns, [row for group in rows for row in group])]
 
 
 async def _tag_rows(bench: BenchSetup, found: list[Columns], count: int) -> list[Row]:
@@ -52,12 +53,13 @@ async def _tag_rows(bench: BenchSetup, found: list[Columns], count: int) -> list
         bench.trials.run(2 * cores, run_gotl, feed, True),
         bench.trials.run(cores, run_mqtt, feed, MqttPeer(tls=True), False),
         bench.trials.run(cores, run_mqtt, feed, MqttPeer(), True),
+        bench.trials.run(cores, run_mqtt_packed, feed, MqttPeer()),
     )
     return [
         {"tags": count, "transport": transport, "bytes_per_tick": score.bytes_per_s * _TAG_PERIOD_S}
         | {"times_gotl": score.bytes_per_s / scores[0].bytes_per_s}
         | asdict(score)
-        for transport, score in zip(("gotl", _USUAL, _COMPACT), scores, strict=True)
+        for transport, score in zip(("gotl", _USUAL, _COMPACT, _PACKED), scores, strict=True)
     ]
 
 

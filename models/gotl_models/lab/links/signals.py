@@ -13,6 +13,7 @@ from gotl_models.lab.namespaces import Bottleneck, LabNetwork
 from gotl_models.lab.plants import Floats
 from gotl_models.lab.rig import LabRig
 from gotl_models.lab.trials import take_precedence
+from gotl_protocol.wire.frames import read_varint, varint
 
 _FLOAT32 = struct.Struct("<f")
 
@@ -37,7 +38,6 @@ class Score:
     """Copies that were off by more than a unit."""
     bytes_per_s: float
     """Both ways."""
-    warmup_bytes: int
     held_share: float
 
 
@@ -95,6 +95,31 @@ def run_mqtt(feed: Feed, peer: MqttPeer, compact: bool, band: float = 1.0) -> Sc
         return _drive(feed, network, send, receive)
 
 
+def run_mqtt_packed(feed: Feed, peer: MqttPeer) -> Score:
+    """An app with a codec of its own: in one message, which tags have moved, and by how many steps of two units."""
+    sent, held = np.zeros(len(feed.units), np.int64), np.zeros(len(feed.units), np.int64)
+
+    def send(_: int, row: Floats) -> None:
+        moves = np.rint(row / (2 * feed.units)).astype(np.int64) - sent
+        sent[:] += moves
+        sizes = [2 * abs(move) - 1 - (move > 0) for move in moves[moves != 0].tolist()]
+        gateway.take()
+        if sizes:
+            gateway.publish([("t", np.packbits(moves != 0).tobytes() + b"".join(map(varint, sizes)))])
+
+    def receive() -> Iterator[tuple[int, float]]:
+        for message in centre.take():
+            at = (len(held) + 7) // 8
+            for tag in np.flatnonzero(np.unpackbits(np.frombuffer(message.payload[:at], np.uint8))):
+                size, at = read_varint(message.payload, at)
+                held[tag] += -(size + 1) // 2 if size % 2 else size // 2 + 1
+        return enumerate((held * 2 * feed.units).tolist())
+
+    with LabNetwork(Bottleneck()) as network, LabRig() as rig, peer.serve(rig, network) as connect:
+        gateway, centre = connect(["#"], [])
+        return _drive(feed, network, send, receive)
+
+
 def _names(feed: Feed) -> list[str]:
     return [f"plant/line{tag // 50}/tag{tag % 50}" for tag in range(len(feed.units))]
 
@@ -124,6 +149,5 @@ def _drive(
         float(errors.max()),
         int(np.sum(errors > 1 + 1e-9)),  # the division itself rounds
         (traffic.up + traffic.down) / (len(errors) * feed.period_s),
-        before.up + before.down,
         clock.held_share,
     )

@@ -16,7 +16,7 @@ class TunedPeer(NamedTuple):
     best: Threshold
     tried: dict[Threshold, Score]
     settled: bool
-    """False if the last round still gained more than 2%."""
+    """False if the last round still gained more than 2%, or the best still loses loops."""
 
 
 async def tune(
@@ -28,16 +28,23 @@ async def tune(
     best = start
     tried: dict[Threshold, Score] = {}
     for _ in range(rounds):
-        new = [each for each in dict.fromkeys(_around(best, peers)) if each not in tried]
+        new = [
+            each
+            for each in dict.fromkeys(_around(best, peers, best in tried and tried[best].lost > 0))
+            if each not in tried
+        ]
         tried |= dict(zip(new, await asyncio.gather(*map(score, new)), strict=True))
         before, best = best, min(tried, key=lambda each: tried[each].mse)
-        if tried[best].mse > _WORTH_ANOTHER_ROUND * tried[before].mse:
+        if not tried[best].lost and tried[best].mse > _WORTH_ANOTHER_ROUND * tried[before].mse:
             return TunedPeer(best, tried, True)
     return TunedPeer(best, tried, False)
 
 
-def _around(centre: Threshold, peers: Sequence[Peer]) -> Iterator[Threshold]:
+def _around(centre: Threshold, peers: Sequence[Peer], collapsed: bool) -> Iterator[Threshold]:
     yield centre
+    if collapsed:  # no small step shows the way out
+        yield from (replace(centre, level=round(centre.level * factor, 2)) for factor in (1.15, 1.3, 1.6))
+        return
     for factor in (1 / _LEVEL_FACTOR, _LEVEL_FACTOR):
         yield replace(centre, level=round(centre.level * factor, 2))
     # A longer gap leaves room for a lower level.
