@@ -79,6 +79,16 @@ def test_a_refusal_without_a_reply_is_raised_later_and_once(ends):
     list(iter(lambda: robot.receive(0), None))
 
 
+def test_a_refused_setting_does_not_spoil_later_samples(ends):
+    hub, robot = ends
+    robot.send_many([{"loop": "quick/set", "value": 1, "tolerance": -1}], wait=False)
+    robot.send(1, loop="quick/other")
+    with pytest.raises(gotl.Refused, match="tolerance"):
+        robot.send_many([], wait=False)
+    robot.send(value=2, loop="quick/set")
+    take(hub, loop="quick/set", value=2)
+
+
 def test_events_are_confirmed_both_ways(ends):
     hub, robot = ends
     assert robot.send_event(loop="alarm", value="fire") == ("alarm", 0, True, None, None)

@@ -147,3 +147,11 @@ async def test_an_old_command_comes_neither_from_a_backlog_nor_in_a_greeting(sit
     site.wait(200)
     assert site.join([1]).got == []
     assert site.counts["events_dropped"] == is_event
+
+
+async def test_a_named_loop_that_was_never_heard_is_told_live(site):
+    controller = site.join(["odom"])
+    site.mark("odom", "never_heard")
+    site.slots.mark(site.slots.open(("robot7", "odom")), None)
+    site.wait(0)
+    assert controller.got == [("odom", "stale"), ("odom", "live")]

@@ -127,6 +127,8 @@ class Subscriber:
         return sample_line(item, max_age_ms, now_ms)
 
     def _tell(self, change: Change) -> dict[str, Any] | None:
+        if change.key[0] is not None and self.stale.get(unheard := (None, change.key[1])) == NEVER_HEARD:
+            self.stale[change.key] = self.stale.pop(unheard)  # it was told before the loop had a gateway
         if self.stale.get(change.key) == change.cause:
             return None
         if change.cause is None:

@@ -102,7 +102,10 @@ class Ros2:
         if not isinstance(about, dict):
             return  # some other app's loop
         try:
-            self._sink(topic, about).take(sample)
+            sink = self._sink(topic, about)  # a new one waits for its subscribers
+            if sample.time_ms is not None and 1000 * time.monotonic() - sample.time_ms > sample.max_age_ms:
+                raise ValueError("a command grew too old while ROS was finding its subscribers")
+            sink.take(sample)
         except (TypeError, ValueError) as error:
             self._link.problem("left_out", f"/{topic}", str(error))
 

@@ -244,6 +244,8 @@ class Conversation:
         line_bytes = len(text) / len(lines)
         if self._calls or self._confirming:
             lines = [line for line in lines if "age_ms" in line or not self._answers_a_call(line)]
+        if self._settings and text.find(b'"error":') >= 0:
+            self._forget_refused(lines)
         if lines:
             self._inbox.take(lines, line_bytes, now_ms)
         if self._receipts:
@@ -298,6 +300,13 @@ class Conversation:
             for line in lines:
                 if name in line:
                     self._settings.setdefault((line.get("to"), line.get("loop")), {})[name] = line[name]
+
+    def _forget_refused(self, lines: list[Line]) -> None:
+        """A setting that was sent without waiting may have been the fault, and would be in every later sample."""
+        refused = {(line.get("loop"), line["error"].partition(" ")[0]) for line in lines if "error" in line}
+        for (_, loop), settings in self._settings.items():
+            for name in [name for name in settings if (loop, name) in refused]:
+                del settings[name]
 
     def _listen(self) -> Connection:
         """The connection, subscribed to every loop unless the caller has named some."""

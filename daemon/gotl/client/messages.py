@@ -1,5 +1,6 @@
 """What a client hands to its caller."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -60,6 +61,8 @@ class Sample(_Sample):
     is_event: bool = False
     time_ms: float | None = None
     """When it was taken, on this host's CLOCK_MONOTONIC. Like the age, it errs on the old side."""
+    max_age_ms: float = math.inf
+    """Of a command: the age beyond which it must not be acted on."""
 
     @cached_property
     def value(self) -> Any:
@@ -107,6 +110,8 @@ def sample_of(line: Line, now_ms: float) -> Sample:
         "value": line.get("value", x),
         "gateway": line.get("from"),
     }
+    if "max_age_ms" in line:
+        sample.max_age_ms = line["max_age_ms"]
     if "goal" in line:
         sample.is_event = line["goal"] == "event"
     return sample

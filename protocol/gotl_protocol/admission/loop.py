@@ -45,6 +45,7 @@ class Loop:
 
     # The one slot always holds the newest sample.
     unsent: bool = False  # the far end would learn something from it
+    owed: bool = False  # a send is due whatever the next samples are
     waiting: bool = False  # and it is admitted
     waiting_ask: bool = False
     listed: bool = False  # among the packer's ready loops
@@ -86,7 +87,7 @@ def take_sample(
     signal.step = step
     loop.sent_history = (loop.sent_history << 1) & 0xFFFF
     off = loop.tolerances = math.inf if loop.restates else tolerances_off(signal)
-    loop.unsent = off > 1.0 or loop.sent_tick < 0 or loop.window.last_lost
+    loop.unsent = off > 1.0 or loop.sent_tick < 0 or loop.window.last_lost or loop.owed
 
 
 def tolerances_off(signal: Signal) -> float:
@@ -94,10 +95,12 @@ def tolerances_off(signal: Signal) -> float:
     most = 0.0
     for i in range(signal.count):
         part = signal.components[i]
+        if part.number == part.mirror or part.absent or part.ignored:
+            continue
+        if part.tolerance == 0.0:
+            return math.inf
         error = abs(part.number - part.mirror)
-        if error > part.tolerance and not (part.absent or part.ignored):
-            if part.tolerance == 0.0:
-                return math.inf
+        if error > part.tolerance:
             off = error / part.tolerance + 1e-9  # over one, however it is rounded
             most = off if off > most else most
     return most
@@ -148,7 +151,7 @@ def settle(
         elif contended and reason == UNCHANGED and _is_step_in_doubt(loop):
             # No later news would make up for a collision, and a probe would find it late.
             reason, worth, ask_ack = STEP, ADMITTED, True
-        elif loop.sent_tick < 0 or signal.tick - loop.sent_tick >= guard.max_silence:
+        elif loop.owed or loop.sent_tick < 0 or signal.tick - loop.sent_tick >= guard.max_silence:
             reason, worth = reason if admitted else MAX_SILENCE, ADMITTED
         elif overdue and not admitted and loop.unsent:
             reason, worth = MAX_SILENCE, ADMITTED
@@ -200,7 +203,7 @@ def note_sent(loop: Loop, asked: bool, now_ms: float) -> None:
             part.most, part.newer_most = high if high > part.most else part.most, high
         part.last_least, part.last_most = low, high
     loop.repeats += loop.sent_tick == signal.tick
-    loop.unsent = loop.waiting = loop.waiting_ask = False
+    loop.unsent = loop.waiting = loop.waiting_ask = loop.owed = False
     loop.earlier_sent_tick, loop.sent_tick = loop.sent_tick, signal.tick
     loop.sent_step, loop.sent_ms = signal.step, now_ms
     note_frame(loop.window, signal.tick, asked, now_ms)

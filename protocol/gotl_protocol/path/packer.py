@@ -136,6 +136,7 @@ def resend(packer: Packer, loops: list[Loop], index: int, now_ms: float) -> None
     """Send the newest sample whatever it is worth, as soon as the user's cap allows."""
     loop = loops[index]
     loop.unsent, loop.worth = True, max(loop.worth, ADMITTED) if loop.waiting else ADMITTED
+    loop.owed = True
     if not loop.waiting and take_token(loop.guard, False, now_ms):
         loop.waiting, loop.send_at_ms = True, now_ms
     enlist(packer, loops, index)

@@ -274,6 +274,7 @@ class Dispatch:
         ]
         for source in (late := late[:_MOST_OVERDUE]):
             told = source.told
+            source.loop.owed |= source.loop.waiting
             told.overdue_ms, told.doubted, told.owes_word = now_ms, True, len(source.stream) > 0
         return sorted(source.stream.id for source in late)
 
@@ -290,7 +291,8 @@ class Dispatch:
             note_held(loop, letter.own_seq)
         self.route(source)
         # An early record is never known to have been used, so the newest sample goes once more.
-        unsure = loop.window.confirmed_tick < loop.sent_tick or source.told.owes_word
+        can_repeat = source.goal != EVENT and not self._is_expired(source, now_ms)
+        unsure = (can_repeat and loop.window.confirmed_tick < loop.sent_tick) or source.told.owes_word
         if unsure and not len(source.stream) and not loop.waiting:
             self.refresh(source, now_ms)
 
@@ -458,7 +460,7 @@ class Dispatch:
 
 def _far_end_fits(source: Source, told: Told) -> bool:
     """Whether numbers alone say all that the far end needs to know."""
-    if told.gap_ms != source.gap_ms:
+    if told.gap_ms != source.gap_ms or told.cause is not None:
         return False
     return told.definition is source.definition and told.states == source.states and source.life.cause is None
 

@@ -98,7 +98,6 @@ class Inbox:
         """No sample older than this is delivered."""
         self.terms: list[bytes] = []
         """Messages of stream 0, for the session to take."""
-        self.refused = 0
         self.doubts = False
         """Whether a loop stays stale because the far end's word for it came too late to count."""
         self._slots = slots
@@ -247,7 +246,6 @@ class Inbox:
             stream.step = head.s
         slot, age_ms = stream.slot, passage.now_ms - parts.taken_ms
         if slot is None:
-            self.refused += 1
             return
         # It may have waited here for one before it. One that is not the newest shows a live loop if it is young.
         vouched = passage.now_ms - passage.transit_ms - parts.vouched_ms < FRESH_MS

@@ -203,7 +203,7 @@ class Intake:
             old = self.dispatch.sources[source.index]
             del self.sources[old.id], self.watch.gone[old]
             self._leaves, self._bytes = self._leaves - len(old.leaves), self._bytes - old.size_bytes
-            source.loop = old.loop
+            source.loop, source.told.gap_ms = old.loop, old.told.gap_ms
             source.begin_run(source.run)
         self.sources[source.id] = source
         self.dispatch.place(source)
@@ -230,7 +230,7 @@ class Intake:
         changed = (
             source.changes_state(states)
             if same
-            else states is not None or (bool(source.leaves) and not new_run)
+            else states is not None or not leaves or (source.step >= 0 and not new_run)
         )
         must_arrive = is_event or (changed and not is_x)
         if not is_event:
@@ -273,8 +273,8 @@ class Intake:
         revived = not was_trusted and life.cause is None
         if change.reshaped or change.restated or revived:
             # A change among the ignored states alone is no news.
-            loop.unsent = loop.unsent or change.reshaped or change.changed or not was_trusted
-            loop.admitted_tick -= loop.guard.max_silence * (change.changed or not was_trusted)
+            loop.owed = loop.owed or change.reshaped or change.changed or not was_trusted
+            loop.unsent = loop.unsent or loop.owed
         if source.review_gap() or change.reshaped or change.restated or revived:
             self.dispatch.route(source)
         if self._commands:

@@ -17,7 +17,7 @@ from gotl_protocol.wire.sizes import FRAME_BYTES
 MAX_UNFINISHED_BYTES = 2 * 2**20
 """No message is begun while those begun and not confirmed are this long, which bounds the far end's buffers."""
 
-_AGE_BYTES = 5  # room for a piece's age to grow to months
+_AGE_BYTES = 6  # room for a piece's age to grow to decades
 _LEAST_PIECE_BYTES = 8
 _CAPPED_WAIT_MS = 10.0
 # A short message is sent several times in a row on a lossy link, until this few would need a round trip more.

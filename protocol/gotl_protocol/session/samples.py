@@ -1,7 +1,7 @@
 """What an app may say in a sample, and the settings that stand in where it says nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -190,8 +190,8 @@ def check_aim(name: str, given: Any) -> None:
             raise ValueError("must be a number of zero or more, or a list or an object of such numbers")
 
 
-def tolerances(given: Any, paths: list[str]) -> list[float]:
-    """For each leaf, the tolerance given for it or for the nearest field that holds it; or else zero."""
+def tolerance_by_path(given: Any) -> Callable[[str], float]:
+    """For a leaf, the tolerance given for it or for the nearest field that holds it; or else zero."""
     sizes = dict(fields(given))
 
     def find(path: str) -> float:
@@ -199,4 +199,4 @@ def tolerances(given: Any, paths: list[str]) -> list[float]:
             path = path[: path.rfind(".", 0, -1) + 1]
         return float(sizes.get(path, 0.0))
 
-    return list(map(find, paths))
+    return find

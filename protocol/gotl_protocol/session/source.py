@@ -24,7 +24,7 @@ from gotl_protocol.session.samples import (
     Settings,
     States,
     states_of,
-    tolerances,
+    tolerance_by_path,
 )
 from gotl_protocol.window import RING, UNKNOWN, Window
 from gotl_protocol.wire.messages import deflated
@@ -196,14 +196,14 @@ class Source:
 
     def _fit_components(self, leaves: list[Any], tolerance: Any, ignore: Any) -> None:
         by_field = bool(ignore) or type(tolerance) not in NUMBER_TYPES
-        paths = [path for path, _ in fields(build(self.skeleton, leaves))] if by_field else [""] * len(leaves)
         names = [ignore] if type(ignore) is str else ignore
-        is_ignored = matcher(f"{name}.*" for name in names) if names else None
-        ignored = [bool(is_ignored and is_ignored(path)) for path in paths]
-        # A tolerance is in the signal's units, which are not those of a stamp that rides along.
-        sizes = [
-            0.0 if rides else size for rides, size in zip(ignored, tolerances(tolerance, paths), strict=True)
-        ]
+        is_ignored, tolerance_of = matcher(f"{name}.*" for name in names), tolerance_by_path(tolerance)
+        sizes, ignored = [], []
+        # One path at a time, since a long key is in each of them.
+        for path, _ in fields(build(self.skeleton, leaves)) if by_field else [("", None)] * len(leaves):
+            ignored.append(bool(names and is_ignored(path)))
+            # A tolerance is in the signal's units, which are not those of a stamp that rides along.
+            sizes.append(0.0 if ignored[-1] else tolerance_of(path))
         self.has_tolerance, self.integers = any(sizes), []
         for i, (part, leaf) in enumerate(zip(self.loop.signal.components, leaves, strict=True)):
             part.tolerance, part.ignored = sizes[i], ignored[i]

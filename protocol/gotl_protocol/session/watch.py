@@ -32,7 +32,7 @@ class Watch:
         self._out = out
         self._dispatch = dispatch
         self._due: list[tuple[float, int]] = []
-        self._written: dict[Hashable, list[Source]] = {}
+        self._written: dict[Hashable, dict[Source, None]] = {}
         self._busy_ms = self._swept_ms = -math.inf
 
     def check_writer(self, source: Source, app: Hashable, written_ms: float) -> None:
@@ -49,8 +49,7 @@ class Watch:
         if app is not life.writer or app not in life.writers:
             if source.goal != EVENT:
                 life.writers.clear()
-            if app not in life.writers:
-                self._written.setdefault(app, []).append(source)
+            self._written.setdefault(app, {})[source] = None
             life.writer, life.left_ms = app, math.inf
             life.writers.add(app)
             self.gone.pop(source, None)

@@ -54,7 +54,7 @@ class Terms(_Fields):
     heartbeat_ms: Annotated[float, Field(ge=1, le=3.6e6)] = 200.0
     refreshes: int = 0
     """Goes up when this end has taken the other's loops for stale, and wants the newest sample of each."""
-    beyond_tolerance: int = 0
+    beyond_tolerance: Annotated[int, Field(ge=0, le=2 * MAX_LOOPS)] = 0
     """How many of its loops the link cannot hold within their tolerance."""
     overdue_seq: int = -1
     overdue: Annotated[list[Annotated[int, Field(ge=1, le=MAX_LOOPS)]], Field(max_length=MAX_LOOPS)] = []

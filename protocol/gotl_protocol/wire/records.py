@@ -77,8 +77,12 @@ def write_record(writer: Writer, loop: Loop, index: int, now_ms: float) -> None:
             continue
         if signal.count > 1:
             # A component that is within its tolerance stays as it is, and costs one bit.
-            settled = part.least == part.most and abs(part.number - part.least) <= part.tolerance
-            if settled and not _is_minus_zero(part.number):
+            near = (
+                abs(part.number - part.least) <= part.tolerance
+                if part.tolerance
+                else part.number == part.least
+            )
+            if near and part.least == part.most and not _is_minus_zero(part.number):
                 part.pending = part.least
                 _put(writer, 0, 1)
                 continue

@@ -44,7 +44,7 @@ async def test_tuning_finds_the_best_level_gap_and_settings_or_says_that_it_has_
     async def score(threshold):
         asked.append(threshold)
         distance = abs(math.log(threshold.level / 2)) + abs(threshold.gap - 2) + (threshold.peer.tcp != "bbr")
-        return SimpleNamespace(mse=math.exp(distance))
+        return SimpleNamespace(mse=math.exp(distance), lost=0)
 
     start = Threshold(MqttPeer(), False, level=3.0)
     best, tried, settled = await tune(score, start, [MqttPeer(tcp="bbr")], rounds=12)
@@ -56,7 +56,7 @@ async def test_tuning_finds_the_best_level_gap_and_settings_or_says_that_it_has_
 async def test_the_search_climbs_out_of_a_collapse_that_no_small_step_ends():
     async def score(threshold):
         collapsed = threshold.level < 3.1
-        return Score(1001.0 if collapsed else threshold.level, 50 * collapsed, 0, 0, 0, [], 0)
+        return SimpleNamespace(mse=1001.0 if collapsed else threshold.level, lost=50 * collapsed)
 
     start = Threshold(MqttPeer(), False, 2.4)
     assert not (await tune(score, start, [], rounds=1)).settled
