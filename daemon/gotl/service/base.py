@@ -252,12 +252,7 @@ class Service(ABC, Generic[Config, Loaded]):
 
     def _hand_out(self) -> None:
         out, subscribers = self._endpoint.out, self.desk.subscribers
-        if out.frames:
-            frames, out.frames = out.frames, []
-            for data, token, peer in frames:
-                self._endpoint.on_leaving(token, clock_ms())
-                if not self.link.send(data, token, peer):
-                    self._endpoint.on_done(token, False, clock_ms())
+        # Apps first, so that a command is with them, and has not expired, by the time that a report confirms it.
         if out.events:
             events, out.events = out.events, []
             for event in events:
@@ -273,6 +268,12 @@ class Service(ABC, Generic[Config, Loaded]):
                 for event in events:
                     if isinstance(event, Arrival):
                         self.rows.offer(event)
+        if out.frames:
+            frames, out.frames = out.frames, []
+            for data, token, peer in frames:
+                self._endpoint.on_leaving(token, clock_ms())
+                if not self.link.send(data, token, peer):
+                    self._endpoint.on_done(token, False, clock_ms())
 
     def _wake(self) -> None:
         self._wake_ms = math.inf
