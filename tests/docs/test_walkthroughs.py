@@ -77,7 +77,8 @@ def test_the_tutorial_records_trains_deploys_and_finds_its_faults():
     for expected in (
         r"loop 3: RMS of each state",
         r"3 loop runs, [1-9]\d\d samples",
-        r"Gain over the default",
+        r"Trained for 3 loop\(s\) on 3 gateway\(s\), with their default settings",
+        r"No gain over the default",
         r"beam.onnx +\d",
         r"model +beam@",
         r"note +the last reload failed",
