@@ -14,7 +14,7 @@ from gotl_models.sim.medium import advance, next_event_ms, seed_medium
 from gotl_models.sim.state import Gateway, Member, Run
 from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.admission.signal import set_reference
-from gotl_protocol.decision import POLICY, REPLACE, UNCHANGED, Decision
+from gotl_protocol.decision import POLICY, Decision
 from gotl_protocol.path.packer import admit, brief, has_room, needs_policy, resend
 from gotl_protocol.path.path import on_done
 from gotl_protocol.rng import exponential, reseed, uniform
@@ -157,7 +157,6 @@ def _admit_samples(run: Run, gateway: Gateway, now_ms: float) -> None:
             resend(gateway.packer, loops, i - gateway.first, now_ms)
         if now_ms >= run.warmup_ms:
             member.tally.admitted += loop.waiting
-            member.tally.guard_trips += reason not in (POLICY, REPLACE, UNCHANGED)
         if len(run.log[i]) > 0:
             row, controller = run.log[i][member.rows], member.plant.controller
             member.rows += 1

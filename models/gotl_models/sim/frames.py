@@ -19,12 +19,13 @@ from gotl_protocol.path.packer import (
 )
 from gotl_protocol.path.path import bare_at_ms, needs_probe, on_received, on_report, on_sent
 from gotl_protocol.path.seen import is_new, mark_seen
+from gotl_protocol.session.session import DEFAULT_MAX_DELAY_MS
 from gotl_protocol.wire.records import TICKS_PER_MS
 from gotl_protocol.wire.sizes import FRAME_BYTES
 
 COMMANDS = 1 << 50
 """In the token of a frame or report of the way back."""
-_TOO_LATE_MS = 1000.0  # the receiver's default for a frame that took longer than usual
+_GOOD_TIME_MS = 100.0
 
 
 def poll(run: Run, index: int, now_ms: float) -> float:
@@ -106,9 +107,11 @@ def take_frame(run: Run, index: int, token: int, now_ms: float) -> None:
         return
     way_ms = now_ms - gateway.path.flight.sent_ms[seq % FRAMES]
     gateway.least_way_ms = min(gateway.least_way_ms, way_ms)
-    taken = way_ms - gateway.least_way_ms <= _TOO_LATE_MS or not gateway.path.guarded
+    taken = way_ms - gateway.least_way_ms <= DEFAULT_MAX_DELAY_MS or not gateway.path.guarded
     mark_seen(seen, seq, taken, token & 1 == 1, now_ms)
     first, end = _items(gateway, seq)
+    if first > gateway.packer.first_item[seq % FRAMES] and way_ms - gateway.least_way_ms < _GOOD_TIME_MS:
+        gateway.traffic.overruns += 1
     for item in range(first, end if taken else first):
         i, cargo = gateway.first + gateway.packer.item_loop[item % ITEMS], run.cargo[index][item % ITEMS]
         member, step = run.members[i], int(cargo[1])
@@ -131,7 +134,6 @@ def take_frame(run: Run, index: int, token: int, now_ms: float) -> None:
         token = _token(gateway, gateway.report_count)
         submit(run.medium, now_ms, gateway.node, not gateway.uplink, gateway.report_bytes, token)
         gateway.report_count += 1
-        gateway.traffic.report_bytes += (gateway.report_bytes + gateway.path.overhead_bytes) * scored
 
 
 def take_report(run: Run, index: int, token: int, now_ms: float) -> None:

@@ -231,6 +231,12 @@ class Scenario:
                 name = self.loops[asked].sender.policy.name
                 raise GotlError(f"the policy {name} failed: {type(error).__name__}: {error}") from error
             asked = engine.resume(run, work, asked, answer)
+        gateways: Any = run.gateways
+        if gateways["traffic"]["overruns"].any():
+            raise GotlError(
+                f"a gateway had over {ITEMS:,} samples under way, which a daemon can have and the simulator cannot; "
+                "share the loops among more gateways"
+            )
         return run
 
     def _workspace(self) -> Workspace:

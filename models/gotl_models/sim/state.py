@@ -34,7 +34,6 @@ class Tally:
     violations: int = 0
     longest_gap_ms: float = 0.0
     admitted: int = 0
-    guard_trips: int = 0
     sent: int = 0
     delivered: int = 0
     acks: int = 0
@@ -89,7 +88,7 @@ class Traffic:
 
     frames: int = 0
     sent_bytes: int = 0
-    report_bytes: int = 0
+    overruns: int = 0  # frames that came in good time, but after the record of their samples had been reused
     # On an IP link that was not stalled, by the time that they queued. The last bin has those dropped too.
     queued: list[int] = ints(QUEUE_BINS)
 

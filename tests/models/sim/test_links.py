@@ -10,6 +10,7 @@ from gotl.policies import load_policy
 from gotl_models.lab.links import simulated_tables as tables
 from gotl_models.lab.links.simulated_runs import (
     BY_HAND,
+    Load,
     best_threshold,
     by_scaled_error,
     gotl,
@@ -18,6 +19,7 @@ from gotl_models.lab.links.simulated_runs import (
 )
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
+from gotl_protocol.errors import GotlError
 
 SETUP = tables.Setup(seconds=20.0, seed=900, quick=False, traces=(), trace_scale=1.0)
 SEEDS = SETUP.seeds(2)
@@ -123,3 +125,9 @@ def test_a_controller_that_holds_its_last_sample_is_served_as_by_a_tuned_deadban
 
     rivals = [f"deadband,level={level:.2f},gap={gap}" for level in np.arange(0.8, 2.3, 0.3) for gap in (1, 2)]
     assert mse("default") < 1.2 * min(map(mse, rivals))
+
+
+def test_more_samples_under_way_than_the_simulator_can_follow_is_an_error():
+    load = Load(IpNetwork(rate_kbit_s=100_000, buffer_bytes=10**6, delay_ms=400), 300, growth=1.0, seconds=4)
+    with pytest.raises(GotlError, match="4,096 samples under way"):
+        score(load, sending_all(), range(1))

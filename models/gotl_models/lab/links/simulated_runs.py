@@ -17,6 +17,7 @@ from gotl_models.training.genes import Genes, from_mlp, ranking_rule, to_model
 PERIOD_MS = 20.0
 # Bytes for each tick's datagram or segment, with IP, and for each sample in it.
 BY_HAND, MQTT_LIKE = (45, 10), (52, 17)
+BY_HAND_ROUNDED = (45, 2)  # charged for a rounded value, though its controller is given the exact one
 
 _LEVELS = [0.0, *(2 ** (notch / 6) for notch in range(-18, 40))]
 _GAPS = (1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36)

@@ -12,6 +12,7 @@ from gotl_models.bench.case import FIRST_REPORTED_SEED
 from gotl_models.lab.links.sections import Findings, Row
 from gotl_models.lab.links.simulated_runs import (
     BY_HAND,
+    BY_HAND_ROUNDED,
     MQTT_LIKE,
     PERIOD_MS,
     Load,
@@ -137,6 +138,8 @@ def with_tolerance(setup: Setup) -> Findings:
         rows.append(
             {"case": "MQTT-like", "loops": 40, "mse": best_threshold(few, MQTT_LIKE, setup.seeds()).mse}
         )
+        rounded = best_threshold(many, BY_HAND_ROUNDED, setup.seeds()).mse
+        rows.append({"case": "By hand, at 2 bytes a sample", "loops": 320, "mse": rounded})
     title = f"48 kbit/s, where gotl has a tolerance of {_TOLERANCE}"
     return Findings(
         "simulated-tolerance", "simulated", title, {"case": "", "loops": "Loops", "mse": "Median MSE"}, rows
@@ -149,7 +152,7 @@ def sharing(setup: Setup) -> Findings:
         line = setup.load(loops, 1, 1.0, rate_kbit_s=kbit_s, buffer_bytes=buffer_bytes)
         line = replace(line, seconds=2 * setup.seconds)
         row: Row = {"case": f"{kbit_s:,} kbit/s, {buffer_bytes // 1000} kB, {loops} loops"}
-        for key, at_s in (("tcp_first", 0.0), ("tcp_later", line.seconds / 7)):
+        for key, at_s in (("together", 0.0), ("tcp_later", line.seconds / 7)):
             shared = replace(line, network=line.network.changed(bulk_flows=1, bulk_at_s=at_s))
             sent = [run.traffic["sent_bytes"].sum() for run in score(shared, gotl(), setup.seeds(3)).runs]
             row[key] = float(np.mean(sent)) / (line.seconds * 6 / 7) / (125 * kbit_s / 2)
@@ -157,7 +160,7 @@ def sharing(setup: Setup) -> Findings:
             run.traffic["sent_bytes"] for run in score(replace(line, gateways=2), gotl(), setup.seeds(3)).runs
         ]
         rows.append(row | {"gateways": max(float(pair.max() / pair.min()) for pair in pairs)})
-    columns = {"case": "Line", "tcp_first": "TCP came first", "tcp_later": "TCP came later"}
+    columns = {"case": "Line", "together": "Started together", "tcp_later": "TCP came later"}
     columns["gateways"] = "Two gateways, larger / smaller"
     title = "What gotl sends beside a TCP upload, in equal shares; and two gateways' bytes in the worst run"
     return Findings("simulated-sharing", "simulated", title, columns, rows)
