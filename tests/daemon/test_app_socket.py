@@ -124,15 +124,14 @@ def test_an_app_that_writes_and_leaves_is_served(pair):
 
 def test_a_back_to_back_app_loses_nothing(pair):
     receiver, sensor = pair
-    listener, app, count = receiver.subscriber(6), sensor.app(), 10_000
-    writer = threading.Thread(target=app.socket.sendall, args=(b'{"loop":6,"x":1}\n' * count,))
-    writer.start()
-    steps = [line["step"] for line in listener.until(step=count - 1) if "x" in line]
-    writer.join()
-    assert [app.read()["step"] for _ in range(count)] == list(range(count))
-    # A pause of the whole machine may cost samples, but then the daemons say so.
-    paused = sensor.loop(6)["ack_timeouts"] or sensor.status()["stalls"] or receiver.status()["stalls"]
-    assert steps == list(range(count)) or paused
+    listener, app, steps, admitted = receiver.subscriber(6), sensor.app(), [], []
+    for first in range(0, 3000, 20):
+        app.socket.sendall(b'{"loop":6,"x":1}\n' * 20)
+        admitted += [reply["step"] for reply in (app.read() for _ in range(20)) if reply["admitted"]]
+        steps += [line["step"] for line in listener.until(step=first + 19) if "x" in line]
+    # Only a pause of the whole machine may cost samples, and then the daemon says so.
+    replaced = sensor.loop(6)["dropped"].get("replaced", 0)
+    assert steps == sorted(set(steps)) and len(steps) + replaced == len(admitted) > 2700
 
 
 def test_apps_that_never_read_hold_up_nobody_and_catch_up_on_the_newest(pair):

@@ -67,7 +67,7 @@ def test_a_late_actuator_gets_a_command_only_while_it_is_fresh(site):
         operator.answer({"to": "robot", "loop": loop, "value": 1, "goal": goal})
     wait_for(lambda: now_ms() > sent_ms + 500)
     assert [line for line in robot.subscriber("cmd/late/*").greeting if "value" in line] == []
-    assert robot.status()["apps"]["events_dropped"] == 1
+    wait_for(lambda: robot.status()["apps"]["events_dropped"] == 1)
 
 
 def test_a_second_gateway_of_one_name_is_refused_until_the_first_has_gone(rig):

@@ -234,7 +234,7 @@ class Scenario:
         gateways: Any = run.gateways
         if gateways["traffic"]["overruns"].any():
             raise GotlError(
-                f"a gateway had over {ITEMS:,} samples under way, which a daemon can have and the simulator cannot; "
+                f"a gateway had over {ITEMS:,} samples under way, which is too many to simulate; "
                 "share the loops among more gateways"
             )
         return run

@@ -16,8 +16,6 @@ from gotl_protocol.errors import GotlError
 FORMAT_VERSION = 2
 """It allows an x that is empty or lacks components. A table that has neither is written as format 1."""
 _VERSION_KEY = "gotl.traces.version"
-CAPACITY_PROBE = "capacity probe"
-"""The `model` of the rows that `gotl probe` writes when it measures a line."""
 
 SCHEMA = pl.Schema(
     {

@@ -13,6 +13,9 @@ from gotl_protocol.path.flight import FRAMES
 from gotl_protocol.window import CONFIRMED, LOST
 from gotl_protocol.wire.values import LoopId
 
+CAPACITY_PROBE = "capacity probe"
+"""The `model` of the rows that `gotl probe` writes when it measures a line."""
+
 _LONGEST_WAIT_MS = 3000.0
 _MAX_OPEN_ROWS = 100_000
 
