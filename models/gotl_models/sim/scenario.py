@@ -219,7 +219,9 @@ class Scenario:
         work = work or self._workspace()
         asked = engine.resume(run, work, engine.FINISHED, Decision(False, False, 0.0, 0, 0.0))
         python = np.flatnonzero(members["brain"]["kind"][: len(self.loops)] == PYTHON).tolist()
-        policies = {i: (self.loops[i].sender.policy.make(), cores.view(np.recarray)[i]) for i in python}
+        # Through ctypes a field is read many times faster than through numpy, and is a plain number as in a daemon.
+        views = (_struct_of(cores.dtype) * len(cores)).from_buffer(cores.view(np.uint8)) if python else ()
+        policies = {i: (self.loops[i].sender.policy.make(), views[i]) for i in python}
         while asked != engine.FINISHED:
             policy, loop = policies[asked]
             try:
@@ -301,6 +303,11 @@ def _no_medium() -> tuple[Any, Any, Any]:
         pack([ip.new_link(link, 0)])[:0],
         Capacity(corners, corners),
     )
+
+
+@lru_cache(maxsize=1)
+def _struct_of(dtype: Any) -> Any:
+    return np.ctypeslib.as_ctypes_type(dtype)
 
 
 def _joined(arrays: Sequence[Any]) -> Any:
