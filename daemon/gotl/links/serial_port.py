@@ -11,7 +11,8 @@ from typing import Any
 import serial
 from serial_asyncio import SerialTransport
 
-_MOST_UNWRITTEN_BYTES = 256  # besides the message that passes it
+# Besides the message that passes it. The transport writes only a turn later, so this must hold a burst.
+_MOST_UNWRITTEN_BYTES = 1024
 _MISSING = (
     "missing",
     "plug the radio in or correct the path; if it vanishes seconds after it appears, remove brltty",
