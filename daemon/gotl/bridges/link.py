@@ -17,7 +17,7 @@ from gotl.runtime.systemd import notify
 from gotl_protocol.errors import GotlError, UsageError
 
 TICK_S = 0.1
-GATHER_S = 0.003
+GATHER_S = 0.004
 """In a steady flow of readings, those of this long cross together. A lone one, or a command, does not wait."""
 MAX_TOPICS = 16_384
 MAX_EVENTS = 10_000

@@ -14,9 +14,10 @@ from gotl.monitoring.events import detailed
 from gotl.runtime.pulse import clock_ms
 from gotl.sensor.budget import Allowance
 from gotl.sensor.settings import SensorFiles, load_files, radio_address
-from gotl.service.base import Service, has_left, traits_of
+from gotl.service.base import REVIEW_MS, Service, has_left, traits_of
 from gotl.service.config import LoopConfig, SensorConfig
 from gotl_protocol.errors import GotlError
+from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS
 from gotl_protocol.path.radio import crowd_cap_hz
 from gotl_protocol.policies.base import NamedPolicy
 from gotl_protocol.records.trace import Arrival, Control, SensorRow, Tap
@@ -33,6 +34,7 @@ HIGH_LOSS = 0.5
 _MISSING_MS = 3000.0
 _ELSEWHERE_MS = 1000.0
 _DEAREST = 5
+_SLOWEST_REVIEW_MS = 160.0
 _FIRST_HANDSHAKE_MS = 100.0
 _OF_THE_SESSION = frozenset(("peer_up", "peer_silent", "peer_missing", "session_renewed"))
 
@@ -118,6 +120,12 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         self.gateway.link_up = up
         self._unanswered_ms = self._tried_elsewhere_ms = clock_ms() if up else math.inf
         self.pump()
+
+    def review_every_ms(self) -> float:
+        """Slow loops can wait, and each look costs a sleeping processor far more than its work."""
+        if self.gateway.state != gateway.UP or self.gateway.profile.accept:
+            return REVIEW_MS
+        return min(REVIEW_MS * self.gateway.intake.watch.heartbeat_ms / DEFAULT_HEARTBEAT_MS, _SLOWEST_REVIEW_MS)
 
     def count_loops(self) -> int:
         return len(self.loops) + super().count_loops()

@@ -41,7 +41,7 @@ from gotl_protocol.wire.frames import BadFrame
 from gotl_protocol.wire.values import LoopId
 
 STALL_MS = 500.0
-_REVIEW_MS = 40.0
+REVIEW_MS = 40.0
 _SWEEP_MS = 1000.0
 _DRAIN_S = 0.05
 _LOOPS_PER_TURN = 64  # of a status, so that one of thousands holds up no sample
@@ -166,6 +166,9 @@ class Service(ABC, Generic[Config, Loaded]):
 
     def review(self, now_ms: float) -> None:
         return
+
+    def review_every_ms(self) -> float:
+        return REVIEW_MS
 
     def count_loops(self) -> int:
         return len(self._endpoint.slots)
@@ -340,10 +343,10 @@ class Service(ABC, Generic[Config, Loaded]):
             self.reporter.stalls += 1
             self.report("stalled", stalled_ms=round(gap_ms))
         # After a pause, what has piled up is read first. But under overload every tick is late.
-        if gap_ms > _REVIEW_MS and self._skipped_ticks < _MOST_SKIPPED_TICKS:
+        if gap_ms > REVIEW_MS and self._skipped_ticks < _MOST_SKIPPED_TICKS:
             self._skipped_ticks += 1
             return
-        if now_ms - self._reviewed_ms < _REVIEW_MS:
+        if now_ms - self._reviewed_ms < self.review_every_ms():
             return
         self._reviewed_ms, self._skipped_ticks = now_ms, 0
         self._endpoint.review(self.desk.read_ms, now_ms)

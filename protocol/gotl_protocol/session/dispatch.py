@@ -312,6 +312,8 @@ class Dispatch:
         """Add the next frame's messages and early records to `sections`, and return its records."""
         assert self._outbox is not None
         path, packer = self.path, self.packer
+        if not packer.ready_count and self._outbox.is_idle:
+            return b""
         old_ms = now_ms - FRESH_MS if self.lifetime_ms == math.inf else math.inf
         early = [
             source

@@ -12,7 +12,7 @@ from gotl_protocol.path import packer as packing
 from gotl_protocol.path import path as paths
 from gotl_protocol.path import turns
 from gotl_protocol.path.budget import Budget
-from gotl_protocol.path.flight import FRAMES
+from gotl_protocol.path.flight import FRAMES, next_timeout_ms
 from gotl_protocol.path.path import Path
 from gotl_protocol.path.seen import Seen, is_new, mark_seen
 from gotl_protocol.session.clock import MOST_CREDIT_MS, FarClock
@@ -216,7 +216,7 @@ class Session:
         """Every frame that came before `read_ms` has been taken."""
         self._patience_ms = stale_after * self.theirs.heartbeat_ms
         self.inbox.review(read_ms - self._patience_ms)
-        if self._telling is None and not self._untold and read_ms >= self._overdue_check_ms:
+        if self.dispatch.sources and read_ms >= self._overdue_check_ms and not (self._telling or self._untold):
             self._tell_overdue(read_ms)
         if self.is_unheard(read_ms) != self._was_unheard:
             self._was_unheard = not self._was_unheard
@@ -239,7 +239,8 @@ class Session:
         self._take_fates(now_ms)
         if self._untold and self._telling is None:
             self._begin_telling(now_ms)
-        packing.review(path, dispatch.packer, dispatch.loops, now_ms)
+        if dispatch.loops or path.price > paths.FREE:
+            packing.review(path, dispatch.packer, dispatch.loops, now_ms)
         for _ in range(_FRAMES_PER_POLL):
             if not self._send_one(now_ms, mute):
                 break
@@ -331,6 +332,8 @@ class Session:
 
     def _take_fates(self, now_ms: float) -> None:
         path = self.path
+        if not path.flight.news_count and now_ms < next_timeout_ms(path.flight):
+            return
         while (seq := self.dispatch.next_fate(now_ms)) >= 0:
             fate = path.flight.fate[seq % FRAMES]
             self.outbox.on_fate(seq, fate <= CONFIRMED, now_ms)

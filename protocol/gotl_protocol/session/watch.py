@@ -85,8 +85,12 @@ class Watch:
             due_ms, index = heapq.heappop(due)
             if due_ms == sources[index].watch_ms:
                 self._look_at(sources[index], read_ms, now_ms)
-        if now_ms - self._swept_ms >= RECENT_MS:
+        # With no sample since the last sweep, the next matters only once the rest has grown by half.
+        if now_ms - self._swept_ms >= max(RECENT_MS, min(self._rested_ms() / 2, LONGEST_HEARTBEAT_MS)):
             self._sweep(now_ms)
+
+    def _rested_ms(self) -> float:
+        return self._swept_ms - self._busy_ms if self._swept_ms > self._busy_ms else 0.0
 
     def _look_at(self, source: Source, read_ms: float, now_ms: float) -> None:
         life, source.watch_ms = source.life, math.inf
