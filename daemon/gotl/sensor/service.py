@@ -125,7 +125,9 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         """Slow loops can wait, and each look costs a sleeping processor far more than its work."""
         if self.gateway.state != gateway.UP or self.gateway.profile.accept:
             return REVIEW_MS
-        return min(REVIEW_MS * self.gateway.intake.watch.heartbeat_ms / DEFAULT_HEARTBEAT_MS, _SLOWEST_REVIEW_MS)
+        return min(
+            REVIEW_MS * self.gateway.intake.watch.heartbeat_ms / DEFAULT_HEARTBEAT_MS, _SLOWEST_REVIEW_MS
+        )
 
     def count_loops(self) -> int:
         return len(self.loops) + super().count_loops()

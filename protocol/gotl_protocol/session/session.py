@@ -216,7 +216,11 @@ class Session:
         """Every frame that came before `read_ms` has been taken."""
         self._patience_ms = stale_after * self.theirs.heartbeat_ms
         self.inbox.review(read_ms - self._patience_ms)
-        if self.dispatch.sources and read_ms >= self._overdue_check_ms and not (self._telling or self._untold):
+        if (
+            self.dispatch.sources
+            and read_ms >= self._overdue_check_ms
+            and not (self._telling or self._untold)
+        ):
             self._tell_overdue(read_ms)
         if self.is_unheard(read_ms) != self._was_unheard:
             self._was_unheard = not self._was_unheard
