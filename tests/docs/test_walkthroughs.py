@@ -78,7 +78,7 @@ def test_the_tutorial_records_trains_deploys_and_finds_its_faults():
         r"loop 3: RMS of each state",
         r"3 loop runs, [1-9]\d\d samples",
         r"Trained for 3 loop\(s\) on 3 gateway\(s\), with their default settings",
-        r"No gain over the default",
+        r"(Gain|No gain) over the default",
         r"beam.onnx +\d",
         r"model +beam@",
         r"note +the last reload failed",

@@ -12,6 +12,8 @@ TICK_MS = 15.0
 UNSEEN_MS = 18.0
 """A line is taken to be this much younger than it can be at most, so that a prompt one has no age added."""
 
+_ASLEEP_S = 0.0005
+
 
 def clock_ms() -> float:
     return time.monotonic() * 1000
@@ -23,6 +25,7 @@ class Pulse:
         self.polled_ms = clock_ms()
         """Whatever came before this has been seen."""
         self._on_tick = on_tick
+        self._used_s = 0.0
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -34,7 +37,11 @@ class Pulse:
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(TICK_MS / 1000, self._tick)
-        self._loop.call_soon(self._loop.call_soon, self._confirm, clock_ms())
+        now_ms, used_s, self._used_s = clock_ms(), self._used_s, time.thread_time()
+        if now_ms - self.polled_ms < UNSEEN_MS and self._used_s - used_s < _ASLEEP_S:
+            self._confirm(now_ms)  # on time and with no work done, it has been watching the sockets all along
+        else:
+            self._loop.call_soon(self._loop.call_soon, self._confirm, now_ms)
 
     def _confirm(self, ticked_ms: float) -> None:
         gap_ms, self.polled_ms = ticked_ms - self.polled_ms, ticked_ms

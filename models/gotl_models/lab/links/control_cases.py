@@ -33,7 +33,7 @@ async def narrow(bench: BenchSetup) -> list[Findings]:
     starts = [
         Threshold(_SMALL, False, 2.6),
         Threshold(_SMALL, True, 1.77),
-        Threshold(ZenohPeer(), False, 3.05),
+        Threshold(ZenohPeer(), False, 2.42),
         Threshold(ZenohPeer(), True, 1.63),
     ]
     work = Work(Bottleneck(96), 100, bench.seconds, bench.seed)
