@@ -1,7 +1,6 @@
 """The app socket's contract, on real daemons."""
 
 import socket
-import threading
 from contextlib import suppress
 
 import pytest

@@ -16,8 +16,8 @@ from gotl_models.network.replay import outcome_of
 from gotl_models.network.score import Score, compare
 from gotl_models.network.sends import Sends, sends_of
 from gotl_models.network.spec import AnyNetwork, Network
-from gotl_protocol.records.trace import CAPACITY_PROBE
 from gotl_protocol.errors import GotlError, UsageError
+from gotl_protocol.records.trace import CAPACITY_PROBE
 
 __all__ = ["MIN_FRAMES", "Fit", "fit_network"]
 

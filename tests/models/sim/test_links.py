@@ -17,9 +17,9 @@ from gotl_models.lab.links.simulated_runs import (
     score,
     sending_all,
 )
+from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
-from gotl_models.network.ip_spec import IpNetwork
 from gotl_protocol.errors import GotlError
 
 SETUP = tables.Setup(seconds=20.0, seed=900, quick=False, traces=(), trace_scale=1.0)
