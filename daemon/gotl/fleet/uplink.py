@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import structlog
@@ -21,6 +20,7 @@ from gotl.fleet.store import ModelStore
 from gotl.fleet.tasks import first_of, nap, stop
 from gotl.fleet.updater import Updater
 from gotl.receiver.service import ReceiverService
+from gotl.runtime import systemd
 from gotl.sensor.service import SensorService
 from gotl.service.fleet_config import FleetConfig
 from gotl_protocol.errors import GotlError
@@ -56,7 +56,7 @@ class Uplink:
 
     async def start(self) -> None:
         service, config = self._service, self._config
-        folder = (config.state_dir or _default_state_dir()) / f"{config.site}.{self._address.daemon}"
+        folder = (config.state_dir or systemd.state_dir()) / f"{config.site}.{self._address.daemon}"
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -192,12 +192,6 @@ class Uplink:
             facts |= {"loops": files.numbers, "loop_count": len(loops), "policy": policy[:400]}
             facts |= self._updater.describe() if self._updater else {}
         return Presence(**facts).model_dump_json().encode()
-
-
-def _default_state_dir() -> Path:
-    if given := os.environ.get("STATE_DIRECTORY", "").partition(":")[0]:
-        return Path(given)
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "gotl")
 
 
 def _log_fault(task: asyncio.Task[None]) -> None:

@@ -1,9 +1,19 @@
-"""Readiness and watchdog messages. Without a service manager they go nowhere."""
+"""The state folder, and readiness and watchdog messages, which go nowhere without a service manager."""
 
 import math
 import os
 import socket
 from contextlib import suppress
+from pathlib import Path
+
+
+def unit_state_dir() -> Path | None:
+    given = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
+    return Path(given) if given else None
+
+
+def state_dir() -> Path:
+    return unit_state_dir() or Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "gotl")
 
 
 def notify(message: str) -> None:

@@ -4,7 +4,6 @@ The file always claims a little more than has been sent, so a crash can waste by
 """
 
 import asyncio
-import os
 import re
 import time
 import zlib
@@ -15,6 +14,7 @@ from typing import Any
 
 import orjson
 
+from gotl.runtime import systemd
 from gotl.runtime.files import write_atomic
 from gotl.service.config import SensorConfig
 from gotl_protocol.errors import GotlError
@@ -122,11 +122,8 @@ class Allowance:
         if not self._limit.monthly:
             budget.bytes_per_ms = self._limit.size_bytes / 1000
             return
-        state = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
-        folder = Path(state or Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "gotl"))
-        self._path = (
-            config.budget_file or folder / f"budget-{zlib.crc32(bytes(config.socket.absolute())):08x}.json"
-        )
+        name = f"budget-{zlib.crc32(bytes(config.socket.absolute())):08x}.json"
+        self._path = config.budget_file or systemd.state_dir() / name
         self._month = Month(budget, self._limit.size_bytes, *read_spending(self._path))
 
     async def start(self) -> None:

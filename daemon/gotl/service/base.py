@@ -5,7 +5,6 @@ import errno
 import faulthandler
 import gc
 import math
-import os
 import signal
 import time
 from abc import ABC, abstractmethod
@@ -13,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AsyncExitStack
 from itertools import islice
-from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import uvloop
@@ -125,10 +123,8 @@ class Service(ABC, Generic[Config, Loaded]):
         self._endpoint = endpoint
         self._pulse = Pulse(self._on_tick)
         self.desk = Desk(config.socket, self, endpoint.slots, self._pulse, config.max_apps)
-        state = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
-        self.reporter = Reporter(
-            self.role, config.incident_dir or (Path(state, "incidents") if state else None)
-        )
+        state = systemd.unit_state_dir()
+        self.reporter = Reporter(self.role, config.incident_dir or (state and state / "incidents"))
         self.report = self.reporter.report
         if self.reporter.incidents is not None:
             rows.append(self.reporter.incidents.take)
