@@ -91,7 +91,7 @@ class Caller:
         now_ms = clock_ms()
         with suppress(frames.BadFrame):
             kind = frames.kind_of(frame)
-            if kind == frames.WELCOME and (answer := self._dialer.on_welcome(frame)):
+            if kind == frames.WELCOME and (answer := self._dialer.on_welcome(frame, now_ms)):
                 self._session = answer.channel, FarClock(answer.welcome.clock_ms, now_ms)
                 self._session[1].measure(answer.sent_ms, answer.welcome.clock_ms, 0.0, now_ms)
                 self.max_frame_bytes = min(self.max_frame_bytes, answer.welcome.max_frame_bytes)

@@ -18,9 +18,12 @@ class FarClock:
     __slots__ = ("_at_ms", "_credit_ms", "_least_offset_ms", "least_rtt_ms")
 
     def __init__(self, far_ms: float, now_ms: float, least_rtt_ms: float = math.inf) -> None:
+        self.least_rtt_ms, self._credit_ms = least_rtt_ms, 0.0
+        self.restart(far_ms, now_ms)
+
+    def restart(self, far_ms: float, now_ms: float) -> None:
         """`far_ms` is a reading that has just arrived."""
         self._least_offset_ms, self._at_ms = far_ms - now_ms, now_ms
-        self.least_rtt_ms, self._credit_ms = least_rtt_ms, 0.0
 
     def read(self, now_ms: float) -> float:
         return now_ms + self._least_offset_ms - _DRIFT * (now_ms - self._at_ms) + self._credit_ms

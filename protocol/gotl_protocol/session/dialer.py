@@ -15,6 +15,7 @@ LONGEST_WAIT_MS = 800.0
 # On a crowded channel every other attempt fails. At this pace a radio takes 1.5% of the air, and twenty are
 # back within 3 s of their receiver.
 LONGEST_RADIO_WAIT_MS = 220.0
+_LONGEST_ANSWER_MS = 12_000.0  # a later one would leave a clock further off than a frame's stamp can reach
 _OPEN_ATTEMPTS = 16  # on a slow link the answer to one comes after several more have left
 
 
@@ -56,12 +57,12 @@ class Dialer:
         self.due_ms = now_ms + self._wait_ms * (0.5 + self._share())
         return cut(frames.HELLO, attempt, self.key.id + noise.message, hello.max_frame_bytes)
 
-    def on_welcome(self, frame: bytes) -> Answer | None:
+    def on_welcome(self, frame: bytes, now_ms: float) -> Answer | None:
         """None for a part of one. Raises `BadFrame`."""
         whole = self._joiner.take(frame, None)
         if whole is None:
             return None
-        if whole[0] not in self._open:
+        if whole[0] not in self._open or now_ms - self._open[whole[0]][1] > _LONGEST_ANSWER_MS:
             raise BadFrame("unexpected")
         noise, sent_ms = self._open[whole[0]]
         try:

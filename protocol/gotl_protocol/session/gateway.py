@@ -122,7 +122,7 @@ class Gateway:
         """Raises `BadFrame`."""
         kind, session = frames.kind_of(frame), self.session
         if kind == frames.WELCOME:
-            if answer := self.dialer.on_welcome(frame):
+            if answer := self.dialer.on_welcome(frame, now_ms):
                 self._on_welcome(answer, now_ms)
             return
         if session is None or kind not in (frames.DATA, frames.NUDGE):

@@ -262,6 +262,8 @@ class Hub:
                 self._make_room(now_ms)
             self.peers[session.number] = self._by_boot[peer.boot_id] = peer
             measure_rtt(session.path.flight, max(now_ms - pending.heard_ms, 1e-3))
+        # A frame whose stamp is far off cannot be opened, so no report would ever mend such a clock.
+        session.clock.restart(pending.hello.clock_ms, pending.heard_ms)
         self.greeter.forget(peer.boot_id)
         channels = session.channels
         session.rekey(pending.channel)

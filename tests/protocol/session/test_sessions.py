@@ -353,3 +353,25 @@ def test_samples_flow_within_a_probe_of_a_killed_receivers_return(outage_ms):
     world.restart_hub()
     world.stream(gateway, 27)
     assert world.hub.steps() and world.hub.cause() is None
+
+
+def test_a_handshake_that_lay_in_a_long_queue_does_not_spoil_the_session():
+    world = World()
+    gateway = world.gateway(loops=[1])
+    world.delays = lambda frame, up: [16_000 if up and world.now_ms < 8000 else 4]
+    world.run(50)
+    gateway.endpoint.dialer.due_ms = gateway.now_ms + 17_000
+    world.run(19_000)
+    world.stream(gateway, 50)
+    assert world.hub.cause() is None and gateway.endpoint.state == "up"
+
+
+def test_a_gateway_whose_host_was_suspended_comes_back():
+    world = World()
+    gateway = world.connected(loops=[1])
+    world.stream(gateway, 50)
+    gateway.offset_ms -= 60_000  # its clock stood still for a minute
+    gateway.frozen_until_ms = world.now_ms + 60_000
+    world.run(60_000)
+    world.stream(gateway, 600)
+    assert world.hub.cause() is None and gateway.endpoint.state == "up"

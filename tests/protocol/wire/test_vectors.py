@@ -28,7 +28,7 @@ def shaken():
     (hello,) = dialer.hello(Hello(b"boot id!", NO_SESSION, 1000.0, 1200), (100, 800), 1000.0)
     greeter.on_hello(hello, None, 116, 5000.0)
     welcome = out.frames[0].data
-    return hello, welcome, dialer.on_welcome(welcome).channel, greeter.pending[0x4142].channel
+    return hello, welcome, dialer.on_welcome(welcome, 0.0).channel, greeter.pending[0x4142].channel
 
 
 def test_what_is_derived_from_a_key():
