@@ -14,8 +14,9 @@ from gotl.monitoring.events import detailed
 from gotl.runtime.pulse import clock_ms
 from gotl.sensor.budget import Allowance
 from gotl.sensor.settings import SensorFiles, load_files, radio_address
-from gotl.service.base import REVIEW_MS, Service, has_left, traits_of
+from gotl.service.base import REVIEW_MS, Service
 from gotl.service.config import LoopConfig, SensorConfig
+from gotl.service.traffic import has_left, traits_of
 from gotl_protocol.errors import GotlError
 from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS
 from gotl_protocol.path.radio import crowd_cap_hz

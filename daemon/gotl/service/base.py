@@ -1,4 +1,4 @@
-"""What the two daemons share: they join an endpoint to a link, the apps and the clock."""
+"""What the two daemons share: their life from start to stop, the reviews on each tick, and the status."""
 
 import asyncio
 import errno
@@ -6,10 +6,8 @@ import faulthandler
 import gc
 import math
 import signal
-import time
-from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from itertools import islice
 from typing import Any, Generic, Protocol, TypeVar
@@ -19,7 +17,6 @@ import uvloop
 from gotl.apps.connection import Connection
 from gotl.apps.desk import Desk
 from gotl.apps.listener import claim
-from gotl.apps.requests import json_line
 from gotl.links.base import Link
 from gotl.monitoring.findings import Census
 from gotl.monitoring.logs import LogWriter, log
@@ -28,15 +25,11 @@ from gotl.monitoring.survey import Keep, StatusLine
 from gotl.runtime import systemd
 from gotl.runtime.pulse import Pulse, clock_ms
 from gotl.service.config import Config
-from gotl_protocol.errors import GotlError
+from gotl.service.reloading import Reloader
+from gotl.service.traffic import Endpoint, Traffic, traits_of
 from gotl_protocol.records.trace import Arrival, Control, SensorRow, Tap
-from gotl_protocol.session.events import Change, Notice, Output
-from gotl_protocol.session.intake import Intake
+from gotl_protocol.session.events import Change
 from gotl_protocol.session.samples import SampleError
-from gotl_protocol.session.session import LinkTraits
-from gotl_protocol.session.slots import Slots
-from gotl_protocol.wire.frames import BadFrame
-from gotl_protocol.wire.values import LoopId
 
 STALL_MS = 500.0
 REVIEW_MS = 40.0
@@ -44,8 +37,6 @@ _SWEEP_MS = 1000.0
 _DRAIN_S = 0.05
 _LOOPS_PER_TURN = 64  # of a status, so that one of thousands holds up no sample
 _MOST_SKIPPED_TICKS = 3
-# Frames that have waited have others behind them, and share their reports and writes. A report covers 32.
-_BEHIND_MS, _FRAMES_PER_PUMP = 2.0, 16
 _LOOPS_PER_FREEZE = 500
 _OBJECTS_PER_COLLECTION = 5000  # more than the lines of a turn make, which are gone again by its end
 
@@ -66,37 +57,7 @@ class Extension(Protocol):
     async def close(self) -> None: ...
 
 
-class Endpoint(Protocol):
-    out: Output
-    slots: Slots
-    link: LinkTraits
-
-    def on_leaving(self, token: int, now_ms: float) -> None: ...
-
-    def on_done(self, token: int, on_air: bool, now_ms: float) -> None: ...
-
-    def judge(self, now_ms: float) -> None: ...
-
-    def poll(self, now_ms: float) -> float: ...
-
-    def review(self, read_ms: float, now_ms: float) -> None: ...
-
-    def on_app_gone(self, app: Hashable, now_ms: float) -> None: ...
-
-    def close(self, now_ms: float) -> None: ...
-
-
-def traits_of(link: Link) -> LinkTraits:
-    return LinkTraits(
-        link.max_frame_bytes, link.overhead_bytes, link.contended, link.half_duplex, link.reports_done
-    )
-
-
-def has_left(app: Hashable) -> bool:
-    return not isinstance(app, Connection) or app.has_left()
-
-
-class Service(ABC, Generic[Config, Loaded]):
+class Service(Traffic, Generic[Config, Loaded]):
     role: str
     streams: bool
     usage: str
@@ -114,29 +75,22 @@ class Service(ABC, Generic[Config, Loaded]):
         endpoint: Endpoint,
         rows: Tap[SensorRow | Arrival | Control],
     ) -> None:
-        self._read_config: Callable[[], Config] = read_config
-        self.config = config
-        self.link = link
-        self.rows = rows
-        self.extensions: list[Extension] = []
-        self.bad_frames: Counter[str] = Counter()
-        self._endpoint = endpoint
         self._pulse = Pulse(self._on_tick)
-        self.desk = Desk(config.socket, self, endpoint.slots, self._pulse, config.max_apps)
+        desk = Desk(config.socket, self, endpoint.slots, self._pulse, config.max_apps)
+        super().__init__(link, endpoint, desk, rows)
+        self.config = config
+        self._read_config: Callable[[], Config] = read_config
+        self.extensions: list[Extension] = []
         state = systemd.unit_state_dir()
         self.reporter = Reporter(self.role, config.incident_dir or (state and state / "incidents"))
         self.report = self.reporter.report
         if self.reporter.incidents is not None:
             rows.append(self.reporter.incidents.take)
-        self._reload_wanted = asyncio.Event()
-        self._reload_askers: Counter[Connection] = Counter()
-        self._reload_notes: list[str] = []
+        self._reloader = Reloader(self._reload, self.report)
         self.status_line: Callable[[], bytes | None] = StatusLine(self.survey).advance
-        self._skipped_ticks = self._frozen_loops = self._unpumped = 0
+        self._skipped_ticks = self._frozen_loops = 0
         self._watchdog_ms = self._swept_ms = self._reviewed_ms = -math.inf
         self._watchdog_every_ms = systemd.watchdog_every_ms()
-        self._waker: asyncio.TimerHandle | None = None
-        self._wake_ms = math.inf
 
     @staticmethod
     @abstractmethod
@@ -145,12 +99,6 @@ class Service(ABC, Generic[Config, Loaded]):
 
     @abstractmethod
     def apply(self, loaded: Loaded) -> None: ...
-
-    @abstractmethod
-    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, LoopId]: ...
-
-    @abstractmethod
-    def take_frame(self, frame: bytes, peer: Hashable, now_ms: float, waited_ms: float) -> None: ...
 
     @abstractmethod
     def describe(self, now_ms: float) -> dict[str, Any]:
@@ -172,57 +120,16 @@ class Service(ABC, Generic[Config, Loaded]):
     async def await_peer(self) -> None:
         return
 
-    def on_notice(self, event: str, fields: dict[str, Any]) -> None:
-        self.report(event, **fields)
-
     def on_request(self, connection: Connection, request: dict[str, Any]) -> None:
         if request.get("reload"):
-            # The answer follows a reload that begins after this, so it covers the files as they are now.
-            self._reload_askers[connection] += 1
-            self._reload_wanted.set()
-            connection.listens = True
+            self._reloader.ask(connection)
         elif "subscribe" not in request:
             raise SampleError(self.usage)
-
-    def on_app_gone(self, app: Hashable, now_ms: float) -> None:
-        self._endpoint.on_app_gone(app, now_ms)
-
-    def on_frame(self, frame: bytes, peer: Hashable, waited_ms: float = 0.0) -> None:
-        try:
-            self.take_frame(frame, peer, clock_ms(), waited_ms)
-        except BadFrame as error:
-            self.bad_frames[str(error)] += 1
-        self._unpumped += 1
-        if waited_ms < _BEHIND_MS or self._unpumped == _FRAMES_PER_PUMP:
-            self.pump()
-        elif self._unpumped == 1:
-            asyncio.get_running_loop().call_soon(self.pump)
-
-    def on_done(self, token: int, on_air: bool) -> None:
-        self._endpoint.on_done(token, on_air, clock_ms())
-        self.pump()
 
     def on_link(self, up: bool, detail: str) -> None:
         self.report("link_up" if up else "link_down", detail=detail)
         systemd.notify(f"STATUS=link {'up' if up else 'down'}: {' '.join(detail.split())}")
         self._endpoint.link = traits_of(self.link)
-
-    def judge(self) -> None:
-        self._endpoint.judge(clock_ms())
-
-    def pump(self, late: bool = False) -> None:
-        now_ms, self._unpumped = clock_ms(), 0
-        # More may be waiting in other sockets, and only the newest of each loop is to be sent.
-        due_ms = now_ms if late else self._endpoint.poll(now_ms)
-        self._hand_out()
-        # Each frame moves the deadline later. The timer is left alone then, and looks again when it fires.
-        if due_ms < self._wake_ms:
-            if self._waker is not None:
-                self._waker.cancel()
-            self._wake_ms = due_ms
-            # uvloop's timers count whole milliseconds, and one of zero would spin until the deadline.
-            delay_s = math.ceil(min(max(due_ms - now_ms, 1.0), _SWEEP_MS)) / 1000
-            self._waker = asyncio.get_running_loop().call_later(delay_s, self._wake)
 
     def run(self) -> None:
         """Serve until SIGTERM or SIGINT."""
@@ -244,39 +151,10 @@ class Service(ABC, Generic[Config, Loaded]):
             if len(loops) == _LOOPS_PER_TURN:
                 yield None
         own["loops"] = kept
-        own["notes"] += self._reload_notes
+        own["notes"] += self._reloader.notes
         extra = {extension.name: extension.status() for extension in self.extensions}
         link, totals = self.link.describe(), self._totals()
         yield self.reporter.status(link, own, census, totals, extra, self.desk.shed_ms, clock_ms())
-
-    def _hand_out(self) -> None:
-        out, subscribers = self._endpoint.out, self.desk.subscribers
-        # Apps first, so that a command is with them, and has not expired, by the time that a report confirms it.
-        if out.events:
-            events, out.events = out.events, []
-            for event in events:
-                if isinstance(event, (Arrival, Change)):
-                    subscribers.take(event)
-                elif isinstance(event, Notice):
-                    self.on_notice(*event)
-                else:
-                    # Its line may still be waiting for the reply.
-                    asyncio.get_running_loop().call_soon(self.desk.tell, event)
-            subscribers.flush()
-            if self.rows:
-                for event in events:
-                    if isinstance(event, Arrival):
-                        self.rows.offer(event)
-        if out.frames:
-            frames, out.frames = out.frames, []
-            for data, token, peer in frames:
-                self._endpoint.on_leaving(token, clock_ms())
-                if not self.link.send(data, token, peer):
-                    self._endpoint.on_done(token, False, clock_ms())
-
-    def _wake(self) -> None:
-        self._wake_ms = math.inf
-        self.pump()
 
     def _totals(self) -> dict[str, Any]:
         apps = self.desk.socket
@@ -291,12 +169,9 @@ class Service(ABC, Generic[Config, Loaded]):
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(_log_fault)
         stop = asyncio.Event()
-        for number, event in (
-            (signal.SIGTERM, stop),
-            (signal.SIGINT, stop),
-            (signal.SIGHUP, self._reload_wanted),
-        ):
-            loop.add_signal_handler(number, event.set)
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, self._reloader.wanted.set)
         async with AsyncExitStack() as stack:
             if (incidents := self.reporter.incidents) is not None:
                 incidents.open()
@@ -315,7 +190,7 @@ class Service(ABC, Generic[Config, Loaded]):
             stack.callback(self.desk.socket.close)
             self.report("started", role=self.role, socket=str(self.config.socket), link=self.config.link)
             systemd.notify("READY=1")
-            reloading = asyncio.create_task(self._keep_reloading())
+            reloading = asyncio.create_task(self._reloader.run())
             await stop.wait()
             systemd.notify("STOPPING=1")
             reloading.cancel()
@@ -368,30 +243,13 @@ class Service(ABC, Generic[Config, Loaded]):
         self.reporter.begin_summary(self.summaries(now_ms), now_ms)
         self.report("totals", link=link["state"], link_drops=link["drops"], **self._totals())
 
-    async def _keep_reloading(self) -> None:
-        while await self._reload_wanted.wait():
-            self._reload_wanted.clear()
-            askers, self._reload_askers = self._reload_askers, Counter()
-            systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-            answer = await self._reload()
-            systemd.notify("READY=1")
-            for connection in askers.elements():
-                connection.write(json_line(answer))
-
-    async def _reload(self) -> dict[str, object]:
-        try:
-            config, fixed, loaded = await asyncio.to_thread(self._read_again)
-            self.apply(loaded)
-        except Exception as error:  # a user's policy class can raise anything
-            text = str(error) if isinstance(error, GotlError) else repr(error)
-            self._reload_notes = [f"the last reload failed, so the settings before it apply: {text}"]
-            self.report("reload_failed", error=text)
-            return {"error": text}
+    async def _reload(self) -> list[str]:
+        """Returns the keys whose change takes a restart."""
+        config, fixed, loaded = await asyncio.to_thread(self._read_again)
+        self.apply(loaded)
         self.config, self._logs.level = config, config.log_level
-        self._reload_notes = [f"a restart is needed for the change to {', '.join(fixed)}"] if fixed else []
         self.pump()
-        self.report("reloaded", restart_needed=fixed)
-        return {"reloaded": True, "restart_needed": fixed}
+        return fixed
 
     def _read_again(self) -> tuple[Config, list[str], Loaded]:
         new = self._read_config()
