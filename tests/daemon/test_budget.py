@@ -11,7 +11,7 @@ import pytest
 
 from gotl.policies import load_policy
 from gotl.sensor.budget import Month, month_of, read_spending
-from gotl_models.lab.latency.relay import Relay
+from gotl_models.lab.latency.relay import FaultyRelay
 from gotl_models.lab.latency.witness import value_at
 from gotl_protocol.errors import GotlError
 from gotl_protocol.policies.base import NamedPolicy
@@ -128,7 +128,7 @@ def offer_noise(app, seconds):
 
 
 def test_a_rate_is_kept_and_used(rig):
-    with Relay(int(rig.link.rpartition(":")[2])) as relay:
+    with FaultyRelay(int(rig.link.rpartition(":")[2])) as relay:
         receiver = rig.receiver(wait=False)
         sensor = rig.gateway("robot", "--link", relay.url, "--budget", "24kbit/s").wait_up()
         app = sensor.app()
@@ -145,7 +145,7 @@ def test_a_monthly_budget_outlives_kill_and_stop_and_says_when_it_is_spent(rig):
     file, port = rig.folder / "spent.json", free_port(socket.SOCK_STREAM)
     file.write_text(json.dumps({"format": 1, "month": month_of(time.time())[0], "bytes": 960_000}))
     event = {"loop": "log", "goal": "event", "value": "x" * 1000, "confirm": True}
-    with Relay(int(rig.link.rpartition(":")[2])) as relay:
+    with FaultyRelay(int(rig.link.rpartition(":")[2])) as relay:
         rig.receiver()
         words = ("--link", relay.url, "--budget", "1MB/month", "--budget-file", file, "--metrics", port)
         sensor = rig.gateway("robot", *words)

@@ -4,13 +4,13 @@ import time
 
 import pytest
 
-from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, Relay
+from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, FaultyRelay
 from support.daemons import Rig, now_ms, wait_for
 
 
 @pytest.fixture(scope="module")
 def site():
-    with Rig() as rig, Relay(int(rig.link.rpartition(":")[2])) as relay:
+    with Rig() as rig, FaultyRelay(int(rig.link.rpartition(":")[2])) as relay:
         receiver = rig.receiver(wait=False)
         words = ("--accept", "cmd/*", "--accept", "stop", "--max-delay-ms", 400, "--link", relay.url)
         robot = rig.gateway("robot", *words)

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import gotl
-from gotl.client.inbox import MAX_UNREAD, Inbox
+from gotl.client.inbox import MAX_UNREAD, Mailbox
 from gotl.client.lines import encode, fill
 
 
 def inbox_with(*lines):
-    inbox = Inbox()
+    inbox = Mailbox()
     inbox.begin(0)
     for line in ({"pulse": 0}, *lines):
         inbox.take([line], 100, line.get("time_ms", line.get("pulse", 0)))
@@ -55,7 +55,7 @@ def test_only_live_ends_stale():
 
 
 def test_nothing_is_trusted_before_the_pulse_that_ends_a_greeting():
-    inbox = Inbox()
+    inbox = Mailbox()
     inbox.begin(0)
     for now_ms in (0, 9000):  # on connecting, and after the socket has lain full
         inbox.take([sample(1, now_ms)], 100, now_ms)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, Faults, Relay
+from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, Faults, FaultyRelay
 from support.daemons import Rig, now_ms, wait_for
 
 SETTINGS = """
@@ -20,7 +20,7 @@ goal = "event"
 
 @pytest.fixture(scope="module")
 def site():
-    with Rig() as rig, Relay(int(rig.link.rpartition(":")[2])) as relay:
+    with Rig() as rig, FaultyRelay(int(rig.link.rpartition(":")[2])) as relay:
         (rig.folder / "robot.toml").write_text(SETTINGS)
         receiver = rig.receiver(wait=False)
         sensor = rig.gateway("robot", "--config", rig.folder / "robot.toml", "--link", relay.url)

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 from gotl_protocol.radio import bridge
-from gotl_protocol.radio.bridge import Configure, Configured, Done, Hello, Outcome, Poll, Received, Send
+from gotl_protocol.radio.bridge import Configure, Configured, Done, FrameEnd, Hello, Poll, Received, Send
 from gotl_protocol.radio.framing import enframe
 
 SETTINGS = Configure(channel=26, pan=0xABCD, address=1, power_dbm=0, baud=115200, retries=3)
@@ -86,13 +86,13 @@ def test_the_longest_frame_goes_out_with_a_standard_header(board):
     [(_, frame)] = board.take("transmit")
     frame = bytes.fromhex(frame)
     assert frame == on_air(payload, source=1, sequence=frame[2], destination=0x0203)
-    assert board.answers() == [Done(7, Outcome.SENT, 1)]
+    assert board.answers() == [Done(7, FrameEnd.SENT, 1)]
 
 
 def test_a_broadcast_asks_for_no_ack(board):
     board.tell(sample(1, destination=bridge.BROADCAST), run_us=10_000)
     assert board.take("transmit")[0][1].startswith("4188")
-    assert board.answers() == [Done(1, Outcome.SENT, 1)]
+    assert board.answers() == [Done(1, FrameEnd.SENT, 1)]
 
 
 def test_backoff_on_a_busy_channel_follows_the_standard(board):
@@ -103,7 +103,7 @@ def test_backoff_on_a_busy_channel_follows_the_standard(board):
         times_us = [10_000 + 50_000 * number] + [at_us for at_us, _ in board.take("busy")]
         for units, (before, after) in zip(drawn, pairwise(times_us), strict=True):
             units.add((after - before - CCA_US) / UNIT_US)
-        assert board.answers() == [Done(1, Outcome.CHANNEL_BUSY, 0)]
+        assert board.answers() == [Done(1, FrameEnd.CHANNEL_BUSY, 0)]
     assert drawn == [set(range(2**exponent)) for exponent in (3, 4, 5, 5, 5)]
     assert not board.take("transmit")
 
@@ -124,15 +124,15 @@ def test_without_retries_a_frame_asks_for_no_ack_and_is_reported_as_it_ends(boar
     [(began_us, frame)], (reported_us, _) = board.take("transmit"), board.events[-1][1:]
     assert frame.startswith("4188")
     assert reported_us - began_us == airtime_us(20)
-    assert board.answers()[1:] == [Done(1, Outcome.SENT, 1)]
+    assert board.answers()[1:] == [Done(1, FrameEnd.SENT, 1)]
 
 
 @pytest.mark.parametrize("retries", [1, 3])
-@pytest.mark.parametrize("outcome", [Outcome.SENT, Outcome.NO_ACK])
+@pytest.mark.parametrize("outcome", [FrameEnd.SENT, FrameEnd.NO_ACK])
 def test_a_frame_is_retried_as_often_as_the_host_chose(board, retries, outcome):
     board.tell(replace(SETTINGS, retries=retries))
     board.answers()
-    lost, attempts = retries + (outcome == Outcome.NO_ACK), retries + 1
+    lost, attempts = retries + (outcome == FrameEnd.NO_ACK), retries + 1
     board.do("lost_acks", lost)
     board.do("busy_assessments", 4)
     board.tell(sample(1), run_us=100_000)
@@ -161,13 +161,13 @@ def test_only_its_own_ack_counts_even_behind_a_data_frame(board, offset, attempt
     board.do("air", on_air(b"between"))
     board.do("air", bytes([2, 0, (bytes.fromhex(sent[0][1])[2] + offset) % 256]))
     board.do("run", 20_000)
-    assert board.answers() == [Received(9, -60, b"between"), Done(1, Outcome.SENT, attempts)]
+    assert board.answers() == [Received(9, -60, b"between"), Done(1, FrameEnd.SENT, attempts)]
 
 
 def test_frames_leave_in_order_and_a_full_queue_refuses_more(board):
     board.tell(*(sample(number) for number in range(17)), Poll(0), run_us=200_000)
     refused, status, *rest = board.answers()
-    assert refused == Done(16, Outcome.QUEUE_FULL, 0)
+    assert refused == Done(16, FrameEnd.QUEUE_FULL, 0)
     assert list(status.held) == [done.id for done in rest] == list(range(16))
     assert [bytes.fromhex(frame)[-1] for _, frame in board.take("transmit")] == list(range(16))
     assert board.counters() == {"sent": 16, "queue_full": 1}
@@ -185,7 +185,7 @@ def test_a_transmission_that_never_ends_restarts_the_radio(board):
     board.tell(sample(1), run_us=10_000)
     board.do("stuck", 0)
     board.tell(sample(2), run_us=10_000)
-    assert board.answers() == [Done(1, Outcome.RADIO_FAULT, 1), Done(2, Outcome.SENT, 1)]
+    assert board.answers() == [Done(1, FrameEnd.RADIO_FAULT, 1), Done(2, FrameEnd.SENT, 1)]
     assert len(board.take("start")) == 1
 
 
@@ -269,7 +269,7 @@ def test_under_garbage_and_contention_every_frame_is_reported_once(board):
         board.tell(send, run_us=1_900_000 if number == 1999 else rng.randrange(12_000))
         reported += [answer for answer in board.answers() if isinstance(answer, Done)]
     assert sorted(done.id for done in reported) == sorted(number % 256 for number in range(2000))
-    assert {done.outcome for done in reported} == set(Outcome) - {Outcome.RADIO_FAULT}
+    assert {done.outcome for done in reported} == set(FrameEnd) - {FrameEnd.RADIO_FAULT}
 
 
 def test_it_sleeps_when_idle_and_sends_across_the_wrap_of_its_clock(boot):
@@ -278,4 +278,4 @@ def test_it_sleeps_when_idle_and_sends_across_the_wrap_of_its_clock(boot):
     board.do("steps")
     assert int(board.take("steps")[0][1]) <= 2**32 / 100_000 + 1
     board.tell(SETTINGS, sample(1), run_us=10_000)
-    assert board.answers()[-1] == Done(1, Outcome.SENT, 1)
+    assert board.answers()[-1] == Done(1, FrameEnd.SENT, 1)

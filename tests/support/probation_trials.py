@@ -9,7 +9,7 @@ from gotl.plants.spec import load_plant
 from gotl.policies import load_policy
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
-from gotl_protocol.fleet.probation import BLOCK_SAMPLES, LEAST_BASELINE_BLOCKS, Watch
+from gotl_protocol.fleet.probation import BLOCK_SAMPLES, LEAST_BASELINE_BLOCKS, ErrorWatch
 
 BASELINE_BLOCKS = 120
 PROBATION_SAMPLES = 3000
@@ -33,7 +33,7 @@ def blocks(policy, plant, loops, network, seeds):
 
 def probation(before, after, baseline_blocks=BASELINE_BLOCKS):
     """The samples until the rollback; None if the model passes."""
-    watch = Watch()
+    watch = ErrorWatch()
     for squares, loss in before[BASELINE_BLOCKS - baseline_blocks : BASELINE_BLOCKS]:
         watch.observe(BLOCK_SAMPLES, squares, loss)
     watch.begin_trial(judge_error=True)

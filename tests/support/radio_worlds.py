@@ -11,7 +11,7 @@ from gotl_models.network.emulator import Air
 from gotl_models.network.modem import Modem, ModemPair
 from gotl_models.network.spec import load_network
 from gotl_protocol.policies.base import NamedPolicy
-from gotl_protocol.radio.bridge import Outcome
+from gotl_protocol.radio.bridge import FrameEnd
 from gotl_protocol.radio.framing import Deframer, enframe
 from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session.session import LinkTraits
@@ -65,7 +65,7 @@ class RadioWorld(_Driven):
             up,
             len(frame.data),
             lambda: self.soon(self.inject, frame.data, gateway, up),
-            lambda outcome, _: self.soon(self._done, sender, frame.token, outcome == Outcome.SENT),
+            lambda outcome, _: self.soon(self._done, sender, frame.token, outcome == FrameEnd.SENT),
         )
         self._arm()
 

@@ -9,7 +9,7 @@ from gotl.cli.main import main
 
 ros2_values.TRANSFORMS = "sensor_msgs/msg/TimeReference"
 codec_of = ros2_messages.codec_of
-stand_in = ros2_messages.Codec(
+stand_in = ros2_messages.MessageCodec(
     lambda message: json.loads(message.source),
     lambda value: TimeReference(source=json.dumps(value)),
     ["transforms.*.header.stamp"],

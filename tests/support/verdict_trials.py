@@ -25,7 +25,7 @@ from gotl_models.training import genes
 from gotl_models.training.custom import train_custom
 from gotl_models.training.deployment import Deployment
 from gotl_models.training.evolution import team_error
-from gotl_models.training.family import Case
+from gotl_models.training.family import TrainingCase
 from gotl_models.training.verdict import Verdict, likely_cases, measure
 from gotl_protocol.fleet.batch import LoopSettings
 
@@ -82,7 +82,7 @@ def drawn_site(seed):
         network = IpNetwork(rate_kbit_s=rate_kbit_s, **values)
         link, gateways = f"IP, {rate_kbit_s:.0f} kbit/s", (loops,)
     settings = LoopSettings(limits=plant.limits, **changed)
-    case = Case(network, (plant,) * loops, gateways=gateways, settings=(settings,) * loops)
+    case = TrainingCase(network, (plant,) * loops, gateways=gateways, settings=(settings,) * loops)
     return [f"{loops} x {kind}", link, ", ".join(changed) or "-"], case
 
 

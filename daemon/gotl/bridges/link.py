@@ -27,8 +27,8 @@ _GATEWAYS_S = 2.0
 _SUMMARY_S = 60.0
 
 
-class Bus(Protocol):
-    """The broker, or ROS. It calls `Link.send` and `Link.flush` from a thread of its own."""
+class OuterBus(Protocol):
+    """The broker, or ROS. It calls `DaemonLink.send` and `DaemonLink.flush` from a thread of its own."""
 
     def start(self) -> None: ...
 
@@ -48,7 +48,7 @@ class Bus(Protocol):
     def close(self) -> None: ...
 
 
-class Link:
+class DaemonLink:
     def __init__(self, config: BridgeConfig) -> None:
         self.counts: Counter[str] = Counter()
         self.at_receiver = False
@@ -71,7 +71,7 @@ class Link:
         self._unwritten: list[Line] = []
         self._events: deque[Line] = deque()
 
-    def run(self, bus: Bus) -> None:
+    def run(self, bus: OuterBus) -> None:
         self._bus = bus
         threading.excepthook = lambda raised: setattr(self, "_failure", raised.exc_value)
         notify("READY=1")

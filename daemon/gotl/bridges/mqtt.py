@@ -14,8 +14,8 @@ from paho.mqtt.subscribeoptions import SubscribeOptions
 from pydantic import AfterValidator
 
 from gotl.bridges.config import BridgeConfig
-from gotl.bridges.link import MAX_EVENTS, MAX_TOPICS, Link
-from gotl.bridges.mqtt_broker import Broker, Login, Message, now_ms
+from gotl.bridges.link import MAX_EVENTS, MAX_TOPICS, DaemonLink
+from gotl.bridges.mqtt_broker import Broker, Login, Publication, now_ms
 from gotl.bridges.mqtt_payloads import to_message, to_value
 from gotl.client import Sample
 from gotl.client.lines import MAX_LINE_BYTES
@@ -51,7 +51,7 @@ class MqttConfig(BridgeConfig, Login):
 
 
 class Mqtt:
-    def __init__(self, config: MqttConfig, link: Link) -> None:
+    def __init__(self, config: MqttConfig, link: DaemonLink) -> None:
         self._config, self._link = config, link
         self._filters = list(dict.fromkeys(config.events + config.topics + config.periodic))
         self._kinds: dict[str, tuple[int, bool, bool]] = {}
@@ -133,7 +133,7 @@ class Mqtt:
             if not self._broker.publish(STATE + topic, _state(cause), retain=True):
                 self._untold[topic] = None
 
-    def _on_message(self, message: Message) -> None:
+    def _on_message(self, message: Publication) -> None:
         topic = message.topic
         first, is_event, is_periodic = self._kind(topic)
         numbers = message.subscriptions or [_LIVE + first]

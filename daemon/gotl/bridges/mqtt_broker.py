@@ -21,7 +21,7 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from gotl.bridges.link import GATHER_S, MAX_EVENTS, TICK_S, Link
+from gotl.bridges.link import GATHER_S, MAX_EVENTS, TICK_S, DaemonLink
 from gotl.fleet.bus import read_password, tls_context
 from gotl.monitoring.logs import log
 from gotl.service.fleet_config import BrokerConfig, parse_broker
@@ -37,7 +37,7 @@ Marks = tuple[tuple[str, str], ...] | None
 Subscription = tuple[str, SubscribeOptions, int]
 
 
-class Message(NamedTuple):
+class Publication(NamedTuple):
     """Not paho's own, which holds so many objects that a batch of them keeps the garbage collector busy."""
 
     topic: str
@@ -52,7 +52,7 @@ class Login(BrokerConfig):
     user: str | None = None
 
 
-class Backlog:
+class WaitLimit:
     """Bounds how long a message has waited in a broker or a socket, for MQTT has no time stamps.
 
     The broker answers our questions in turn with its messages. While the answers are prompt, so are those.
@@ -81,8 +81,8 @@ class Broker:
         login: Login,
         name: str,
         will: tuple[str, bytes],
-        link: Link,
-        on_message: Callable[[Message], None],
+        link: DaemonLink,
+        on_message: Callable[[Publication], None],
     ) -> None:
         """Reads the password and the certificates now, so that a fault in them stops the start."""
         self.connections = 0
@@ -96,10 +96,10 @@ class Broker:
         self._subscriptions: list[Subscription] = []
         # Only the reading thread touches the client while there is no backlog, and either needs the lock.
         self._lock = threading.RLock()
-        self._backlog: Backlog | None = None
+        self._backlog: WaitLimit | None = None
         self._was_answered = False
         self._closing = threading.Event()
-        self._read: list[Message] = []
+        self._read: list[Publication] = []
         self._waiting: deque[tuple[str, bytes, bool, Marks]] = deque()
         self._unconfirmed: set[int] = set()
         self._client = client = Client(CallbackAPIVersion.VERSION2, name, protocol=MQTTProtocolVersion.MQTTv5)
@@ -233,7 +233,7 @@ class Broker:
         marks = getattr(message.properties, "UserProperty", ())
         time_ms = self._backlog.published_ms(now_ms()) if self._backlog else now_ms()
         self._read.append(
-            Message(message.topic, bytes(message.payload), message.retain, numbers, marks, time_ms)
+            Publication(message.topic, bytes(message.payload), message.retain, numbers, marks, time_ms)
         )
 
     def _on_connect(self, client: Client, _: Any, __: Any, reason: ReasonCode, ___: Any) -> None:
@@ -245,7 +245,7 @@ class Broker:
             return self._problem(f"it refuses the bridge: {reason}; {advice}")
         self._set_tcp(socket.TCP_NODELAY, True)
         self.connections += 1
-        self._backlog = Backlog(now_ms())
+        self._backlog = WaitLimit(now_ms())
         for topic_filter, options, number in self._subscriptions:
             numbered = _properties(PacketTypes.SUBSCRIBE, SubscriptionIdentifier=number)
             client.subscribe(topic_filter, options=options, properties=numbered)

@@ -19,7 +19,7 @@ from rclpy.signals import SignalHandlerOptions
 from std_msgs.msg import String
 
 from gotl.bridges.config import BridgeConfig
-from gotl.bridges.link import GATHER_S, Link
+from gotl.bridges.link import GATHER_S, DaemonLink
 from gotl.bridges.ros2_messages import codec_of, message_class
 from gotl.bridges.ros2_sink import ABOUT, DEPTH, RESTS, Sink, qos
 from gotl.bridges.ros2_values import OWN_TOPICS, TRANSFORMS, TREE_PERIOD_S, Rhythm, Tree
@@ -46,7 +46,7 @@ class _Source:
 
 
 class Ros2:
-    def __init__(self, config: BridgeConfig, link: Link) -> None:
+    def __init__(self, config: BridgeConfig, link: DaemonLink) -> None:
         self._config, self._link = config, link
         self._sources: dict[str, _Source] = {}
         self._sinks: dict[str, Sink] = {}

@@ -20,7 +20,7 @@ _BASIC: dict[str, Callable[[Any], Any]] = {
 }
 
 
-class Codec(NamedTuple):
+class MessageCodec(NamedTuple):
     to_value: Callable[[Any], dict[str, Any]]
     to_message: Callable[[Any], Any]
     """Raises TypeError or ValueError for a value that does not fit."""
@@ -39,8 +39,8 @@ def message_class(name: str) -> Any:
 
 
 @cache
-def codec_of(name: str) -> Codec:
-    return Codec(reader_of(name, _describe), _writer_of(name), stamps_of(name, _describe))
+def codec_of(name: str) -> MessageCodec:
+    return MessageCodec(reader_of(name, _describe), _writer_of(name), stamps_of(name, _describe))
 
 
 def _describe(name: str) -> list[Field]:

@@ -9,7 +9,7 @@ from rclpy.event_handler import PublisherEventCallbacks
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from rclpy.serialization import serialize_message
 
-from gotl.bridges.link import Link
+from gotl.bridges.link import DaemonLink
 from gotl.bridges.ros2_messages import codec_of, message_class
 from gotl.bridges.ros2_values import TRANSFORMS, Tree
 from gotl.client import Sample
@@ -28,7 +28,7 @@ _REPEATS_S = (0.0, 0.5, 2.0)
 class Sink:
     """A reading that rests does not cross the link again, so it is repeated here for each new subscriber."""
 
-    def __init__(self, node: Any, name: str, about: dict[str, Any], link: Link) -> None:
+    def __init__(self, node: Any, name: str, about: dict[str, Any], link: DaemonLink) -> None:
         """Raises ValueError for a type that this ROS does not know."""
         self.about = about
         self._link = link

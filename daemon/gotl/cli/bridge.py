@@ -10,7 +10,7 @@ from gotl_protocol.errors import SettingsError, settings_errors
 
 if TYPE_CHECKING:
     from gotl.bridges.config import BridgeConfig
-    from gotl.bridges.link import Bus
+    from gotl.bridges.link import OuterBus
 
 Config = Annotated[Path | None, Option(help="A TOML file of these settings. Options go before it.")]
 Socket = Annotated[Path | None, Option(help="The app socket of a sensor or a receiver.")]
@@ -70,17 +70,17 @@ def ros2(
 
 
 def _run(
-    make_bus: Callable[..., "Bus"], table: "type[BridgeConfig]", path: Path | None, flags: dict[str, Any]
+    make_bus: Callable[..., "OuterBus"], table: "type[BridgeConfig]", path: Path | None, flags: dict[str, Any]
 ) -> None:
     from gotl.bridges.config import load_bridge_config
-    from gotl.bridges.link import Link
+    from gotl.bridges.link import DaemonLink
     from gotl.monitoring.logs import LogWriter
 
     logs = LogWriter()
     try:
         with settings_errors():
             config = load_bridge_config(table, path, flags)
-            link = Link(config)
+            link = DaemonLink(config)
             bus = make_bus(config, link)
         link.run(bus)
     finally:

@@ -11,14 +11,14 @@ from gotl.client.status import explain_socket_error
 if TYPE_CHECKING:
     import asyncio
 
-    from gotl.client.watch import Watch
+    from gotl.client.watch import SocketWatch
 
 _READ_BYTES = 2**16
 _REDIAL_S = 0.01
 _LONGEST_WAIT_S = 3600.0  # poll takes no more than 24 days
 
 
-class Connection:
+class DaemonConnection:
     def __init__(self, path: str) -> None:
         self.unsent = bytearray()
         self.lost = ""
@@ -28,7 +28,7 @@ class Connection:
         self._path = path
         self._partial = b""
         self._connected = False
-        self._watch: Watch | None = None
+        self._watch: SocketWatch | None = None
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._poller = select.poll()
         self._polls_for_room = False
@@ -83,9 +83,9 @@ class Connection:
         if self.lost:
             raise DaemonError(self.lost)
         if self._watch is None:
-            from gotl.client.watch import Watch  # a blocking app need not load asyncio
+            from gotl.client.watch import SocketWatch  # a blocking app need not load asyncio
 
-            self._watch = Watch(self._socket.fileno())
+            self._watch = SocketWatch(self._socket.fileno())
         return self._watch.wait(
             self._connected, self._connected and bool(self.unsent), self._patience_s(deadline_s)
         )

@@ -14,8 +14,8 @@ from typing import Any, Self, TypeVar, cast
 
 import orjson
 
-from gotl.client.connection import Connection
-from gotl.client.inbox import Inbox
+from gotl.client.connection import DaemonConnection
+from gotl.client.inbox import Mailbox
 from gotl.client.lines import SETTINGS, encode, fill, lines_of, numbers
 from gotl.client.messages import (
     DaemonError,
@@ -32,7 +32,7 @@ from gotl.client.messages import (
 from gotl.client.status import explain_socket_error
 
 T = TypeVar("T")
-Waits = Generator[tuple[Connection, float], None, T]
+Waits = Generator[tuple[DaemonConnection, float], None, T]
 Address = str | os.PathLike[str]
 Loops = Loop | Iterable[Loop] | None
 
@@ -43,7 +43,7 @@ _CATCH_UP_S = 0.05
 class _Call:
     """Lines that are owed replies. They are counted off even if the caller has stopped waiting."""
 
-    connection: Connection
+    connection: DaemonConnection
     lines: list[Line]
     settings: frozenset[str]
     """Those that any of the lines gives."""
@@ -74,13 +74,13 @@ class Conversation:
         self._defaults: Line = {} if loop is None else {"loop": loop}
         self._subscribe = subscribe
         self._timeout_s = timeout_s
-        self._inbox = Inbox()
+        self._inbox = Mailbox()
         # They go with every sample, since a daemon that has restarted knows none.
         self._settings: dict[tuple[Any, Any], Line] = {}
         self._calls: deque[_Call] = deque()
         self._confirming: dict[tuple[Any, Any, int], _Call] = {}
         self._receipts: list[Line] = []
-        self._connection: Connection | None = None
+        self._connection: DaemonConnection | None = None
         self._open()
 
     @property
@@ -228,14 +228,14 @@ class Conversation:
             connection.wait(deadline_s)
             self._drain(connection)
 
-    def _drain(self, connection: Connection) -> bool:
+    def _drain(self, connection: DaemonConnection) -> bool:
         """Read to the end, where a closed connection shows; but a daemon that floods must not hold us for ever."""
         had_lines, deadline_s = False, time.monotonic() + _CATCH_UP_S
         while self._read(connection) and time.monotonic() < deadline_s:
             had_lines = True
         return had_lines
 
-    def _read(self, connection: Connection) -> bool:
+    def _read(self, connection: DaemonConnection) -> bool:
         text, now_ms = connection.read(), _now_ms()
         if not text:
             self._inbox.on_silence(now_ms)
@@ -308,7 +308,7 @@ class Conversation:
             for name in [name for name in settings if (loop, name) in refused]:
                 del settings[name]
 
-    def _listen(self) -> Connection:
+    def _listen(self) -> DaemonConnection:
         """The connection, subscribed to every loop unless the caller has named some."""
         connection = self._open()
         if not self._subscribe:
@@ -316,17 +316,17 @@ class Conversation:
             self._greet(connection)
         return connection
 
-    def _open(self) -> Connection:
+    def _open(self) -> DaemonConnection:
         if self._connection is None or self._connection.lost:
             self._inbox.end()
             self._calls.clear()
             self._confirming.clear()
             self._hand_out_receipts(_now_ms())
-            self._connection = Connection(self._path)
+            self._connection = DaemonConnection(self._path)
             self._greet(self._connection)
         return self._connection
 
-    def _greet(self, connection: Connection) -> None:
+    def _greet(self, connection: DaemonConnection) -> None:
         connection.write(self._subscribe)
         if self._subscribe:
             self._inbox.begin(_now_ms())

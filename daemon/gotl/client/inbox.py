@@ -53,7 +53,7 @@ class _Queue:
         return None
 
 
-class Inbox:
+class Mailbox:
     def __init__(self) -> None:
         self.skipped = 0
         """Samples that were never handed over: pushed out by newer ones, or commands that grew too old."""

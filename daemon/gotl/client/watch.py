@@ -7,7 +7,7 @@ import time
 _LINGER_S = 1.0
 
 
-class Watch:
+class SocketWatch:
     """To register a socket and set a timer costs more than a sample, so both stay until they find nobody waiting.
 
     A wait may therefore end early, and the caller looks again.

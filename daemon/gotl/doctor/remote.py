@@ -17,8 +17,8 @@ from gotl.monitoring.health import REFUSALS
 from gotl.runtime.pulse import clock_ms
 from gotl.sensor.settings import SensorFiles, load_files, radio_address
 from gotl.service.config import ReceiverConfig, SensorConfig
+from gotl.service.exchange import traits_of
 from gotl.service.fleet_config import FleetConfig
-from gotl.service.traffic import traits_of
 from gotl_protocol.errors import GotlError
 from gotl_protocol.session.events import NO_FRAME_TOKEN
 from gotl_protocol.session.gateway import UP, Gateway

@@ -21,7 +21,7 @@ from gotl.runtime.credentials import readable
 from gotl.runtime.files import why_unreadable
 from gotl.service.fleet_config import BrokerConfig, FleetConfig, parse_broker
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.messages import Order, Refused, open_signed
+from gotl_protocol.fleet.messages import BadMessage, Order, open_signed
 from gotl_protocol.fleet.topics import order_topic
 
 BusError = aiomqtt.MqttError
@@ -35,7 +35,7 @@ _BRIEF_SESSIONS = 4
 _SILENT = logging.Logger("mqtt", logging.CRITICAL + 1)  # what matters of it reaches us as BusError
 
 
-class Session:
+class BrokerSession:
     """One connection. Its calls raise `BusError`."""
 
     def __init__(self, client: aiomqtt.Client) -> None:
@@ -80,7 +80,7 @@ class Bus:
 
     async def run(
         self,
-        serve: Callable[[Session], Coroutine[Any, Any, None]],
+        serve: Callable[[BrokerSession], Coroutine[Any, Any, None]],
         on_message: Callable[[str, bytes], None],
         will: tuple[str, bytes] | None = None,
     ) -> None:
@@ -107,7 +107,7 @@ class Bus:
 
     async def once(
         self,
-        serve: Callable[[Session], Coroutine[Any, Any, None]],
+        serve: Callable[[BrokerSession], Coroutine[Any, Any, None]],
         on_message: Callable[[str, bytes], None],
         will: tuple[str, bytes] | None = None,
     ) -> None:
@@ -120,7 +120,7 @@ class Bus:
         async with client:
             self.up, self.problem = True, ""
             self._report("broker_up", broker=self._url)
-            await first_of(listen(), serve(Session(client)))
+            await first_of(listen(), serve(BrokerSession(client)))
 
     async def retain_large(self, topic: str, payload: bytes) -> bool:
         """Retain `payload`, and say whether the broker gives it back. Raises `BusError` if it is out of reach.
@@ -174,7 +174,7 @@ async def check_broker(config: FleetConfig) -> str:
     orders: asyncio.Queue[bytes] = asyncio.Queue()
     found: list[bytes] = []
 
-    async def look(session: Session) -> None:
+    async def look(session: BrokerSession) -> None:
         await session.subscribe([topic])
         with contextlib.suppress(TimeoutError):
             found.append(await asyncio.wait_for(orders.get(), 1.0))
@@ -189,7 +189,7 @@ async def check_broker(config: FleetConfig) -> str:
         open_signed(Order, key, topic, found[0])
     except BusError as error:
         raise GotlError(bus.explain(error)) from error
-    except Refused as error:
+    except BadMessage as error:
         remedy = "; copy the trainer's trainer.pub again" if error.why == "unsigned" else ""
         raise GotlError(f"the order at {config.broker} is refused: {error}{remedy}") from error
     return f"{config.broker} accepts {config.gateway}, and the order of site {config.site} is the trainer's"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gotl.fleet.segments import Place, SegmentLog, read_segment
 from gotl_protocol.fleet.batch import BatchId, id_of
-from gotl_protocol.fleet.messages import Refused
+from gotl_protocol.fleet.messages import BadMessage
 
 # Receipts are not written down, so after a crash the oldest file is sent again from its start.
 _SEGMENT_BYTES = 128 * 1024
@@ -23,8 +23,8 @@ class Spool:
             for place, batch in read_segment(path):
                 try:
                     self._note(id_of(batch), place)
-                except Refused as error:
-                    raise Refused(error.why, f"cannot use the spool {path}: {error}") from error
+                except BadMessage as error:
+                    raise BadMessage(error.why, f"cannot use the spool {path}: {error}") from error
             if not self._waiting[path]:
                 self._log.remove(path)
 

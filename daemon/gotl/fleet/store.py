@@ -12,12 +12,12 @@ from gotl.policies import LoadedPolicy, load_model
 from gotl.policies.inference import read_model
 from gotl.runtime.files import write_atomic
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.messages import Message, Refused, Release, Versioned, parse
+from gotl_protocol.fleet.messages import BadMessage, FleetMessage, Release, Versioned, parse
 
 _COPIES = ("state", "state.copy")
 
 
-class Refusal(Message):
+class Refusal(FleetMessage):
     rollout: int
     stage: Literal["rolled_back", "overridden"]
     reason: str
@@ -46,7 +46,7 @@ class ModelStore:
                 digest, _, text = path.read_bytes().partition(b"\n")
                 if digest.decode("latin-1") == _sha256(text):
                     return parse(Record, text)
-            except Refused as error:
+            except BadMessage as error:
                 if error.why == "newer":
                     raise GotlError(f"cannot use {path}: {error}") from error
             except OSError:

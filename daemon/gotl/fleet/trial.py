@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
-from gotl_protocol.fleet.probation import Watch
+from gotl_protocol.fleet.probation import ErrorWatch
 from gotl_protocol.policies.base import Policy, decide_together
 from gotl_protocol.session.intake import Intake
 from gotl_protocol.session.samples import CONTROL, EVENT
@@ -19,10 +19,10 @@ _CHOOSE_EVERY_MS = 2000.0  # among more loops than are watched
 @dataclass(slots=True)
 class _Watched:
     samples: int
-    watch: Watch = field(default_factory=Watch)
+    watch: ErrorWatch = field(default_factory=ErrorWatch)
 
 
-class Trial:
+class ModelTrial:
     def __init__(self, intake: Intake) -> None:
         self.on_trial: list[Source] = []
         self._intake = intake

@@ -13,13 +13,13 @@ import time
 from typing import Any, Literal
 
 from gotl.fleet.store import ModelStore, Record, Refusal
-from gotl.fleet.trial import Trial
+from gotl.fleet.trial import ModelTrial
 from gotl.policies import LoadedPolicy, load_model
 from gotl.runtime.pulse import clock_ms
 from gotl.sensor.service import SensorService
 from gotl.sensor.settings import SensorFiles
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.messages import Order, Refused, Release, Stage
+from gotl_protocol.fleet.messages import BadMessage, Order, Release, Stage
 from gotl_protocol.policies.base import NamedPolicy
 from gotl_protocol.policies.card import MAX_MODEL_BYTES
 
@@ -34,7 +34,7 @@ class Updater:
         self.wanted: str | None = None
         """The hash of a model that has to come from the broker."""
         self._service, self._store, self._daemon = service, store, daemon
-        self._trial = Trial(service.gateway.intake)
+        self._trial = ModelTrial(service.gateway.intake)
         self._files = service.files
         self._order: Order | None = None
         self._arrived: bytes | None = None
@@ -51,7 +51,7 @@ class Updater:
 
     def on_order(self, order: Order) -> None:
         if order.serial < self._record.serial:
-            raise Refused("replayed", f"order {order.serial} is older than order {self._record.serial}")
+            raise BadMessage("replayed", f"order {order.serial} is older than order {self._record.serial}")
         self._order = order
         self._change(serial=order.serial)
 
@@ -59,9 +59,9 @@ class Updater:
         if sha256 != self.wanted:
             return
         if len(model) > MAX_MODEL_BYTES:
-            raise Refused("oversized", f"a model is over the limit of {MAX_MODEL_BYTES // 2**20} MiB")
+            raise BadMessage("oversized", f"a model is over the limit of {MAX_MODEL_BYTES // 2**20} MiB")
         if hashlib.sha256(model).hexdigest() != sha256:
-            raise Refused("unsigned", "the model is not the one that the trainer's order names")
+            raise BadMessage("unsigned", "the model is not the one that the trainer's order names")
         self._arrived = model
 
     def describe(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import structlog
 
 from gotl.fleet.batcher import Batcher
-from gotl.fleet.bus import Bus, Session
+from gotl.fleet.bus import BrokerSession, Bus
 from gotl.fleet.keys import read_public_key
 from gotl.fleet.recorder import daemon_name, origin_of, settings_of
 from gotl.fleet.spool import Spool
@@ -25,7 +25,14 @@ from gotl.sensor.service import SensorService
 from gotl.service.fleet_config import FleetConfig
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchId
-from gotl_protocol.fleet.messages import PRESENCE_EVERY_S, Order, Presence, Receipt, Refused, open_signed
+from gotl_protocol.fleet.messages import (
+    PRESENCE_EVERY_S,
+    Acknowledgement,
+    BadMessage,
+    Order,
+    Presence,
+    open_signed,
+)
 from gotl_protocol.fleet.topics import PRESENCE, TRACES, Address, model_topic, order_topic
 
 _WINDOW = 8  # batches on their way at once
@@ -115,12 +122,12 @@ class Uplink:
             await asyncio.wait(self._tasks, timeout=2 * _FAREWELL_S)
         await stop(*self._tasks)
 
-    async def _serve(self, session: Session) -> None:
+    async def _serve(self, session: BrokerSession) -> None:
         orders = [order_topic(self._config.site)] if self._updater else []
         await session.subscribe([self._address.receipts, *orders])
         await first_of(self._send_traces(session), self._announce(session), self._fetch(session))
 
-    async def _send_traces(self, session: Session) -> None:
+    async def _send_traces(self, session: BrokerSession) -> None:
         self._flying.clear()
         while True:
             if self._flying and time.monotonic() - min(self._flying.values()) > _RESEND_S:
@@ -134,7 +141,7 @@ class Uplink:
                 await session.send(self._address.up(TRACES), batch)
             await nap(self._wake, 1.0)
 
-    async def _announce(self, session: Session) -> None:
+    async def _announce(self, session: BrokerSession) -> None:
         topic, told, told_s = self._address.up(PRESENCE), b"", 0.0
         while not self._closing.is_set():
             presence = self._presence(online=True)
@@ -148,7 +155,7 @@ class Uplink:
         while len(self._spool) and not self._unanswered and time.monotonic() < until_s:
             await asyncio.sleep(0.02)
 
-    async def _fetch(self, session: Session) -> None:
+    async def _fetch(self, session: BrokerSession) -> None:
         """A model is retained at the broker, so subscribing asks for it."""
         while self._updater:
             if wanted := self._updater.wanted:
@@ -163,18 +170,18 @@ class Uplink:
     def _on_message(self, topic: str, payload: bytes) -> None:
         try:
             if topic == self._address.receipts:
-                self._on_receipt(open_signed(Receipt, self._key, topic, payload))
+                self._on_receipt(open_signed(Acknowledgement, self._key, topic, payload))
             elif self._updater is None or not payload:  # an empty one withdraws a retained message
                 return
             elif topic == order_topic(self._config.site):
                 self._updater.on_order(open_signed(Order, self._key, topic, payload))
             else:
                 self._updater.on_model(topic.rpartition("/")[2], payload)
-        except Refused as error:
+        except BadMessage as error:
             self._refused[error.why] += 1
             self._service.report("message_refused", topic=topic[:200], why=error.why, error=str(error))
 
-    def _on_receipt(self, receipt: Receipt) -> None:
+    def _on_receipt(self, receipt: Acknowledgement) -> None:
         stored = [BatchId(bytes.fromhex(receipt.boot), seq) for seq in receipt.seqs]
         self._batcher.on_disk(self._spool.release, stored)
         self._stored += sum(self._flying.pop(batch_id, None) is not None for batch_id in stored)

@@ -15,7 +15,7 @@ from gotl.links.serial_port import Port, PortError, open_device
 from gotl.links.serial_url import BridgeSettings, ModemSettings
 from gotl_protocol.radio import bridge
 from gotl_protocol.radio.host import BridgeHost
-from gotl_protocol.radio.line import TICK_MS, Arrived, Conversation, Finished
+from gotl_protocol.radio.line import TICK_MS, Arrived, Finished, SerialConversation
 
 _REOPEN_S = 0.2
 
@@ -24,7 +24,11 @@ class SerialLink:
     _listener: LinkListener
 
     def __init__(
-        self, settings: BridgeSettings | ModemSettings, conversation: Conversation, baud: int, rtscts: bool
+        self,
+        settings: BridgeSettings | ModemSettings,
+        conversation: SerialConversation,
+        baud: int,
+        rtscts: bool,
     ) -> None:
         """The port is opened with `baud` and `rtscts`."""
         self._settings = settings

@@ -15,8 +15,8 @@ from gotl.runtime.codecs import load_codec
 from gotl.runtime.pulse import clock_ms
 from gotl.service.base import Service
 from gotl.service.config import ReceiverConfig
+from gotl.service.exchange import has_left, traits_of
 from gotl.service.keyfile import load_keyring
-from gotl.service.traffic import has_left, traits_of
 from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.records.trace import Control, Tap
 from gotl_protocol.session.events import LoopKey

@@ -16,7 +16,7 @@ from gotl.sensor.budget import Allowance
 from gotl.sensor.settings import SensorFiles, load_files, radio_address
 from gotl.service.base import REVIEW_MS, Service
 from gotl.service.config import LoopConfig, SensorConfig
-from gotl.service.traffic import has_left, traits_of
+from gotl.service.exchange import has_left, traits_of
 from gotl_protocol.errors import GotlError
 from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS
 from gotl_protocol.path.radio import crowd_cap_hz

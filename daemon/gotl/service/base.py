@@ -25,8 +25,8 @@ from gotl.monitoring.survey import Keep, StatusLine
 from gotl.runtime import systemd
 from gotl.runtime.pulse import Pulse, clock_ms
 from gotl.service.config import Config
+from gotl.service.exchange import Endpoint, Exchange, traits_of
 from gotl.service.reloading import Reloader
-from gotl.service.traffic import Endpoint, Traffic, traits_of
 from gotl_protocol.records.trace import Arrival, Control, SensorRow, Tap
 from gotl_protocol.session.events import Change
 from gotl_protocol.session.samples import SampleError
@@ -57,7 +57,7 @@ class Extension(Protocol):
     async def close(self) -> None: ...
 
 
-class Service(Traffic, Generic[Config, Loaded]):
+class Service(Exchange, Generic[Config, Loaded]):
     role: str
     streams: bool
     usage: str

@@ -9,7 +9,7 @@ from scipy import stats
 from gotl.plants.spec import PlantSpec
 from gotl.policies import TWIN_RULES, load_policy, parse_spec
 from gotl_models.bench.case import FIRST_REPORTED_SEED, Case, Entrant
-from gotl_models.bench.report import Table, number
+from gotl_models.bench.report import ResultTable, number
 from gotl_models.bench.tuning import KNOBS, Tuning, tune
 from gotl_models.progress import progress
 from gotl_models.sim.scenario import MAX_GATEWAYS, MAX_LOOPS, Scores
@@ -27,7 +27,7 @@ class StateOutcome:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Standing:
     policy: str
     """As `gotl sensor --policy` takes it."""
     tuned: bool
@@ -50,7 +50,7 @@ def usual_policies(plant: PlantSpec) -> list[str]:
     return ["default", "all", "rate", "deadband", *([] if plant.monitor or untold else ["threshold"])]
 
 
-def compare(case: Case, specs: Sequence[str], runs: int, seed: int) -> list[Outcome]:
+def compare(case: Case, specs: Sequence[str], runs: int, seed: int) -> list[Standing]:
     """Every policy meets the same noise. `case` has one group."""
     (group,) = case.groups
     if group.loops > MAX_LOOPS:
@@ -106,13 +106,13 @@ def _for_daemon(spec: str, plant: str) -> str:
     return f"{spec},plant={plant}" if twin and "plant" not in parse_spec(spec)[1] else spec
 
 
-def _outcome(spec: str, tuned: bool, plant: PlantSpec, scores: Scores) -> Outcome:
+def _outcome(spec: str, tuned: bool, plant: PlantSpec, scores: Scores) -> Standing:
     tally = scores.tally
     if not np.isfinite(scores.mse).all():
         raise GotlError("the plant's error overflowed; lower `clip` or `weights` in its file")
     peaks = tally["state_peak"][..., : plant.states]
     rms = np.sqrt(tally["state_squared_error"][..., : plant.states] / tally["steps"][..., None])
-    return Outcome(
+    return Standing(
         policy=spec,
         tuned=tuned,
         median_mse=scores.median_mse,
@@ -130,7 +130,7 @@ def _outcome(spec: str, tuned: bool, plant: PlantSpec, scores: Scores) -> Outcom
     )
 
 
-def tables(title: str, outcomes: Sequence[Outcome]) -> list[Table]:
+def tables(title: str, outcomes: Sequence[Standing]) -> list[ResultTable]:
     names = [outcome.policy.partition(",")[0] if outcome.tuned else outcome.policy for outcome in outcomes]
     columns = [
         "Policy",
@@ -155,7 +155,7 @@ def tables(title: str, outcomes: Sequence[Outcome]) -> list[Table]:
         ]
         for name, o in zip(names, outcomes, strict=True)
     ]
-    found = [Table(title, columns, rows, "Peak, gap and counts are over all loops and runs.")]
+    found = [ResultTable(title, columns, rows, "Peak, gap and counts are over all loops and runs.")]
     if paired := [
         (name, o.against_first) for name, o in zip(names, outcomes, strict=True) if o.against_first
     ]:
@@ -169,7 +169,7 @@ def tables(title: str, outcomes: Sequence[Outcome]) -> list[Table]:
             for name, (ratio, low, high) in paired
         ]
         found.append(
-            Table(
+            ResultTable(
                 f"MSE over that of {names[0]}, on the same runs",
                 ["Policy", "Ratio", "95% interval", "Verdict"],
                 rows,
@@ -181,7 +181,7 @@ def tables(title: str, outcomes: Sequence[Outcome]) -> list[Table]:
             [name, *(f"{number(state.rms)} / {number(state.peak)}" for state in o.states)]
             for name, o in zip(names, outcomes, strict=True)
         ]
-        found.append(Table("Error of each state in its own units: median RMS / peak", columns, rows))
+        found.append(ResultTable("Error of each state in its own units: median RMS / peak", columns, rows))
     if tuned := [[outcome.policy] for outcome in outcomes if outcome.tuned]:
-        found.append(Table("Tuned for this load, on other seeds", ["--policy"], tuned))
+        found.append(ResultTable("Tuned for this load, on other seeds", ["--policy"], tuned))
     return found

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from gotl_models.bench.report import LONG_CELL, Plot, Section, Table, verdict
+from gotl_models.bench.report import LONG_CELL, Plot, ResultTable, Section, verdict
 from gotl_models.sim.scenario import RUNAWAY_MSE
 
 _STYLE = """
@@ -42,7 +42,7 @@ def html_report(method: str, sections: list[Section]) -> str:
     )
 
 
-def _table(table: Table) -> str:
+def _table(table: ResultTable) -> str:
     def cell(text: str) -> str:
         kind = "missed" if text == verdict(False) else "text" if len(text) > LONG_CELL else "figure"
         return f'<td class="{kind}">{escape(text)}</td>'

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gotl_models.bench.case import Entrant
 from gotl_models.bench.cases import LOADS, PAPER_LOADS, PAPER_PLANTS, churn_case, paper_cases
-from gotl_models.bench.report import Check, Curve, Plot, Section, Table, number
+from gotl_models.bench.report import Check, Curve, Plot, ResultTable, Section, number
 from gotl_models.bench.result import BestOf, Result
 from gotl_models.bench.session import SHOWN_NOTE, Bench, Grid, paper_models, ratios, shown
 
@@ -44,7 +44,7 @@ def paper(bench: Bench) -> Section:
         for claim, measured, holds in _findings(bench, grids, churn)
     ]
     note = f"The learned policy is: {bench.reference[0]}. A cell is one plant at one load."
-    section.tables.append(Table("The paper's findings", ["Finding", "Here", "Reproduces"], rows, note))
+    section.tables.append(ResultTable("The paper's findings", ["Finding", "Here", "Reproduces"], rows, note))
     if bench.authors:
         checks = [_near_authors(bench, grids, label) for label in (_GUARDED, _UNGUARDED)]
         section.add_checks("The paper's method, as gotl trains it", checks)
@@ -68,8 +68,8 @@ def _entrants(bench: Bench) -> dict[str, Entrant | BestOf]:
     }
 
 
-def _table(title: str, grid: Grid, cell: Callable[[Result], str], note: str = "") -> Table:
-    return Table(
+def _table(title: str, grid: Grid, cell: Callable[[Result], str], note: str = "") -> ResultTable:
+    return ResultTable(
         title, ["Loops", *map(str, LOADS)], [[label, *map(cell, row)] for label, row in grid.items()], note
     )
 
@@ -103,7 +103,7 @@ def _add_churn(section: Section, churn: Grid) -> None:
         for label, (r,) in churn.items()
     ]
     note = "Spells last 10 s on and 5 s off, on average. The median MSE is the geometric mean of the two plants'."
-    section.tables.append(Table(title, columns, rows, note))
+    section.tables.append(ResultTable(title, columns, rows, note))
     section.plots.append(Plot(title, "median MSE, 95% interval", [], _medians(churn), True))
 
 

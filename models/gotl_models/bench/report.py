@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rich import box
 from rich.console import Console
-from rich.table import Table as RichTable
+from rich.table import Table
 from rich.text import Text
 
 from gotl_models import markdown as tables
@@ -15,7 +15,7 @@ _PIPE_WIDTH = 400
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultTable:
     title: str
     columns: list[str]
     rows: list[list[str]]
@@ -51,14 +51,14 @@ class Check:
 @dataclass
 class Section:
     title: str
-    tables: list[Table] = field(default_factory=list)
+    tables: list[ResultTable] = field(default_factory=list)
     plots: list[Plot] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
 
     def add_checks(self, title: str, checks: list[Check], note: str = "") -> None:
         self.checks += checks
         rows = [[c.what, c.target, c.measured, verdict(c.met)] for c in checks]
-        self.tables.append(Table(title, ["Measure", "Target", "Measured", "Result"], rows, note))
+        self.tables.append(ResultTable(title, ["Measure", "Target", "Measured", "Result"], rows, note))
 
 
 def verdict(met: bool) -> str:
@@ -74,11 +74,11 @@ def number(value: float) -> str:
     )
 
 
-def print_tables(tables: Iterable[Table]) -> None:
+def print_tables(tables: Iterable[ResultTable]) -> None:
     console = Console(highlight=False)
     room = console.width if console.is_terminal else _PIPE_WIDTH
     for table in tables:
-        shown = RichTable(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
+        shown = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
         widths = _widths(table, room)
         for i, (column, width) in enumerate(zip(table.columns, widths, strict=True)):
             figures = i > 0 and all(len(row[i]) <= LONG_CELL for row in table.rows)
@@ -92,7 +92,7 @@ def print_tables(tables: Iterable[Table]) -> None:
         console.print(Text(table.note + "\n" if table.note else ""), soft_wrap=True)
 
 
-def _widths(table: Table, room: int) -> list[int]:
+def _widths(table: ResultTable, room: int) -> list[int]:
     """To fit, headings wrap and then long texts. A figure never does: the table runs over the edge instead."""
     columns = list(zip(table.columns, *table.rows, strict=True))
     room -= 2 * len(columns) - 1
@@ -104,6 +104,6 @@ def _widths(table: Table, room: int) -> list[int]:
     return widths
 
 
-def markdown(table: Table) -> str:
+def markdown(table: ResultTable) -> str:
     grid = tables.table(table.columns, table.rows) + "\n"
     return f"### {table.title}\n\n{grid}" + (f"\n{table.note}\n" if table.note else "")

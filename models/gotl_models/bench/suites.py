@@ -9,7 +9,7 @@ from gotl_models.bench import cases
 from gotl_models.bench.case import Case, Entrant
 from gotl_models.bench.cases import LOADS, PAPER_LOADS, PAPER_PLANTS, RUNAWAY_LOADS
 from gotl_models.bench.paper_suite import paper
-from gotl_models.bench.report import Check, Curve, Plot, Section, Table, number, verdict
+from gotl_models.bench.report import Check, Curve, Plot, ResultTable, Section, number, verdict
 from gotl_models.bench.result import BestOf, Result, reported_seeds
 from gotl_models.bench.session import SHOWN_NOTE, Bench, geometric_mean, ratios, shown
 from gotl_models.network.spec import Network
@@ -84,7 +84,7 @@ def _headline(bench: Bench, section: Section, name: str, network: Network) -> li
         ]
     )
     columns = ["Case", bench.name, theirs, "Theirs / ours", "Best rival", "Ours / rival", "The rival"]
-    section.tables.append(Table(f"Median MSE on {name}", columns, rows, f"{SHOWN_NOTE} {_RIVAL_NOTE}"))
+    section.tables.append(ResultTable(f"Median MSE on {name}", columns, rows, f"{SHOWN_NOTE} {_RIVAL_NOTE}"))
     mean_gain, mean_margin = geometric_mean(gains), geometric_mean(margins)
     return [
         _at_least(f"{name}: the paper's MSE over ours, geometric mean of 1-5 loops", 2.0, mean_gain),
@@ -136,7 +136,7 @@ def ablation(bench: Bench) -> Section:
         rows.append(row(f"{bench.name}, ACK air time halved for both", short[bench.name], short[theirs]))
         columns = ["Loops", *map(str, PAPER_LOADS), "Mean", "Runaways"]
         note = "The paper's median MSE over that of the row, as a geometric mean of LQG and PID. Higher is better."
-        section.tables.append(Table(f"Gain over {theirs} on {name}", columns, rows, note))
+        section.tables.append(ResultTable(f"Gain over {theirs} on {name}", columns, rows, note))
     rules = {f"tuned {rule}": BestOf((rule,)) for rule in ("threshold", "deadband")}
     mixed: dict[str, Entrant | BestOf] = {
         bench.name: bench.candidate,
@@ -151,7 +151,7 @@ def ablation(bench: Bench) -> Section:
     ]
     columns = ["Policy", "Tank", "Cart-pole", "Geometric mean", "Admitted", "Settings"]
     section.tables.append(
-        Table(f"Median MSE of {case.name} on ieee802154, one receiver radio", columns, rows)
+        ResultTable(f"Median MSE of {case.name} on ieee802154, one receiver radio", columns, rows)
     )
     return section
 
@@ -226,7 +226,7 @@ def _versus(
         *["Over best rival"] * beside,
         "The best rival",
     ]
-    section.tables.append(Table(f"{title}: median MSE", columns, rows, f"{SHOWN_NOTE} {_RIVAL_NOTE}"))
+    section.tables.append(ResultTable(f"{title}: median MSE", columns, rows, f"{SHOWN_NOTE} {_RIVAL_NOTE}"))
 
 
 def _resting(bench: Bench, case: Case) -> Check:

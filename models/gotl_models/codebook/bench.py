@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from gotl_models.codebook.book import Book, Method, Network
+from gotl_models.codebook.book import Book, Method, SymbolNetwork
 from gotl_models.codebook.learning import Recipe, learn, score
 from gotl_models.codebook.optimum import hnc, hoc, optimum
 from gotl_models.codebook.tasks import Rendezvous, Task, load_task
@@ -64,7 +64,7 @@ def _learned(task: Task, recipe: Recipe) -> tuple[Book, Row]:
 
 def _scored(book: Book, seed: int) -> Row:
     controller = book.controller
-    kind = f"dqn, d = {controller.memory}" if isinstance(controller, Network) else controller.kind
+    kind = f"dqn, d = {controller.memory}" if isinstance(controller, SymbolNetwork) else controller.kind
     return _row(book.task, book.method, kind, book.symbols[0]) | score(book, seed=seed)._asdict()
 
 

@@ -39,7 +39,7 @@ class BeliefWeights(_Controller):
     cost: list[float]
 
 
-class Network(_Controller):
+class SymbolNetwork(_Controller):
     """A Q-network over the last `memory` messages, with a ReLU between layers."""
 
     kind: Literal["dqn"] = "dqn"
@@ -58,7 +58,7 @@ class Relay(_Controller):
 class Book(Encoders):
     method: Method
     task: Task
-    controller: BeliefWeights | Network | Relay = Field(discriminator="kind")
+    controller: BeliefWeights | SymbolNetwork | Relay = Field(discriminator="kind")
 
     @field_validator("task", mode="before")
     @classmethod
@@ -86,7 +86,7 @@ class Book(Encoders):
             fits = fits and isinstance(task, Rendezvous) and len(controller.cost) == 4 * task.cells
             fits = fits and [len(table) - 1 for table in self.encoders] == [len(controller.cost) // 4]
             fits = fits and self.symbols[0] <= MAX_SYMBOLS
-        elif isinstance(controller, Network):
+        elif isinstance(controller, SymbolNetwork):
             widths = [controller.memory * sum(self.budgets), *map(len, controller.biases)]
             shapes = [(len(rows), *set(map(len, rows))) for rows in controller.weights]
             fits = fits and widths[-1] == actions and shapes == list(zip(widths[1:], widths, strict=False))

@@ -14,9 +14,9 @@ from gotl_models.codebook.book import (
     Controller,
     Estimate,
     Method,
-    Network,
     Relay,
     Solver,
+    SymbolNetwork,
 )
 from gotl_models.codebook.optimum import optimum
 from gotl_models.codebook.tasks import Rendezvous, Task
@@ -46,7 +46,7 @@ class Learned:
     curve: list[float] = field(default_factory=list)  # a DQN's return at evenly spaced checkpoints
 
 
-class Score(NamedTuple):
+class ReturnScore(NamedTuple):
     """`score` is `expected_return` as a share of `optimum`, where that is positive."""
 
     score: float | None
@@ -78,7 +78,7 @@ def learn(task: Task, recipe: Recipe) -> Learned:
         )
     # A task whose optimum is out of reach could not be scored, so refuse it before the long work.
     _optimum(task)
-    controller: BeliefWeights | Network | Relay
+    controller: BeliefWeights | SymbolNetwork | Relay
     curve: list[float] = []
     if method == "absa1":
         table, actions = absa.absa1(_model(task), _solve(task, recipe.solver, recipe.seed)[1])
@@ -91,7 +91,7 @@ def learn(task: Task, recipe: Recipe) -> Learned:
     else:
         encoders = _encoders(task, method, budgets, recipe)
         each = (budgets * task.agents)[: task.agents]
-        seen = window.Window(_model(task), encoders, each, recipe.memory, task.loss)
+        seen = window.SymbolWindow(_model(task), encoders, each, recipe.memory, task.loss)
         controller, curve = window.train(seen, recipe.seed, recipe.effort)
     book = Book(
         format=FORMAT, symbols=budgets, encoders=encoders, method=method, task=task, controller=controller
@@ -121,17 +121,17 @@ def _solve(task: Task, solver: Solver, seed: int) -> tuple[mdp.Array, mdp.Array]
     return mdp.q_learning(_model(task), seed) if solver == "q-learning" else mdp.value_iteration(_model(task))
 
 
-def score(book: Book, episodes: int = EPISODES, seed: int = 0) -> Score:
+def score(book: Book, episodes: int = EPISODES, seed: int = 0) -> ReturnScore:
     """Run `book` on its task. The standard error is 0 where the return is exact."""
     task, controller, best = book.task, book.controller, _optimum(book.task)
     if isinstance(controller, Relay):
         if task.loss:
             raise UsageError("absa1 assumes a relay that loses nothing; set the loss to 0")
         estimate = Estimate(mdp.follow(_model(task), np.array(controller.actions)[book.encoders[0]])[0], 0.0)
-    elif isinstance(controller, Network):
-        seen = window.Window(_model(task), book.encoders, book.budgets, controller.memory, task.loss)
+    elif isinstance(controller, SymbolNetwork):
+        seen = window.SymbolWindow(_model(task), book.encoders, book.budgets, controller.memory, task.loss)
         estimate = seen.expected(window.as_mlp(controller), episodes, seed)
     else:
         assert isinstance(task, Rendezvous)
         estimate = search.expected(task, book.plan(), episodes, seed)
-    return Score(estimate.mean / best if best > 0 else None, *estimate, best)
+    return ReturnScore(estimate.mean / best if best > 0 else None, *estimate, best)

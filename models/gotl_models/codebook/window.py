@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from gotl_models.codebook.book import Estimate, Network
+from gotl_models.codebook.book import Estimate, SymbolNetwork
 from gotl_models.codebook.mdp import Array, Mdp
 from gotl_models.mlp import Layer, Mlp
 from gotl_models.progress import progress
@@ -15,7 +15,7 @@ STEPS = 500_000
 _BATCH = 5000
 
 
-class Window(gymnasium.Env[Array, Any]):
+class SymbolWindow(gymnasium.Env[Array, Any]):
     """The task as the controller has it: one-hot symbols, newest first. A missing message is all zeros."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Window(gymnasium.Env[Array, Any]):
         return Estimate.of(returns)
 
 
-def train(window: Window, seed: int, effort: float) -> tuple[Network, list[float]]:
+def train(window: SymbolWindow, seed: int, effort: float) -> tuple[SymbolNetwork, list[float]]:
     """The best of 20 checkpoints, and the return of each."""
     from gotl_models.training.dqn import DqnSettings, train_dqn
 
@@ -101,10 +101,10 @@ def train(window: Window, seed: int, effort: float) -> tuple[Network, list[float
     with progress("DQN", settings.steps) as advance:
         layers = train_dqn(window, settings, score, advance).layers
     weights, biases = [layer.weight.tolist() for layer in layers], [layer.bias.tolist() for layer in layers]
-    return Network(memory=window.memory, weights=weights, biases=biases), curve
+    return SymbolNetwork(memory=window.memory, weights=weights, biases=biases), curve
 
 
-def as_mlp(network: Network) -> Mlp:
+def as_mlp(network: SymbolNetwork) -> Mlp:
     pairs = zip(network.weights, network.biases, strict=True)
     return Mlp(
         tuple(Layer(np.array(weight, np.float32), np.array(bias, np.float32)) for weight, bias in pairs)

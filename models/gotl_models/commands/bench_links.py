@@ -15,7 +15,7 @@ from typer import Option
 from gotl_protocol.errors import GotlError, UsageError
 
 if TYPE_CHECKING:
-    from gotl_models.lab.links.sections import Findings
+    from gotl_models.lab.links.sections import Measured
 
 _SECONDS, _QUICK_SECONDS, _MOST_SECONDS = 28, 7, 120
 _LINE_EVERY_S = 20.0
@@ -96,7 +96,7 @@ def links(
         raise GotlError("; ".join(failures))
 
 
-def _show(sections: "list[Findings]") -> None:
+def _show(sections: "list[Measured]") -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table

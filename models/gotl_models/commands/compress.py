@@ -15,7 +15,7 @@ from gotl_protocol.errors import GotlError, UsageError
 
 if TYPE_CHECKING:
     from gotl_models.bench.case import Case
-    from gotl_models.compress.ladder import Score
+    from gotl_models.compress.ladder import ModelScore
 
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="FILE.onnx, default, paper-lqg or paper-pid.")
@@ -51,7 +51,7 @@ def compress(
 ) -> None:
     """Truncate and quantise a model without retraining, and simulate its MSE at each size."""
     from gotl_models.bench.case import FIRST_REPORTED_SEED, Entrant
-    from gotl_models.bench.report import Table, number, print_tables
+    from gotl_models.bench.report import ResultTable, number, print_tables
     from gotl_models.compress.ladder import climb, score
     from gotl_models.compress.models import load_network_model
 
@@ -88,7 +88,7 @@ def compress(
         f"{number(before.median_mse)} with {before.lost_loops}.\n"
     ) + (f"Wrote {out}; use it with --policy {out}" if out else "Add --out FILE.onnx to write it.")
     columns = ["Hidden units", "Bits", "File, bytes", *_SCORE_COLUMNS, ""]
-    print_tables([Table(_title(case, network, runs), columns, rows, note)])
+    print_tables([ResultTable(_title(case, network, runs), columns, rows, note)])
 
 
 def advise(
@@ -112,7 +112,7 @@ def advise(
 ) -> None:
     """Recommend a policy and size for a chip or a RAM budget, from computed sizes and simulated MSE."""
     from gotl_models.bench.case import FIRST_REPORTED_SEED
-    from gotl_models.bench.report import Table, number, print_tables
+    from gotl_models.bench.report import ResultTable, number, print_tables
     from gotl_models.compress.advice import options, recommend
     from gotl_models.compress.ladder import score
     from gotl_models.compress.models import load_network_model
@@ -152,7 +152,7 @@ def advise(
         f"Advice: {advice}\nOn other seeds its median MSE is {number(check.median_mse)}"
     ) + (f", and it loses {check.lost_loops} loops: lighten the load." if check.lost_loops else ".")
     columns = ["Policy", "Code and weights, bytes", "State and stack", *_SCORE_COLUMNS, "Fits"]
-    print_tables([Table(_title(case, network, runs), columns, rows, note)])
+    print_tables([ResultTable(_title(case, network, runs), columns, rows, note)])
 
 
 def _case(plant: str, network: str, loops: int) -> "Case":
@@ -201,7 +201,7 @@ def _title(case: "Case", network: str, runs: int) -> str:
     return f"{case.name} x{case.loops} on {network}: {runs} simulated runs of {case.seconds:g} s"
 
 
-def _cells(score: "Score") -> list[str]:
+def _cells(score: "ModelScore") -> list[str]:
     from gotl_models.bench.report import number
 
     return [number(score.median_mse), number(score.p95_mse), str(score.lost_loops)]

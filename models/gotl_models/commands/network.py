@@ -23,7 +23,7 @@ from gotl_protocol.errors import GotlError, UsageError
 
 if TYPE_CHECKING:
     from gotl_models.network.figures import Match
-    from gotl_models.network.score import Score
+    from gotl_models.network.score import FitScore
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _NETWORK = "NAME|FILE.toml"
@@ -213,7 +213,7 @@ def _check_distinct(*paths: Path) -> None:
             raise UsageError(f"{path} would be overwritten; give each input and output its own name")
 
 
-def _errors(score: "Score") -> list[str]:
+def _errors(score: "FitScore") -> list[str]:
     errors = [f"delivery {score.delivery_error:.3f}"]
     if score.delay_error is not None:
         errors.append(f"delay {score.delay_error:.1%}")
@@ -223,11 +223,11 @@ def _errors(score: "Score") -> list[str]:
     return errors
 
 
-def _values(score: "Score") -> dict[str, Any]:
+def _values(score: "FitScore") -> dict[str, Any]:
     return dataclasses.asdict(score) | {"rtt_error": score.rtt_error, "close": score.close}
 
 
-def _print(score: "Score", heading: str) -> None:
+def _print(score: "FitScore", heading: str) -> None:
     print(f"{'Own rate':<11}{'Others':<10}{'Frames':>9}{'Delivery':>15}{'Delay (steps)':>17}")
     for cell in score.cells:
         delivery = "{:.2f} / {:.2f}".format(*cell.delivery)

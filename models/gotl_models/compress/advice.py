@@ -7,7 +7,7 @@ from gotl.policies import parse_spec
 from gotl_models.bench.case import Case, Entrant
 from gotl_models.bench.compare import usual_policies
 from gotl_models.bench.tuning import KNOBS, Tuning, tune
-from gotl_models.compress.ladder import Score, climb, score
+from gotl_models.compress.ladder import ModelScore, climb, score
 from gotl_models.compress.models import Model
 from gotl_models.export.footprint import Footprint, footprint
 from gotl_models.progress import progress
@@ -34,7 +34,7 @@ class Option:
     name: str
     entrant: Entrant
     size: Footprint
-    score: Score
+    score: ModelScore
     model: Model | None = None
 
 

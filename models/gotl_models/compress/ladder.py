@@ -23,12 +23,12 @@ _STATES_SEED = FIRST_TUNING_SEED + 500_000
 
 
 @dataclass(frozen=True)
-class Score:
+class ModelScore:
     median_mse: float
     p95_mse: float
     lost_loops: int
 
-    def is_near(self, best: "Score", tolerance: float) -> bool:
+    def is_near(self, best: "ModelScore", tolerance: float) -> bool:
         """The tail is noisier than the median, so it gets twice the room."""
         return (
             self.lost_loops <= best.lost_loops
@@ -41,15 +41,15 @@ class Score:
         return self.lost_loops, self.median_mse
 
 
-def score(entrant: Entrant, case: Case, runs: int, first_seed: int = FIRST_TUNING_SEED) -> Score:
+def score(entrant: Entrant, case: Case, runs: int, first_seed: int = FIRST_TUNING_SEED) -> ModelScore:
     scores = entrant.scenario(case).scores(range(first_seed, first_seed + runs))
     if not np.isfinite(scores.mse).all():
         raise GotlError("the plant's error overflowed; lower `clip` or `weights` in its file")
     lost = scores.tally["state_peak"].max(axis=-1) >= case.groups[0].plant.clip / 2
-    return Score(scores.median_mse, float(np.percentile(scores.mse, 95)), int(lost.sum()))
+    return ModelScore(scores.median_mse, float(np.percentile(scores.mse, 95)), int(lost.sum()))
 
 
-def climb(model: Model, case: Case, runs: int) -> list[tuple[Model, Score]]:
+def climb(model: Model, case: Case, runs: int) -> list[tuple[Model, ModelScore]]:
     """The model as it is, and then at each width with floats and with 8 bits. All meet the same noise."""
     states, shares = _states(model, case), _shares(deciding_part(model.mlp))
     rungs = []

@@ -10,7 +10,7 @@ from typing import TypeVar
 from gotl_models.traces.archive import Archive
 from gotl_models.traces.records import records_of
 from gotl_protocol.fleet.batch import BatchId, id_of, open_batch
-from gotl_protocol.fleet.messages import Receipt, Refused
+from gotl_protocol.fleet.messages import Acknowledgement, BadMessage
 from gotl_protocol.fleet.topics import Address
 
 _MAX_WAITING_BYTES = 32 * 2**20
@@ -20,8 +20,8 @@ T = TypeVar("T")
 Waiting = list[tuple[Address, BatchId, bytes]]
 
 
-class Intake:
-    def __init__(self, archive: Archive, refuse: Callable[[Address, Refused], None]) -> None:
+class BatchIntake:
+    def __init__(self, archive: Archive, refuse: Callable[[Address, BadMessage], None]) -> None:
         self.archive = archive
         self.counters = Counter(dict.fromkeys(("batches", "samples", "rows", "duplicates", "deferred"), 0))
         self.problem = ""
@@ -31,7 +31,7 @@ class Intake:
         self._thread = ThreadPoolExecutor(1, "archive")
 
     def take(self, address: Address, batch: bytes) -> None:
-        """Raises `Refused`."""
+        """Raises `BadMessage`."""
         batch_id = id_of(batch)
         if self._waiting_bytes > _MAX_WAITING_BYTES or len(self._waiting) >= _MAX_WAITING:
             self.counters["deferred"] += 1  # with no receipt, its daemon sends it again
@@ -42,7 +42,7 @@ class Intake:
     async def on_disk(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)
 
-    async def store(self) -> list[tuple[Address, Receipt]]:
+    async def store(self) -> list[tuple[Address, Acknowledgement]]:
         """Store what waits. A malformed batch is signed for too, or it would block its daemon's spool."""
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
         if not waiting:
@@ -61,17 +61,18 @@ class Intake:
         for address, (boot, seq), _ in waiting:
             seqs[address, boot].add(seq)
         return [
-            (address, Receipt(boot=boot.hex(), seqs=sorted(each))) for (address, boot), each in seqs.items()
+            (address, Acknowledgement(boot=boot.hex(), seqs=sorted(each)))
+            for (address, boot), each in seqs.items()
         ]
 
-    def _store(self, waiting: Waiting) -> tuple[Counter[str], list[tuple[Address, Refused]]]:
+    def _store(self, waiting: Waiting) -> tuple[Counter[str], list[tuple[Address, BadMessage]]]:
         sound, contents, refused = [], [], []
         for each in waiting:
             try:
                 _, header, parts = open_batch(each[2])
                 for series, part in zip(header.series, parts, strict=True):
                     records_of(series, part)
-            except Refused as error:
+            except BadMessage as error:
                 refused.append((each[0], error))
             else:
                 sound.append(each)

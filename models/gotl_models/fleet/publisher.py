@@ -6,7 +6,7 @@ from collections import Counter
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from gotl.fleet.bus import Bus, Session
+from gotl.fleet.bus import BrokerSession, Bus
 from gotl.monitoring.events import Report
 from gotl_models.fleet.registry import Registry
 from gotl_models.fleet.site import Site
@@ -32,7 +32,7 @@ class Publisher:
             [f"version {fleet.version}: {self._given_up[fleet]}"] if fleet and fleet in self._given_up else []
         )
 
-    async def serve(self, session: Session) -> None:
+    async def serve(self, session: BrokerSession) -> None:
         """Each connection starts from nothing, since a broker may have forgotten everything."""
         told: dict[str, int] = {}
         sent: set[str] = set()

@@ -14,7 +14,7 @@ from gotl.runtime.files import write_atomic
 from gotl_models.fleet.config import TrainerConfig
 from gotl_models.fleet.site import FORMAT, Site, SiteRecord, Version
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.messages import Refused, Versioned, format_trainer_key, parse_trainer_key
+from gotl_protocol.fleet.messages import BadMessage, Versioned, format_trainer_key, parse_trainer_key
 
 MAX_SITES = 1024
 
@@ -50,7 +50,7 @@ class Registry:
         """A site exists from the first word of one of its daemons."""
         if name not in self.sites:
             if len(self.sites) >= MAX_SITES:
-                raise Refused("oversized", f"a trainer serves up to {MAX_SITES} sites")
+                raise BadMessage("oversized", f"a trainer serves up to {MAX_SITES} sites")
             self.sites[name] = Site(name, SiteRecord(), self._report)
         return self.sites[name]
 

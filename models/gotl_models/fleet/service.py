@@ -16,20 +16,20 @@ import uvloop
 from pydantic import BaseModel, ValidationError
 
 from gotl.apps.listener import claim
-from gotl.fleet.bus import Bus, Session
+from gotl.fleet.bus import BrokerSession, Bus
 from gotl.fleet.tasks import first_of
 from gotl.monitoring.logs import LogWriter
 from gotl.policies import load_model
 from gotl.runtime import systemd
 from gotl_models.fleet.config import TrainerConfig
-from gotl_models.fleet.intake import Intake
+from gotl_models.fleet.intake import BatchIntake
 from gotl_models.fleet.learner import Learner
 from gotl_models.fleet.publisher import Publisher
 from gotl_models.fleet.registry import Registry, trainer_key
 from gotl_models.fleet.site import Site
 from gotl_models.traces.archive import FILE_NAME, Archive
 from gotl_protocol.errors import GotlError, settings_errors
-from gotl_protocol.fleet.messages import FORMAT, Presence, Refused, parse, sign
+from gotl_protocol.fleet.messages import FORMAT, BadMessage, Presence, parse, sign
 from gotl_protocol.fleet.topics import EVERYTHING_UP, TRACES, Address, parse_up
 from gotl_protocol.policies.card import MAX_MODEL_BYTES
 
@@ -82,7 +82,7 @@ class Trainer:
         self._bus = Bus(config, config.user, f"gotl:{config.user}", report, _MAX_QUEUED)
         self._registry = Registry(config, report)
         archive = Archive(config.state_dir / FILE_NAME, int(config.storage_mb * 2**20))
-        self._intake = Intake(archive, lambda address, error: self._refuse(address.up(TRACES), error))
+        self._intake = BatchIntake(archive, lambda address, error: self._refuse(address.up(TRACES), error))
         self._publisher = Publisher(self._registry, self._bus, self._key, report)
         self._learner = Learner(config, self._registry, report, archive.newest_id())
         self._refused: Counter[str] = Counter()
@@ -107,11 +107,11 @@ class Trainer:
             await self._intake.on_disk(self._intake.archive.close)
         report("stopped", role="trainer")
 
-    async def _serve(self, session: Session) -> None:
+    async def _serve(self, session: BrokerSession) -> None:
         await session.subscribe([EVERYTHING_UP])
         await first_of(self._sign_for_traces(session), self._publisher.serve(session))
 
-    async def _sign_for_traces(self, session: Session) -> None:
+    async def _sign_for_traces(self, session: BrokerSession) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
             for address, receipt in await self._intake.store():
@@ -132,8 +132,8 @@ class Trainer:
             if source := parse_up(topic):
                 self._from_daemon(*source, payload)
             else:
-                raise Refused("malformed", "no daemon uses this topic")
-        except Refused as error:
+                raise BadMessage("malformed", "no daemon uses this topic")
+        except BadMessage as error:
             self._refuse(topic, error)
 
     def _from_daemon(self, address: Address, kind: str, payload: bytes) -> None:
@@ -143,12 +143,12 @@ class Trainer:
             presence = parse(Presence, payload)
             site = self._registry.site(address.site)
             if len(site.daemons) >= MAX_DAEMONS_PER_SITE and address.name not in site.daemons:
-                raise Refused("oversized", f"a site has up to {MAX_DAEMONS_PER_SITE} daemons")
+                raise BadMessage("oversized", f"a site has up to {MAX_DAEMONS_PER_SITE} daemons")
             site.hear(address.name, presence, time.time())
         elif address.site in self._registry.sites:  # someone has cleared a retired daemon's retained presence
             self._registry.sites[address.site].forget(address.name)
 
-    def _refuse(self, topic: str, error: Refused) -> None:
+    def _refuse(self, topic: str, error: BadMessage) -> None:
         self._refused[error.why] += 1
         report("message_refused", topic=topic[:200], why=error.why, error=str(error))
 

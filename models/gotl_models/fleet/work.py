@@ -12,7 +12,7 @@ from gotl_models.fleet.site import Errors
 from gotl_models.mlp import from_onnx
 from gotl_models.network.fit import MIN_FRAMES, fit_network
 from gotl_models.network.ip_spec import IpNetwork
-from gotl_models.network.score import Score, score_network
+from gotl_models.network.score import FitScore, score_network
 from gotl_models.network.sends import sends_of
 from gotl_models.network.spec import AnyNetwork, Network
 from gotl_models.sim.jobs import jobs
@@ -118,7 +118,7 @@ def _window(archive: Path, site: str, after_id: int) -> tuple[int, pl.DataFrame 
     return newest_id, None if table.is_empty() else table
 
 
-def _errors(score: Score) -> Errors:
+def _errors(score: FitScore) -> Errors:
     """Weighted by frames: a deployment fills a few cells, and the noise of the others is no news."""
     frames = np.array([cell.frames for cell in score.cells])
     delivery = np.array([cell.delivery for cell in score.cells])

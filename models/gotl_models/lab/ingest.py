@@ -14,7 +14,7 @@ from pathlib import Path
 import uvloop
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from gotl.fleet.bus import Bus, Session
+from gotl.fleet.bus import BrokerSession, Bus
 from gotl.fleet.keys import read_public_key
 from gotl.fleet.tasks import stop
 from gotl.service.fleet_config import BrokerConfig
@@ -24,7 +24,7 @@ from gotl_models.lab.rig import LabRig
 from gotl_models.progress import progress
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin, renamed
-from gotl_protocol.fleet.messages import Presence, Receipt, open_signed
+from gotl_protocol.fleet.messages import Acknowledgement, Presence, open_signed
 from gotl_protocol.fleet.topics import PRESENCE, TRACES, Address
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
 
@@ -67,11 +67,11 @@ def measure_ingest(sensors: int, rate_hz: int, seconds: int) -> Ingest:
 class _Daemon:
     def __init__(self, address: Address, batches: list[bytes], key: Ed25519PublicKey) -> None:
         self.address, self._batches, self._key = address, batches, key
-        self.session: Session | None = None
+        self.session: BrokerSession | None = None
         self.sent_s: dict[int, float] = {}
         self.waited_s: list[float] = []
 
-    async def serve(self, session: Session) -> None:
+    async def serve(self, session: BrokerSession) -> None:
         await session.subscribe([self.address.receipts])
         presence = Presence(online=True, role="sensor" if self.address.daemon == "sensor" else "receiver")
         await session.retain(self.address.up(PRESENCE), presence.model_dump_json().encode())
@@ -79,7 +79,7 @@ class _Daemon:
         await asyncio.Future()
 
     def on_receipt(self, topic: str, payload: bytes) -> None:
-        for seq in open_signed(Receipt, self._key, topic, payload).seqs:
+        for seq in open_signed(Acknowledgement, self._key, topic, payload).seqs:
             self.waited_s.append(time.monotonic() - self.sent_s.pop(seq))
 
     async def send(self, rounds: int, advance: Callable[[float], None]) -> None:

@@ -51,7 +51,7 @@ _ORDER_MS = 1e-5
 
 
 @dataclass(slots=True)
-class Parameters:
+class RadioParameters:
     """The numbers of a `Network`, mostly under the same names."""
 
     shared_receiver: bool
@@ -91,7 +91,7 @@ class Parameters:
 
 
 @dataclass(slots=True)
-class Frame:
+class AirFrame:
     token: int = 0
     loop: int = 0
     size_bytes: int = 0
@@ -123,7 +123,7 @@ class Node:
 
 
 @dataclass(slots=True)
-class Report:
+class FrameNews:
     """What `advance` has to say about a frame."""
 
     time_ms: float = 0.0
@@ -137,10 +137,10 @@ class Report:
 
 
 @dataclass(slots=True)
-class Channel:
-    parameters: Parameters
+class RadioChannel:
+    parameters: RadioParameters
     rng: Rng = field(default_factory=Rng)
-    out: Report = field(default_factory=Report)
+    out: FrameNews = field(default_factory=FrameNews)
     # The transmissions on air: they overlap only if they began within `blind_ms` of the first.
     first_on_air: int = _NONE
     busy_from_ms: float = -math.inf
@@ -153,10 +153,10 @@ class Channel:
     event_ms: list[float] = floats(2 * MAX_FRAMES, math.inf)  # a binary heap, with `event_code`
     event_code: list[int] = ints(2 * MAX_FRAMES)
     nodes: list[Node] = records(2 * MAX_LOOPS, Node)
-    frames: list[Frame] = records(MAX_FRAMES, Frame)
+    frames: list[AirFrame] = records(MAX_FRAMES, AirFrame)
 
 
-def parameters_of(network: Network) -> Parameters:
+def parameters_of(network: Network) -> RadioParameters:
     """Assign the result to `channel.parameters` to change the network under a running channel."""
     values = network.model_dump()
     values |= {
@@ -164,29 +164,31 @@ def parameters_of(network: Network) -> Parameters:
         "always_rests": network.rest_after == "every",
         "line_byte_ms": _byte_ms(network.baud) if network.baud else 0.0,
     }
-    return Parameters(**{item.name: values[item.name] for item in dataclasses.fields(Parameters)})
+    return RadioParameters(**{item.name: values[item.name] for item in dataclasses.fields(RadioParameters)})
 
 
-def new_channel(network: Network, seed: int) -> Channel:
-    channel = Channel(parameters_of(network))
+def new_channel(network: Network, seed: int) -> RadioChannel:
+    channel = RadioChannel(parameters_of(network))
     for index in range(MAX_FRAMES - 1):
         channel.frames[index].next = index + 1
     seed_channel(channel, seed)
     return channel
 
 
-def seed_channel(channel: Channel, seed: int) -> None:
+def seed_channel(channel: RadioChannel, seed: int) -> None:
     reseed(channel.rng, seed, _RNG_STREAM)
 
 
-def configure(channel: Channel, loop: int, uplink: bool, retries: int, baud: int) -> None:
+def configure(channel: RadioChannel, loop: int, uplink: bool, retries: int, baud: int) -> None:
     """A host asks its radio for more retries than the network has, or for a slower line."""
     node = channel.nodes[_node_of(channel, loop, uplink)]
     node.retries = retries
     node.line_byte_ms = _byte_ms(baud) if channel.parameters.line_byte_ms > 0.0 else 0.0
 
 
-def submit(channel: Channel, now_ms: float, loop: int, uplink: bool, size_bytes: int, token: int) -> bool:
+def submit(
+    channel: RadioChannel, now_ms: float, loop: int, uplink: bool, size_bytes: int, token: int
+) -> bool:
     """A host hands a frame to its radio, and will get exactly one DONE for it.
 
     False, and no DONE, only if hundreds of frames are submitted faster than the radios take them.
@@ -214,11 +216,11 @@ def submit(channel: Channel, now_ms: float, loop: int, uplink: bool, size_bytes:
     return True
 
 
-def next_event_ms(channel: Channel) -> float:
+def next_event_ms(channel: RadioChannel) -> float:
     return channel.event_ms[0]
 
 
-def advance(channel: Channel) -> int:
+def advance(channel: RadioChannel) -> int:
     """Handle the earliest event. After ARRIVED or DONE, `channel.out` describes the frame."""
     if channel.events == 0:
         return NOTHING
@@ -241,7 +243,7 @@ def advance(channel: Channel) -> int:
     return NOTHING
 
 
-def _enqueue(channel: Channel, now_ms: float, index: int) -> None:
+def _enqueue(channel: RadioChannel, now_ms: float, index: int) -> None:
     frame = channel.frames[index]
     node = channel.nodes[frame.node]
     channel.held += 1
@@ -261,7 +263,7 @@ def _enqueue(channel: Channel, now_ms: float, index: int) -> None:
         _attempt(channel, now_ms, index)
 
 
-def _attempt(channel: Channel, now_ms: float, index: int) -> None:
+def _attempt(channel: RadioChannel, now_ms: float, index: int) -> None:
     given = channel.parameters
     frame = channel.frames[index]
     node = channel.nodes[frame.node]
@@ -288,7 +290,7 @@ def _attempt(channel: Channel, now_ms: float, index: int) -> None:
     _schedule(channel, end_ms, index, _END)
 
 
-def _end(channel: Channel, now_ms: float, index: int) -> None:
+def _end(channel: RadioChannel, now_ms: float, index: int) -> None:
     given = channel.parameters
     frame = channel.frames[index]
     if channel.first_on_air == index:
@@ -317,7 +319,7 @@ def _end(channel: Channel, now_ms: float, index: int) -> None:
     _schedule(channel, now_ms + _MAC_ACK_MS, index, _MAC_ACK_END)
 
 
-def _end_mac_ack(channel: Channel, now_ms: float, index: int) -> None:
+def _end_mac_ack(channel: RadioChannel, now_ms: float, index: int) -> None:
     given = channel.parameters
     frame = channel.frames[index]
     node = channel.nodes[frame.node]
@@ -337,7 +339,7 @@ def _end_mac_ack(channel: Channel, now_ms: float, index: int) -> None:
     _schedule(channel, again_ms, index, _ATTEMPT)
 
 
-def _pass_on(channel: Channel, now_ms: float, index: int) -> None:
+def _pass_on(channel: RadioChannel, now_ms: float, index: int) -> None:
     """The far radio has the frame, and writes it to its host."""
     given = channel.parameters
     frame = channel.frames[index]
@@ -355,7 +357,7 @@ def _pass_on(channel: Channel, now_ms: float, index: int) -> None:
     _schedule(channel, at_ms, index, _ARRIVE)
 
 
-def _tell_host(channel: Channel, now_ms: float, index: int, kind: int) -> None:
+def _tell_host(channel: RadioChannel, now_ms: float, index: int, kind: int) -> None:
     """A report takes the way into the sending host that frames of the other direction take."""
     given = channel.parameters
     frame = channel.frames[index]
@@ -366,7 +368,7 @@ def _tell_host(channel: Channel, now_ms: float, index: int, kind: int) -> None:
     _schedule(channel, now_ms + (given.ack_out_ms if frame.uplink else given.data_out_ms), index, kind)
 
 
-def _serve_next(channel: Channel, now_ms: float, finished: int) -> None:
+def _serve_next(channel: RadioChannel, now_ms: float, finished: int) -> None:
     given = channel.parameters
     frame = channel.frames[finished]
     node = channel.nodes[frame.node]
@@ -379,7 +381,7 @@ def _serve_next(channel: Channel, now_ms: float, finished: int) -> None:
         _schedule(channel, _begin_service(channel, now_ms, node), frame.next, _ATTEMPT)
 
 
-def _begin_service(channel: Channel, now_ms: float, node: Node) -> float:
+def _begin_service(channel: RadioChannel, now_ms: float, node: Node) -> float:
     """When the radio first listens for the frame now at the head of its queue."""
     given = channel.parameters
     start_ms = max(now_ms, node.rested_ms - given.rest_credit_ms)
@@ -388,7 +390,7 @@ def _begin_service(channel: Channel, now_ms: float, node: Node) -> float:
     return start_ms + given.first_wait_ms + _draw_ms(channel, given.first_window_ms)
 
 
-def _report(channel: Channel, now_ms: float, index: int, kind: int) -> None:
+def _report(channel: RadioChannel, now_ms: float, index: int, kind: int) -> None:
     frame = channel.frames[index]
     out = channel.out
     out.time_ms = now_ms
@@ -407,7 +409,7 @@ def _report(channel: Channel, now_ms: float, index: int, kind: int) -> None:
         channel.held -= 1
 
 
-def _impaired(channel: Channel, now_ms: float) -> bool:
+def _impaired(channel: RadioChannel, now_ms: float) -> bool:
     given = channel.parameters
     if given.burst_share > 0.0:
         # Bursts and gaps last exponential times, so the state now follows from the last look in one draw.
@@ -420,7 +422,7 @@ def _impaired(channel: Channel, now_ms: float) -> bool:
     return given.loss > 0.0 and uniform(channel.rng) < given.loss
 
 
-def _node_of(channel: Channel, loop: int, uplink: bool) -> int:
+def _node_of(channel: RadioChannel, loop: int, uplink: bool) -> int:
     """The radio that sends this loop's frames in this direction."""
     return loop if uplink else MAX_LOOPS + (0 if channel.parameters.shared_receiver else loop)
 
@@ -429,11 +431,11 @@ def _byte_ms(baud: int) -> float:
     return 10_000 / baud  # with its start and stop bits
 
 
-def _line_byte_ms(channel: Channel, node: Node) -> float:
+def _line_byte_ms(channel: RadioChannel, node: Node) -> float:
     return max(channel.parameters.line_byte_ms, node.line_byte_ms)
 
 
-def _draw_ms(channel: Channel, window_ms: float) -> float:
+def _draw_ms(channel: RadioChannel, window_ms: float) -> float:
     """A wait within the window, in whole slots if the network has them."""
     if window_ms == 0.0:
         return 0.0
@@ -442,6 +444,6 @@ def _draw_ms(channel: Channel, window_ms: float) -> float:
     return slot_ms * math.floor(wait_ms / slot_ms) if slot_ms > 0.0 else wait_ms
 
 
-def _schedule(channel: Channel, at_ms: float, index: int, kind: int) -> None:
+def _schedule(channel: RadioChannel, at_ms: float, index: int, kind: int) -> None:
     heap.push(channel.event_ms, channel.event_code, channel.events, at_ms, (index << _KIND_BITS) | kind)
     channel.events += 1

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from gotl_models.network import channel as model
 from gotl_models.network.spec import Network
 from gotl_protocol.radio import bridge
-from gotl_protocol.radio.bridge import Outcome
+from gotl_protocol.radio.bridge import FrameEnd
 from gotl_protocol.radio.framing import Deframer, enframe
 
 # More than any network's queue holds, so that the model and not the host decides what is dropped.
@@ -22,7 +22,7 @@ _RSSI_DBM = -50
 @dataclass(slots=True)
 class _Flight:
     on_arrival: Callable[[], None]
-    on_done: Callable[[Outcome, int], None]
+    on_done: Callable[[FrameEnd, int], None]
 
 
 class Air:
@@ -51,13 +51,13 @@ class Air:
         uplink: bool,
         size_bytes: int,
         on_arrival: Callable[[], None],
-        on_done: Callable[[Outcome, int], None] = lambda outcome, transmissions: None,
+        on_done: Callable[[FrameEnd, int], None] = lambda outcome, transmissions: None,
     ) -> None:
         self.run_until(now_ms)
         self.counts["offered"] += 1
         token = next(self._tokens)
         if not model.submit(self._channel, now_ms, loop, uplink, size_bytes, token):
-            on_done(Outcome.QUEUE_FULL, 0)
+            on_done(FrameEnd.QUEUE_FULL, 0)
             return
         self._flights[token] = _Flight(on_arrival, on_done)
         if len(self._flights) > 2 * model.MAX_FRAMES:
@@ -76,12 +76,12 @@ class Air:
                 self._flights[out.token].on_done(_outcome(out), out.transmissions)
 
 
-def _outcome(report: model.Report) -> Outcome:
+def _outcome(report: model.FrameNews) -> FrameEnd:
     if report.on_air:
-        return Outcome.SENT
+        return FrameEnd.SENT
     if report.unanswered:
-        return Outcome.NO_ACK
-    return Outcome.QUEUE_FULL if report.queue_full else Outcome.CHANNEL_BUSY
+        return FrameEnd.NO_ACK
+    return FrameEnd.QUEUE_FULL if report.queue_full else FrameEnd.CHANNEL_BUSY
 
 
 @dataclass(eq=False)
@@ -141,9 +141,9 @@ class Bridge:
                 peer._counts["received"] += 1
                 peer._say(bridge.Received(settings.address, _RSSI_DBM, send.frame))
 
-        def on_done(outcome: Outcome, transmissions: int) -> None:
-            if peer is None and settings.retries and outcome == Outcome.SENT:
-                outcome, transmissions = Outcome.NO_ACK, settings.retries + 1
+        def on_done(outcome: FrameEnd, transmissions: int) -> None:
+            if peer is None and settings.retries and outcome == FrameEnd.SENT:
+                outcome, transmissions = FrameEnd.NO_ACK, settings.retries + 1
             if held is self._held:
                 held.remove(send.id)
                 self._counts[bridge.COUNTER_NAMES[outcome]] += 1
@@ -152,7 +152,7 @@ class Bridge:
 
         held.append(send.id)
         if len(held) > _SLOTS:
-            on_done(Outcome.QUEUE_FULL, 0)
+            on_done(FrameEnd.QUEUE_FULL, 0)
             return
         loop = peer.loop if peer and not self.uplink else self.loop
         self.air.send(now_ms, loop, self.uplink, len(send.frame), on_arrival, on_done)

@@ -13,7 +13,7 @@ from gotl_models.network.ip_fit import MIN_ROUND_TRIPS, fit_ip
 from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.radio_fit import MIN_FRAMES, check_for_radio, fit_radio, usual_starts
 from gotl_models.network.replay import outcome_of
-from gotl_models.network.score import Score, compare
+from gotl_models.network.score import FitScore, compare
 from gotl_models.network.sends import Sends, sends_of
 from gotl_models.network.spec import AnyNetwork, Network
 from gotl_protocol.errors import GotlError, UsageError
@@ -33,7 +33,7 @@ _MARGIN, _SAME = 0.05, 0.1  # in the error of a match
 @dataclass(frozen=True)
 class Fit:
     network: AnyNetwork
-    held_out: Score
+    held_out: FitScore
     held_out_part: str  # in words
     match: Match
     why: str
@@ -136,12 +136,12 @@ def _sign_of_ip(sends: Sends) -> str:
     return ""
 
 
-def _score(network: IpNetwork, sends: Sends, match: Match, seed: int) -> Score:
+def _score(network: IpNetwork, sends: Sends, match: Match, seed: int) -> FitScore:
     try:
         return compare(sends, outcome_of(network, sends, seed))
     except GotlError:  # too few frames to sort by load
         lost, rtt = next(each for each in match.figures if each.name == "Lost"), match.figures[0]
-        return Score([], abs(lost.model - lost.traces), None, (rtt.traces, rtt.model), None)
+        return FitScore([], abs(lost.model - lost.traces), None, (rtt.traces, rtt.model), None)
 
 
 def _check_support(sends: Sends, least: int) -> None:

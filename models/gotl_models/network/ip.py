@@ -36,7 +36,7 @@ _ORDER_MS = 1e-6
 
 
 @dataclass(slots=True)
-class Parameters:
+class IpParameters:
     """The numbers of an `IpNetwork`, under the same names. What it leaves unlimited is infinite."""
 
     start_s: float
@@ -99,7 +99,7 @@ class Bulk:
 
 
 @dataclass(slots=True)
-class Report:
+class Delivered:
     """The datagram that `advance` last delivered."""
 
     time_ms: float = 0.0
@@ -109,13 +109,13 @@ class Report:
 
 
 @dataclass(slots=True)
-class Link:
-    parameters: Parameters
+class IpLink:
+    parameters: IpParameters
     rng: Rng = field(default_factory=Rng)
     # Apart, so that the bursts and the cross traffic of a seed are the same whatever the gateways send.
     burst_rng: Rng = field(default_factory=Rng)
     cross_rng: Rng = field(default_factory=Rng)
-    out: Report = field(default_factory=Report)
+    out: Delivered = field(default_factory=Delivered)
     up: Way = field(default_factory=Way)
     down: Way = field(default_factory=Way)
     # Of the datagram last submitted uplink: its wait for the line (NaN if the buffer refused it), and
@@ -135,15 +135,15 @@ class Link:
     datagrams: list[Datagram] = records(MAX_DATAGRAMS, Datagram)
 
 
-def parameters_of(network: IpNetwork) -> Parameters:
+def parameters_of(network: IpNetwork) -> IpParameters:
     """To change a running link, assign the result to `link.parameters` and call `start_traffic`."""
     values = network.model_dump()
     values |= {key: math.inf for key, value in values.items() if value is None}
-    return Parameters(**{item.name: values[item.name] for item in dataclasses.fields(Parameters)})
+    return IpParameters(**{item.name: values[item.name] for item in dataclasses.fields(IpParameters)})
 
 
-def new_link(network: IpNetwork, seed: int) -> Link:
-    link = Link(parameters_of(network))
+def new_link(network: IpNetwork, seed: int) -> IpLink:
+    link = IpLink(parameters_of(network))
     for index in range(MAX_DATAGRAMS - 1):
         link.datagrams[index].next = index + 1
     seed_link(link, seed)
@@ -151,13 +151,13 @@ def new_link(network: IpNetwork, seed: int) -> Link:
     return link
 
 
-def seed_link(link: Link, seed: int) -> None:
+def seed_link(link: IpLink, seed: int) -> None:
     reseed(link.rng, seed, _RNG_STREAM)
     reseed(link.burst_rng, seed, _RNG_STREAM + 1)
     reseed(link.cross_rng, seed, _RNG_STREAM + 2)
 
 
-def start_traffic(link: Link, now_ms: float) -> None:
+def start_traffic(link: IpLink, now_ms: float) -> None:
     """Set going the cross traffic and bulk flows that the parameters ask for."""
     given = link.parameters
     if given.cross_kbit_s > 0.0 and not link.cross_running:
@@ -169,7 +169,7 @@ def start_traffic(link: Link, now_ms: float) -> None:
 
 
 def submit(
-    link: Link, capacity: Capacity, now_ms: float, gateway: int, uplink: bool, size_bytes: int, token: int
+    link: IpLink, capacity: Capacity, now_ms: float, gateway: int, uplink: bool, size_bytes: int, token: int
 ) -> bool:
     """Send a UDP payload. Returns whether it will arrive, which only a model can know."""
     way = link.up if uplink else link.down
@@ -197,11 +197,11 @@ def submit(
     return True
 
 
-def next_event_ms(link: Link) -> float:
+def next_event_ms(link: IpLink) -> float:
     return link.event_ms[0]
 
 
-def advance(link: Link, capacity: Capacity) -> bool:
+def advance(link: IpLink, capacity: Capacity) -> bool:
     """Handle the earliest event. Returns whether a datagram arrived, which `link.out` then describes."""
     if link.events == 0:
         return False
@@ -232,7 +232,7 @@ def advance(link: Link, capacity: Capacity) -> bool:
     return True
 
 
-def _enter_line(link: Link, capacity: Capacity, now_ms: float, size_bytes: int) -> float:
+def _enter_line(link: IpLink, capacity: Capacity, now_ms: float, size_bytes: int) -> float:
     """When its last byte will have left; infinite if the buffer is full. An idle line takes any size."""
     start_ms = 1000.0 * link.parameters.start_s
     carried, ahead = bytes_by(capacity, start_ms + now_ms), bytes_by(capacity, start_ms + link.up.free_ms)
@@ -244,7 +244,7 @@ def _enter_line(link: Link, capacity: Capacity, now_ms: float, size_bytes: int) 
     return max(now_ms, link.up.free_ms)
 
 
-def _enter_way_back(link: Link, now_ms: float, size_bytes: int) -> float:
+def _enter_way_back(link: IpLink, now_ms: float, size_bytes: int) -> float:
     bytes_per_ms = link.parameters.back_kbit_s / 8.0
     wait_ms = link.down.free_ms - now_ms
     if bytes_per_ms == math.inf:
@@ -255,12 +255,12 @@ def _enter_way_back(link: Link, now_ms: float, size_bytes: int) -> float:
     return link.down.free_ms
 
 
-def _delay_ms(link: Link, now_ms: float) -> float:
+def _delay_ms(link: IpLink, now_ms: float) -> float:
     given = link.parameters
     return given.delay_ms + (given.reroute_ms if now_ms >= 1000.0 * given.reroute_at_s else 0.0)
 
 
-def _is_lost(link: Link, now_ms: float) -> bool:
+def _is_lost(link: IpLink, now_ms: float) -> bool:
     given = link.parameters
     since_s = now_ms / 1000.0 - given.blackout_at_s
     if since_s >= 0.0:
@@ -273,7 +273,7 @@ def _is_lost(link: Link, now_ms: float) -> bool:
     return given.loss > 0.0 and uniform(link.rng) < given.loss
 
 
-def _in_burst(link: Link, now_ms: float) -> bool:
+def _in_burst(link: IpLink, now_ms: float) -> bool:
     """Bursts and the gaps between them last exponential times."""
     given = link.parameters
     gap_ms = given.burst_ms * (1.0 - given.burst_share) / given.burst_share
@@ -286,7 +286,7 @@ def _in_burst(link: Link, now_ms: float) -> bool:
     return link.in_burst
 
 
-def _send_cross(link: Link, capacity: Capacity, now_ms: float) -> None:
+def _send_cross(link: IpLink, capacity: Capacity, now_ms: float) -> None:
     given = link.parameters
     link.cross_running = given.cross_kbit_s > 0.0
     if not link.cross_running:
@@ -301,7 +301,7 @@ def _send_cross(link: Link, capacity: Capacity, now_ms: float) -> None:
     _schedule(link, at_ms, _CROSS)
 
 
-def _send_bulk(link: Link, capacity: Capacity, now_ms: float, flow: int) -> None:
+def _send_bulk(link: IpLink, capacity: Capacity, now_ms: float, flow: int) -> None:
     given, bulk = link.parameters, link.bulk[flow]
     if flow >= given.bulk_flows or not 0.0 <= now_ms - 1000.0 * given.bulk_at_s < 1000.0 * given.bulk_s:
         return
@@ -330,13 +330,13 @@ def _learn_fate(bulk: Bulk, segment: Datagram, now_ms: float) -> None:
         bulk.window += 1.0 if bulk.window < bulk.threshold else 1.0 / bulk.window
 
 
-def _launch(link: Link, at_ms: float) -> int:
+def _launch(link: IpLink, at_ms: float) -> int:
     index = link.free
     link.free = link.datagrams[index].next
     _schedule(link, at_ms, index)
     return index
 
 
-def _schedule(link: Link, at_ms: float, code: int) -> None:
+def _schedule(link: IpLink, at_ms: float, code: int) -> None:
     heap.push(link.event_ms, link.event_code, link.events, at_ms, code)
     link.events += 1

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from gotl_models.network.figures import Match
-from gotl_models.network.score import OTHERS_NAMES, OWN_NAMES, Score
+from gotl_models.network.score import OTHERS_NAMES, OWN_NAMES, FitScore
 
 _MOST_POINTS = 400
 
@@ -27,7 +27,7 @@ def plot_tail(match: Match, title: str, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def plot_score(score: Score, title: str, path: Path) -> None:
+def plot_score(score: FitScore, title: str, path: Path) -> None:
     """Write a PNG, SVG or PDF file, by the suffix of `path`."""
     figure = Figure(figsize=(11, 4.8), layout="constrained")
     figure.suptitle(title, parse_math=False)

@@ -12,7 +12,7 @@ import polars as pl
 
 from gotl_models.network.objective import Batch, Objective
 from gotl_models.network.replay import check_radios, outcome_of
-from gotl_models.network.score import Score, compare, with_loads
+from gotl_models.network.score import FitScore, compare, with_loads
 from gotl_models.network.sends import Floats, Sends
 from gotl_models.network.spec import MAX_QUEUE_FRAMES, Network, load_radio
 from gotl_models.threads import worker_threads
@@ -87,7 +87,7 @@ def fit_radio(
     effort: float,
     seed: int,
     advance: Callable[[float], None],
-) -> tuple[Network, Score, str]:
+) -> tuple[Network, FitScore, str]:
     """Fit on two thirds of the frames. Returns the network, its score on the rest, and that part in words.
 
     The search begins at `start`, whose other keys (receivers, rest_after, byte_ms...) are kept; without one it

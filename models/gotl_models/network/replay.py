@@ -14,7 +14,7 @@ from gotl_models.network.capacity import Capacity, capacity_of
 from gotl_models.network.channel import (
     ARRIVED,
     MAX_LOOPS,
-    Channel,
+    RadioChannel,
     advance,
     new_channel,
     next_event_ms,
@@ -118,7 +118,7 @@ def _note_arrival(outcome: Floats, inputs: Inputs, sent: int, uplink: bool, now_
 
 
 @lean_kernel
-def _play_ip(link: ip.Link, capacity: Capacity, seed: int, outcome: Floats, inputs: Inputs) -> None:
+def _play_ip(link: ip.IpLink, capacity: Capacity, seed: int, outcome: Floats, inputs: Inputs) -> None:
     ip.seed_link(link, seed)
     ip.start_traffic(link, 0.0)
     at_ms, _, loop, size_bytes, ack_bytes = inputs
@@ -138,7 +138,7 @@ def _play_ip(link: ip.Link, capacity: Capacity, seed: int, outcome: Floats, inpu
 
 
 @lean_kernel
-def _play(channel: Channel, seed: int, outcome: Floats, inputs: Inputs) -> None:
+def _play(channel: RadioChannel, seed: int, outcome: Floats, inputs: Inputs) -> None:
     seed_channel(channel, seed)
     at_ms, _, loop, size_bytes, ack_bytes = inputs
     out = channel.out

@@ -38,7 +38,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Score:
+class FitScore:
     """Errors are means over the cells, and None where the traces hold nothing to compare with."""
 
     cells: list[Cell]
@@ -57,13 +57,13 @@ class Score:
         return self.delivery_error <= 0.05 and max(self.delay_error or 0, self.rtt_error or 0) <= 0.2
 
 
-def score_network(network: AnyNetwork, table: pl.DataFrame, seed: int = 0) -> Score:
+def score_network(network: AnyNetwork, table: pl.DataFrame, seed: int = 0) -> FitScore:
     """Replay `table` through `network` and compare with what the table recorded."""
     sends = sends_of(table, network.tick_jitter_ms, seed)
     return compare(sends, outcome_of(network, sends, seed))
 
 
-def compare(sends: Sends, outcome: Floats, chosen: pl.Series | None = None) -> Score:
+def compare(sends: Sends, outcome: Floats, chosen: pl.Series | None = None) -> FitScore:
     """Score the modelled `outcome` of `sends`, on the `chosen` frames or on all."""
     modelled = (pl.Series(f"model_{name}", values) for name, values in zip(OUTCOME, outcome, strict=True))
     # Where a policy chose the frames, losses cause load as well, so only the load before a frame may sort it.
@@ -88,7 +88,7 @@ def compare(sends: Sends, outcome: Floats, chosen: pl.Series | None = None) -> S
         raise GotlError("the traces hold too few frames of known delivery to compare; record for longer")
     delays = np.array([cell.delay_steps for cell in cells if not np.isnan(cell.delay_steps[0])])
     quiet = frames.filter("idle")
-    return Score(
+    return FitScore(
         cells,
         float(np.mean([abs(cell.delivery[1] - cell.delivery[0]) for cell in cells])),
         # A model that delivers nothing in a cell is wholly wrong about its delay.

@@ -16,7 +16,7 @@ from rosbags.typesys.store import Typestore
 from gotl.bridges import ros2_values
 from gotl.bridges.ros2_values import OWN_TOPICS, TRANSFORMS, TREE_PERIOD_S, Field, Tree
 from gotl.client.lines import MAX_LINE_BYTES
-from gotl_models.preview.recording import Series, Signal, numbers_of, spread
+from gotl_models.preview.recording import RecordedSignal, Series, numbers_of, spread
 from gotl_models.progress import progress
 from gotl_models.traces.table import say
 from gotl_protocol.errors import GotlError
@@ -129,6 +129,6 @@ def _series(name: str, messages: list[_Message], stamps: list[str], first_ns: in
         groups = {field: columns} if len(columns) > _LONG_ARRAY else {paths[i][:-1]: [i] for i in columns}
         for each, own in groups.items():
             span = np.nanmax(np.nanmax(numbers[:, own], 0) - np.nanmin(numbers[:, own], 0))
-            signals.append(Signal(f"{name}.{each}", each, own, float(span)))
+            signals.append(RecordedSignal(f"{name}.{each}", each, own, float(span)))
     time_ms = spread(((np.array(times_ns) - first_ns) / 1e6).round(3))
     return Series(name, time_ms, values, np.array(sizes), numbers, paths, signals, np.array(states), stamps)

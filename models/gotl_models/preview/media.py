@@ -13,7 +13,7 @@ from gotl_models.network.ip_emulator import Route
 from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.spec import AnyNetwork, Network
 from gotl_models.preview.recording import Floats
-from gotl_protocol.radio.bridge import MAX_FRAME_BYTES, Outcome
+from gotl_protocol.radio.bridge import MAX_FRAME_BYTES, FrameEnd
 from gotl_protocol.session.events import Frame
 from gotl_protocol.session.session import LinkTraits
 
@@ -21,7 +21,7 @@ _FREE_DELAY_MS = 0.02
 _SEED = 0
 
 
-class Medium:
+class IdealLink:
     """A link that is never full and loses nothing. What it has carried waits in `arrived` and `done`."""
 
     traits = LinkTraits()
@@ -49,7 +49,7 @@ class Medium:
         return sent_ms + _FREE_DELAY_MS
 
 
-class _Ip(Medium):
+class _Ip(IdealLink):
     def __init__(self, network: IpNetwork) -> None:
         super().__init__()
         self._network, self._route, self._capacity = network, Route(network, _SEED), capacity_of(network)
@@ -70,7 +70,7 @@ class _Ip(Medium):
         return left_ms + network.delay_ms + network.jitter_ms / 2
 
 
-class _Radio(Medium):
+class _Radio(IdealLink):
     traits = LinkTraits(MAX_FRAME_BYTES, 0, contended=True, reports_done=True)
 
     def __init__(self, network: Network) -> None:
@@ -79,8 +79,8 @@ class _Radio(Medium):
         self.kbit_s = 8 / max(network.byte_ms, 1e-6)
 
     def send(self, frame: Frame, up: bool, now_ms: float) -> None:
-        def on_done(outcome: Outcome, _: int) -> None:
-            self.done.append((up, frame.token, outcome == Outcome.SENT))
+        def on_done(outcome: FrameEnd, _: int) -> None:
+            self.done.append((up, frame.token, outcome == FrameEnd.SENT))
 
         self._air.send(
             now_ms, 0, up, len(frame.data), partial(self.arrived.append, (up, frame.data)), on_done
@@ -97,9 +97,9 @@ class _Radio(Medium):
         return left_ms + network.data_in_ms + network.data_air_ms + network.data_out_ms + network.delay_ms
 
 
-def medium_of(network: AnyNetwork | None) -> Medium:
+def medium_of(network: AnyNetwork | None) -> IdealLink:
     if network is None:
-        return Medium()
+        return IdealLink()
     return _Ip(network) if isinstance(network, IpNetwork) else _Radio(network)
 
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from gotl.cli.layout import clipped, printable
 from gotl_models.preview.player import Copy
-from gotl_models.preview.recording import Floats, Series, Signal
+from gotl_models.preview.recording import Floats, RecordedSignal, Series
 from gotl_models.preview.report import LABELS, excerpt_words
 from gotl_models.preview.study import EVERYTHING, GOTL, ON_CHANGE, THROTTLE, Study
 
@@ -45,7 +45,7 @@ def draw(study: Study, title: str, path: Path) -> None:
 
 
 def _draw_signal(
-    whole: Axes, close: Axes, signal: Signal, series: Series, copy: Copy, tolerance: float
+    whole: Axes, close: Axes, signal: RecordedSignal, series: Series, copy: Copy, tolerance: float
 ) -> None:
     column = signal.columns[len(signal.columns) // 2]
     unit, unit_ms = next((each for each in _TIME_UNITS if series.time_ms[-1] > 3 * each[1]), _TIME_UNITS[-1])

@@ -11,7 +11,7 @@ import numpy as np
 
 from gotl.sensor.budget import Month, month_of
 from gotl.sensor.settings import SensorFiles
-from gotl_models.preview.media import Medium
+from gotl_models.preview.media import IdealLink
 from gotl_models.preview.recording import Floats, Recording, numbers_of
 from gotl_protocol.errors import GotlError
 from gotl_protocol.path import budget as budgets
@@ -51,7 +51,7 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Playback:
     copies: list[Copy]
     """The first row of each is what the far end held at the start."""
     size_bytes: float
@@ -63,7 +63,7 @@ class Outcome:
 
 
 class Player:
-    def __init__(self, files: SensorFiles, medium: Medium) -> None:
+    def __init__(self, files: SensorFiles, medium: IdealLink) -> None:
         random_bytes = random.Random(0).randbytes
         self.gateway = Gateway(files.profile, files.key, medium.traits, files.settings_for, random_bytes)
         self.hub = Hub(Keyring([files.key]), medium.traits, random_bytes)
@@ -88,7 +88,7 @@ class Player:
         elif limit:
             self.gateway.budget.bytes_per_ms = limit.size_bytes / 1000
 
-    def play(self, recording: Recording, advance: Callable[[float], None] = lambda ticks: None) -> Outcome:
+    def play(self, recording: Recording, advance: Callable[[float], None] = lambda ticks: None) -> Playback:
         self._set_up(recording)
         series, order = recording.series, np.argsort(recording.tick, kind="stable")
         owners = np.repeat(np.arange(len(series)), np.diff(recording.starts))[order].tolist()
@@ -129,7 +129,7 @@ class Player:
             copies.append(Copy(np.array(times_ms), numbers_of(values, each.paths)))
             self.work_us += len(each.values) * (_SAMPLE_US + _NUMBER_US * len(each.paths))
             self.work_us += len(values) * (_ARRIVAL_US + _NUMBER_US * len(each.paths))
-        return Outcome(copies, size_bytes, [len(copy.time_ms) - 1 for copy in copies])
+        return Playback(copies, size_bytes, [len(copy.time_ms) - 1 for copy in copies])
 
     def _set_up(self, recording: Recording) -> None:
         """Shake hands and send each loop's name and first sample. That is paid once, and not every month."""

@@ -22,7 +22,7 @@ _UNSCORED_SHARE = 0.1
 _HUGE = 1e150
 
 
-class Signal(NamedTuple):
+class RecordedSignal(NamedTuple):
     """What has one tolerance and one row in the report: a number, or a long array of them."""
 
     name: str
@@ -45,7 +45,7 @@ class Series:
     numbers: Floats
     """A row for each sample and a column for each path, with NaN where there is no number."""
     paths: list[str]
-    signals: list[Signal]
+    signals: list[RecordedSignal]
     states: Ints
     """Equal where two samples differ in their numbers only."""
     ignore: Sequence[str] = ()
@@ -115,7 +115,7 @@ class Recording:
         return sum(len(each.time_ms) * max(len(each.paths), 1) for each in self.series)
 
     @property
-    def signals(self) -> list[Signal]:
+    def signals(self) -> list[RecordedSignal]:
         return [signal for each in self.series for signal in each.signals]
 
     def excerpt(self, share: float) -> "Recording":

@@ -8,7 +8,7 @@ from gotl.cli.layout import aligned, clipped, duration, printable, scaled
 from gotl.service.config import ByteLimit
 from gotl_models.preview.player import MONTH_S
 from gotl_models.preview.recording import Recording
-from gotl_models.preview.study import EVERYTHING, GOTL, ON_CHANGE, THROTTLE, Score, Study
+from gotl_models.preview.study import EVERYTHING, GOTL, ON_CHANGE, THROTTLE, PreviewScore, Study
 from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS
 
 FORMAT = 1
@@ -147,7 +147,7 @@ def _exceeds(study: Study, method: str, limit: ByteLimit | None) -> list[str]:
     return [name for name, size_bytes in most.items() if per_month > size_bytes]
 
 
-def _point(score: Score) -> dict[str, Any]:
+def _point(score: PreviewScore) -> dict[str, Any]:
     rms, worst = score.overall
     return {"bytes_per_month": round(score.bytes_per_month), "rms_of_range": rms, "worst_of_range": worst}
 

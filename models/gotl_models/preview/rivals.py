@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gotl_models.preview.media import Medium
-from gotl_models.preview.player import Copy, Outcome
+from gotl_models.preview.media import IdealLink
+from gotl_models.preview.player import Copy, Playback
 from gotl_models.preview.recording import Floats, Mask, Recording, Series
 from gotl_models.preview.settings import Tolerances
 
@@ -16,7 +16,7 @@ _SEARCH_STEPS = 14
 
 
 class Rivals:
-    def __init__(self, recording: Recording, medium: Medium) -> None:
+    def __init__(self, recording: Recording, medium: IdealLink) -> None:
         self._recording, self._medium = recording, medium
         bodies = np.concatenate(
             [2 + len(each.name.encode()) + each.payload_bytes for each in recording.series]
@@ -26,17 +26,17 @@ class Rivals:
         self._is_later = np.ones(len(bodies), bool)
         self._is_later[recording.starts[:-1]] = False
 
-    def everything(self) -> Outcome:
+    def everything(self) -> Playback:
         return self._outcome(self._is_later)
 
-    def on_change(self, tolerances: Tolerances) -> Outcome:
+    def on_change(self, tolerances: Tolerances) -> Playback:
         """A sample goes if a state has changed, or a number is further than its tolerance from the last sent."""
         chosen = np.zeros(len(self._is_later), bool)
         for series, start in zip(self._recording.series, self._recording.starts, strict=False):
             chosen[start + np.fromiter(_changes(series, tolerances), int)] = True
         return self._outcome(chosen)
 
-    def throttle(self, period_ms: float) -> Outcome:
+    def throttle(self, period_ms: float) -> Playback:
         """The first sample of each loop in each period."""
         return self._outcome(self._throttled(period_ms))
 
@@ -70,7 +70,7 @@ class Rivals:
         pings = np.floor(np.maximum(gaps_ms - 1, 0) / _KEEPALIVE_MS).sum()
         return writes, sizes, float(sizes.sum() + _HEADER_BYTES * acks + _PING_BYTES * pings)
 
-    def _outcome(self, chosen: Mask) -> Outcome:
+    def _outcome(self, chosen: Mask) -> Playback:
         recording = self._recording
         writes, sizes, size_bytes = self._traffic(chosen)
         arrival_ms = np.zeros(len(writes))
@@ -80,7 +80,7 @@ class Rivals:
             rows = np.flatnonzero(chosen[start:end])
             times_ms = np.append(-np.inf, arrival_ms[recording.tick[start + rows]])
             copies.append(Copy(times_ms, series.numbers[np.append(0, rows)]))
-        return Outcome(
+        return Playback(
             copies,
             size_bytes,
             [len(copy.time_ms) - 1 for copy in copies],

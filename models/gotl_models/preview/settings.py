@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gotl.sensor.settings import SensorFiles, load_files
 from gotl.service.config import ByteLimit, SensorConfig, load_config
-from gotl_models.preview.recording import Recording, Signal
+from gotl_models.preview.recording import RecordedSignal, Recording
 from gotl_protocol.errors import UsageError
 from gotl_protocol.wire.keys import SECRET_BYTES, format_key
 from gotl_protocol.wire.values import matcher
@@ -46,7 +46,7 @@ def read_rules(texts: list[str]) -> list[Rule]:
     return rules
 
 
-def tolerances_of(rules: list[Rule], signals: list[Signal]) -> Tolerances:
+def tolerances_of(rules: list[Rule], signals: list[RecordedSignal]) -> Tolerances:
     tolerances = {}
     for pattern, size, of_span in rules:
         fits = matcher(name + end for name in (pattern, pattern.lstrip("/")) for end in ("", ".*"))

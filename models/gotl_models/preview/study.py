@@ -9,7 +9,7 @@ import numpy as np
 from gotl_models.network.spec import AnyNetwork
 from gotl_models.preview import settings
 from gotl_models.preview.media import medium_of
-from gotl_models.preview.player import MONTH_S, Copy, Outcome, Player
+from gotl_models.preview.player import MONTH_S, Copy, Playback, Player
 from gotl_models.preview.recording import Floats, Recording, Series
 from gotl_models.preview.rivals import Rivals
 from gotl_models.preview.settings import Tolerances
@@ -30,7 +30,7 @@ class Error(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Score:
+class PreviewScore:
     size_bytes: float
     """For the whole recording."""
     bytes_per_month: float
@@ -47,14 +47,14 @@ class Study:
     recording: Recording
     played: Recording
     tolerances: Tolerances
-    scores: dict[str, Score]
+    scores: dict[str, PreviewScore]
     copies: list[Copy]
     setup_bytes: float
     refused: dict[str, int]
     throttle_ms: float
     link_kbit_s: float
     curve_excerpt: Recording
-    curves: dict[str, list[Score]]
+    curves: dict[str, list[PreviewScore]]
 
 
 def held_by(copy: Copy, series: Series, last_gap_ms: float) -> Floats:
@@ -75,7 +75,7 @@ def study(
         excerpt, whole_s = bench.size_up(tolerances, budget)
         advance(1)
         rivals = Rivals(excerpt, medium_of(network))
-        curves: dict[str, list[Score]] = {GOTL: [], ON_CHANGE: []}
+        curves: dict[str, list[PreviewScore]] = {GOTL: [], ON_CHANGE: []}
         usual = {
             each.name: tolerances[each.name] or settings.DEFAULT_SHARE * each.span
             for each in recording.signals
@@ -135,7 +135,7 @@ class _Bench:
                 return excerpt, work_s / excerpt.share
             share *= min(POINT_WORK_S / work_s, _GROWTH)
 
-    def score(self, played: Recording, outcome: Outcome) -> Score:
+    def score(self, played: Recording, outcome: Playback) -> PreviewScore:
         errors, shares = {}, []
         for series, copy in zip(played.series, outcome.copies, strict=True):
             last_gap_ms = played.duration_ms + played.usual_gap_ms - series.time_ms[-1]
@@ -155,6 +155,6 @@ class _Bench:
         )
         size_bytes = outcome.size_bytes / played.share
         per_month = size_bytes * 1000 * MONTH_S / self._recording.duration_ms
-        return Score(
+        return PreviewScore(
             size_bytes, per_month, sum(outcome.sent) / played.share, errors, overall, outcome.up_share
         )

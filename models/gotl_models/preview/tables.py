@@ -8,7 +8,7 @@ import polars as pl
 
 from gotl_models.preview import times
 from gotl_models.preview.csv_log import read_log
-from gotl_models.preview.recording import MAX_VALUES, Floats, Series, Signal, numbers_of, spread
+from gotl_models.preview.recording import MAX_VALUES, Floats, RecordedSignal, Series, numbers_of, spread
 from gotl_models.preview.times import Timing
 from gotl_models.traces.table import say
 from gotl_protocol.errors import GotlError
@@ -187,5 +187,5 @@ def _series(name: str, time_ms: Floats, column: pl.Series) -> Series:
         states = column.rle_id().cast(pl.Int64).to_numpy()
         return Series(name, time_ms, values, payload_bytes, np.empty((len(column), 0)), [], [], states)
     numbers = numbers_of(values, [""])
-    signals = [Signal(name, "", [0], float(np.ptp(numbers)))]
+    signals = [RecordedSignal(name, "", [0], float(np.ptp(numbers)))]
     return Series(name, time_ms, values, payload_bytes, numbers, [""], signals, np.zeros(len(column), int))

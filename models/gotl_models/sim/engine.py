@@ -11,7 +11,7 @@ from gotl_models.sim.brains import PYTHON, Workspace, decide
 from gotl_models.sim.commands import make_command, plan_command
 from gotl_models.sim.frames import COMMANDS, poll, take_frame, take_report
 from gotl_models.sim.medium import advance, next_event_ms, seed_medium
-from gotl_models.sim.state import Gateway, Member, Run
+from gotl_models.sim.state import Member, Run, SimGateway
 from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.admission.signal import set_reference
 from gotl_protocol.decision import POLICY, Decision
@@ -114,7 +114,7 @@ def _keep(member: Member, decision: Decision) -> None:
     member.admit, member.ask_ack, member.delay_ms, member.reason, member.worth = decision
 
 
-def _ask_policies(run: Run, gateway: Gateway, first: int, work: Workspace, now_ms: float) -> int:
+def _ask_policies(run: Run, gateway: SimGateway, first: int, work: Workspace, now_ms: float) -> int:
     """Tick the gateway's loops from `first` on. Stops at one whose policy is Python code, and returns it."""
     for i in range(first, gateway.end):
         member, loop = run.members[i], run.loops[i]
@@ -140,7 +140,7 @@ def _ask_policies(run: Run, gateway: Gateway, first: int, work: Workspace, now_m
     return FINISHED
 
 
-def _admit_samples(run: Run, gateway: Gateway, now_ms: float) -> None:
+def _admit_samples(run: Run, gateway: SimGateway, now_ms: float) -> None:
     loops = run.loops[gateway.first : gateway.end]
     gateway.tick_ms, gateway.on = math.inf, False
     for i in range(gateway.first, gateway.end):

@@ -4,7 +4,7 @@ import math
 
 from gotl_models.sim.commands import take_command
 from gotl_models.sim.medium import submit
-from gotl_models.sim.state import QUEUE_BIN_MS, QUEUE_BINS, REPORTS, Gateway, Run
+from gotl_models.sim.state import QUEUE_BIN_MS, QUEUE_BINS, REPORTS, Run, SimGateway
 from gotl_protocol.control import receive
 from gotl_protocol.path.flight import FRAMES
 from gotl_protocol.path.packer import (
@@ -60,7 +60,7 @@ def poll(run: Run, index: int, now_ms: float) -> float:
             _count(run, gateway, size)
 
 
-def _token(gateway: Gateway, number: int) -> int:
+def _token(gateway: SimGateway, number: int) -> int:
     return number if gateway.uplink else number | COMMANDS
 
 
@@ -82,7 +82,7 @@ def _load(run: Run, index: int, seq: int, size_bytes: int, ask: bool, now_ms: fl
             row.asked |= ask
 
 
-def _count(run: Run, gateway: Gateway, size_bytes: int) -> None:
+def _count(run: Run, gateway: SimGateway, size_bytes: int) -> None:
     traffic = gateway.traffic
     traffic.frames += 1
     traffic.sent_bytes += size_bytes + gateway.path.overhead_bytes
@@ -92,7 +92,7 @@ def _count(run: Run, gateway: Gateway, size_bytes: int) -> None:
         traffic.queued[last if math.isnan(queue_ms) else int(min(queue_ms / QUEUE_BIN_MS, last))] += 1
 
 
-def _items(gateway: Gateway, seq: int) -> tuple[int, int]:
+def _items(gateway: SimGateway, seq: int) -> tuple[int, int]:
     packer = gateway.packer
     if seq < gateway.path.flight.next_seq - FRAMES:
         return 0, 0

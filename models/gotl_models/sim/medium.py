@@ -5,13 +5,13 @@ from typing import NamedTuple
 from gotl_models.network import channel as radio
 from gotl_models.network import ip
 from gotl_models.network.capacity import Capacity
-from gotl_models.network.channel import ARRIVED, NOTHING, Channel
-from gotl_models.network.ip import Link
+from gotl_models.network.channel import ARRIVED, NOTHING, RadioChannel
+from gotl_models.network.ip import IpLink
 
 
 class Medium(NamedTuple):
-    channels: list[Channel]
-    links: list[Link]
+    channels: list[RadioChannel]
+    links: list[IpLink]
     capacity: Capacity
 
 

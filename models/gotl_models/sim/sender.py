@@ -8,7 +8,7 @@ from gotl.policies import LoadedPolicy
 from gotl_models.network.ip import HEADER_BYTES
 from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.spec import AnyNetwork
-from gotl_models.sim.state import Gateway
+from gotl_models.sim.state import SimGateway
 from gotl_protocol.admission.guard import DEFAULT_MAX_SILENCE, NEVER, Guard
 from gotl_protocol.admission.loop import Loop
 from gotl_protocol.path.flight import measure_rtt
@@ -81,7 +81,7 @@ def new_loop(spec: LoopSpec) -> Loop:
     return loop
 
 
-def new_gateway(spec: LoopSpec, network: AnyNetwork) -> Gateway:
+def new_gateway(spec: LoopSpec, network: AnyNetwork) -> SimGateway:
     """As it is just after the handshake."""
     sender = spec.sender
     path = Path(guarded=sender.guard, paced=sender.paced, max_frame_bytes=sender.max_frame_bytes)
@@ -99,7 +99,7 @@ def new_gateway(spec: LoopSpec, network: AnyNetwork) -> Gateway:
     usual_ms = min(max(spec.plant.period_ms, DEFAULT_HEARTBEAT_MS), LONGEST_HEARTBEAT_MS)
     path.heartbeat_ms = max(sender.heartbeat_ms or usual_ms, least_heartbeat_ms(path))
     path.last_frame_ms = 0.0
-    return Gateway(
+    return SimGateway(
         header_bytes=sender.overhead_bytes or 0,
         report_bytes=sender.ack_bytes,
         always_ask=sender.always_ask,

@@ -25,7 +25,7 @@ QUEUE_BIN_MS = 5.0
 
 
 @dataclass(slots=True)
-class Tally:
+class Sums:
     """Sums over the steps after the warm-up."""
 
     steps: int = 0
@@ -74,7 +74,7 @@ class Member:
     rows: int = 0  # of its log
     timing: Rng = field(default_factory=Rng)
     churn: Rng = field(default_factory=Rng)
-    tally: Tally = field(default_factory=Tally)
+    tally: Sums = field(default_factory=Sums)
     low: list[float] = floats(MAX_STATES, -math.inf)
     high: list[float] = floats(MAX_STATES, math.inf)
     values: list[float] = floats(MAX_STATES)
@@ -94,7 +94,7 @@ class Traffic:
 
 
 @dataclass(slots=True)
-class Report:
+class SimReport:
     seq: int = 0
     taken: int = 0
     arrival_ms: float = 0.0
@@ -102,7 +102,7 @@ class Report:
 
 
 @dataclass(slots=True)
-class Gateway:
+class SimGateway:
     """A sensor daemon, and the receiver's side of its session."""
 
     first: int = 0  # its members are those from `first` up to `end`
@@ -122,7 +122,7 @@ class Gateway:
     writer: Writer = field(default_factory=Writer)
     path: Path = field(default_factory=Path)
     packer: Packer = field(default_factory=Packer)
-    reports: list[Report] = records(REPORTS, Report)
+    reports: list[SimReport] = records(REPORTS, SimReport)
 
 
 @dataclass(slots=True)
@@ -156,7 +156,7 @@ class Run(NamedTuple):
     loops: list[Loop]  # one for each member
     fresh: list[Member]  # both as they were at the start
     fresh_loops: list[Loop]
-    gateways: list[Gateway]
+    gateways: list[SimGateway]
     medium: Medium
     wake_ms: NDArray[np.float64]  # for each gateway
     cargo: NDArray[np.float64]  # for each gateway and item of its packer: spell, step, row of the log, values

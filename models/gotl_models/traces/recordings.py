@@ -19,8 +19,8 @@ from gotl_models.traces.records import records_of
 from gotl_models.traces.table import STEP_MS, conform
 from gotl_protocol.decision import REASONS
 from gotl_protocol.errors import GotlError
-from gotl_protocol.fleet.batch import UNKNOWN, Header, Series, open_batch
-from gotl_protocol.fleet.messages import Refused
+from gotl_protocol.fleet.batch import UNKNOWN, BatchHeader, BatchSeries, open_batch
+from gotl_protocol.fleet.messages import BadMessage
 
 MAX_BYTES = 128 * 2**20
 """Of packed batches. Beyond it the newest are read, since a recording that is left on grows for days."""
@@ -43,7 +43,7 @@ def read_recorded_files(files: Iterable[Path], source: str) -> pl.DataFrame | No
     """None if they hold no samples."""
     try:
         return join_batches(_newest(_stored(files), source), source)
-    except Refused as error:
+    except BadMessage as error:
         raise GotlError(f"cannot read {source}: {error}") from error
 
 
@@ -93,8 +93,8 @@ def _newest(batches: Iterable[Stored], source: str) -> Iterator[Stored]:
 
 @dataclass
 class _Pile:
-    series: Series
-    header: Header
+    series: BatchSeries
+    header: BatchHeader
     values: list[str] = field(default_factory=list)
     parts: list[bytes] = field(default_factory=list)
     seqs: list[int] = field(default_factory=list)

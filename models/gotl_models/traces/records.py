@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 from gotl_protocol.decision import REASONS
-from gotl_protocol.fleet.batch import FIELDS, UNKNOWN, Series
-from gotl_protocol.fleet.messages import Refused
+from gotl_protocol.fleet.batch import FIELDS, UNKNOWN, BatchSeries
+from gotl_protocol.fleet.messages import BadMessage
 
 _LARGEST = np.finfo(np.float64).max
 _RANGES = {
@@ -23,8 +23,8 @@ _RANGES = {
 }
 
 
-def records_of(series: Series, data: bytes) -> np.ndarray:
-    """The fields are the kind's `FIELDS`, and `vectors`. Raises `Refused`."""
+def records_of(series: BatchSeries, data: bytes) -> np.ndarray:
+    """The fields are the kind's `FIELDS`, and `vectors`. Raises `BadMessage`."""
     records = np.frombuffer(data, _dtype(series.layout, series.vectors, series.width))
     for name in records.dtype.names or ():
         column = records[name]
@@ -36,7 +36,7 @@ def records_of(series: Series, data: bytes) -> np.ndarray:
             and column.size
             and not _RANGES[name][0] <= column.min() <= column.max() <= _RANGES[name][1]
         ):
-            raise Refused("malformed", f"a batch has a value out of range in {name}")
+            raise BadMessage("malformed", f"a batch has a value out of range in {name}")
     return records
 
 

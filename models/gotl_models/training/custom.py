@@ -18,16 +18,16 @@ from gotl_models.progress import progress
 from gotl_models.sim.jobs import Mapper
 from gotl_models.sim.scenario import in_parallel
 from gotl_models.training.deployment import Deployment
-from gotl_models.training.evolution import Settings, evolve
-from gotl_models.training.family import Case, core_cases, paced_cases, radio_cases
+from gotl_models.training.evolution import EvolutionSettings, evolve
+from gotl_models.training.family import TrainingCase, core_cases, paced_cases, radio_cases
 from gotl_models.training.genes import Genes, first_genes, from_mlp, to_model
 from gotl_models.training.verdict import Verdict, likely_cases, measure
 from gotl_protocol.errors import GotlError
 
-_RADIO = Settings(generations=500, trials=72, sigma=0.07, learning_rate=0.03)
-_CORE = Settings(generations=200, trials=72, sigma=0.06, learning_rate=0.011)
-_PACED = Settings(generations=120, trials=72, sigma=0.12, learning_rate=0.02)
-_FINE = Settings(generations=250, trials=96, sigma=0.06, learning_rate=0.025)
+_RADIO = EvolutionSettings(generations=500, trials=72, sigma=0.07, learning_rate=0.03)
+_CORE = EvolutionSettings(generations=200, trials=72, sigma=0.06, learning_rate=0.011)
+_PACED = EvolutionSettings(generations=120, trials=72, sigma=0.12, learning_rate=0.02)
+_FINE = EvolutionSettings(generations=250, trials=96, sigma=0.06, learning_rate=0.025)
 _GENERAL_CASES = 800
 _USUAL_LOOPS = 40  # a larger site gets fewer generations, and so takes no longer
 
@@ -89,7 +89,7 @@ def train_custom(
     return Trained(to_model(genes, name, notes), verdict, deployment)
 
 
-def _with_fewer(case: Case, loops: int) -> Case:
+def _with_fewer(case: TrainingCase, loops: int) -> TrainingCase:
     assert isinstance(case.gateways, tuple)
     counts = np.diff(np.cumsum([0, *case.gateways]).clip(max=loops))
     gateways = tuple(counts[counts > 0].tolist())
@@ -103,7 +103,12 @@ def _with_fewer(case: Case, loops: int) -> Case:
 
 
 def _train(
-    genes: Genes, cases: list[Case], settings: Settings, effort: float, seed: int, mapper: Mapper
+    genes: Genes,
+    cases: list[TrainingCase],
+    settings: EvolutionSettings,
+    effort: float,
+    seed: int,
+    mapper: Mapper,
 ) -> tuple[Genes, dict[str, JsonValue]]:
     settings = dataclasses.replace(settings, generations=math.ceil(settings.generations * effort), seed=seed)
     with progress("Training", settings.generations) as advance:

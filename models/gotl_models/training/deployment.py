@@ -15,11 +15,11 @@ from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.spec import AnyNetwork
 from gotl_models.sim.scenario import MAX_GATEWAYS, MAX_LOOPS
 from gotl_models.traces.table import STEP_MS, signals_of
-from gotl_models.training.family import Case, any_plant
+from gotl_models.training.family import TrainingCase, any_plant
 from gotl_models.training.identify import identify_plants
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import LoopSettings
-from gotl_protocol.fleet.messages import Refused, parse
+from gotl_protocol.fleet.messages import BadMessage, parse
 
 _LONG_RUN_SHARE = 0.2  # of the rows of the longest
 _IN_STEP = 0.15  # of a period
@@ -76,7 +76,7 @@ class Deployment:
         names = sorted({name for each in changed for name in each} - {"max_frame_bytes"})
         return f"{text}, with " + (f"their own {', '.join(names)}" if names else "their default settings")
 
-    def case(self, network: AnyNetwork, rng: np.random.Generator) -> Case:
+    def case(self, network: AnyNetwork, rng: np.random.Generator) -> TrainingCase:
         """The site on `network`. What the traces leave open is drawn afresh."""
         drawn = [found.draw(rng) for found in self.identified]
         own = {
@@ -99,7 +99,7 @@ class Deployment:
         # Gateways that tick together may not after a restart.
         keys = list(zip(self._clocks, np.repeat(range(len(counts)), counts).tolist(), strict=False))
         together = rng.random() < 0.5
-        return Case(
+        return TrainingCase(
             network,
             tuple(plants),
             gateways=counts,
@@ -166,7 +166,7 @@ def _loops(signals: pl.DataFrame) -> list[RecordedLoop]:
     rows = loops.filter(pl.col("period_ms") > 0).sort("sender", "loop").rows()
     try:
         return [RecordedLoop(*row[:-1], row[-1] and parse(LoopSettings, row[-1].encode())) for row in rows]  # type: ignore[call-arg]
-    except Refused as error:
+    except BadMessage as error:
         raise GotlError(
             "the traces' column `settings` is not as a sensor records it; leave it empty"
         ) from error

@@ -18,7 +18,7 @@ from gotl_models.sim.brains import new_workspace
 from gotl_models.sim.forward import flatten
 from gotl_models.sim.jobs import Mapper
 from gotl_models.sim.scenario import Scenario, Scores, in_parallel
-from gotl_models.training.family import Case
+from gotl_models.training.family import TrainingCase
 from gotl_models.training.genes import Genes, Half, Values, first_genes, to_mlp, to_model
 
 FIRST_TRAINING_SEED = 2**32  # benchmarks report on seeds below this
@@ -36,7 +36,7 @@ _WHITEN_EVERY = 10
 
 
 @dataclass(frozen=True)
-class Settings:
+class EvolutionSettings:
     generations: int
     trials: int  # in a generation
     sigma: float
@@ -45,7 +45,11 @@ class Settings:
 
 
 def evolve(
-    genes: Genes, cases: Sequence[Case], settings: Settings, advance: Advance, mapper: Mapper = in_parallel
+    genes: Genes,
+    cases: Sequence[TrainingCase],
+    settings: EvolutionSettings,
+    advance: Advance,
+    mapper: Mapper = in_parallel,
 ) -> Genes:
     """Improve the half of `genes` that serves `cases`, which are all on contention radios or all on other links.
 
@@ -86,7 +90,7 @@ def team_error(scores: Scores) -> NDArray[np.float64]:
     return np.asarray(logs.mean(axis=-1).filled(0.0))
 
 
-def _try(job: tuple[Genes, float, list[tuple[Case, int]]]) -> tuple[list[float], list[Values]]:
+def _try(job: tuple[Genes, float, list[tuple[TrainingCase, int]]]) -> tuple[list[float], list[Values]]:
     """For each trial, how much worse its change did than the opposite, and the part of it that mattered."""
     genes, sigma, trials = job
     differences, changes = [], []
@@ -131,7 +135,7 @@ def _felt_part(half: Half, change: Values, seen: Floats) -> Values:
 
 
 @functools.lru_cache(1024)
-def _template(case: Case, units: int) -> Scenario:
+def _template(case: TrainingCase, units: int) -> Scenario:
     return case.scenario(_blank(units))
 
 

@@ -37,7 +37,7 @@ _LEAST_STEPS, _MOST_STEPS = 1000, 4000
 
 
 @dataclass(frozen=True)
-class Case:
+class TrainingCase:
     """Loops that share a channel, all on the model in training."""
 
     network: AnyNetwork
@@ -89,7 +89,7 @@ def _sender(policy: LoadedPolicy, settings: LoopSettings, udp: bool) -> Sender:
     )
 
 
-def radio_cases(count: int, rng: np.random.Generator) -> list[Case]:
+def radio_cases(count: int, rng: np.random.Generator) -> list[TrainingCase]:
     """What the default model meets on contention radios. A third are the paper's loops on the fitted testbeds."""
     testbeds = [load_radio("testbed"), load_radio("testbed-strict")]
     standard, shipped = load_radio("ieee802154"), load_radio("re-mote")
@@ -101,14 +101,18 @@ def radio_cases(count: int, rng: np.random.Generator) -> list[Case]:
             kinds = _pick(rng, (paper[:1], paper[1:], paper))
             network, churn = _pick(rng, testbeds), loops >= 4 and rng.random() < 0.25
             if rng.random() < 0.35:
-                case = Case(_varied(network, rng), _team(kinds, min(loops, 6)), hold=rng.random() < 0.4)
+                case = TrainingCase(
+                    _varied(network, rng), _team(kinds, min(loops, 6)), hold=rng.random() < 0.4
+                )
             else:
-                case = Case(network, _team(kinds, loops), churn, hold=rng.random() < 0.9)
+                case = TrainingCase(network, _team(kinds, loops), churn, hold=rng.random() < 0.9)
         elif kind < 0.48:
             # A real serial line adds jitter of its own, which must not pass for congestion.
             jitter_ms = standard.in_jitter_ms + _pick(rng, (0.0, 0.0, 1.0))
             network = _pick(rng, (shipped, shipped, standard)).changed(in_jitter_ms=jitter_ms)
-            case = Case(network, _team([_pick(rng, paper)], _pick(rng, (1, 2, 3, 5, 10, 15, 20, 20, 30))))
+            case = TrainingCase(
+                network, _team([_pick(rng, paper)], _pick(rng, (1, 2, 3, 5, 10, 15, 20, 20, 30)))
+            )
         elif kind < 0.55:
             network = _impaired(_pick(rng, (standard, standard, *testbeds)), rng)
             growth = 1.2 ** min(
@@ -116,7 +120,9 @@ def radio_cases(count: int, rng: np.random.Generator) -> list[Case]:
             )
             plant = _changed(_pick(rng, paper), A=growth)
             crowd = 1 if network.data_air_ms > standard.data_air_ms else _pick(rng, (1, 3))
-            case = Case(network, _team([plant], _pick(rng, (1, 2, 3, 5)) * crowd), hold=rng.random() < 0.7)
+            case = TrainingCase(
+                network, _team([plant], _pick(rng, (1, 2, 3, 5)) * crowd), hold=rng.random() < 0.7
+            )
         else:
             network = _pick(rng, (shipped, *testbeds, *testbeds))
             kinds = [any_plant(rng) for _ in range(_pick(rng, (1, 1, 2)))]
@@ -129,12 +135,12 @@ def radio_cases(count: int, rng: np.random.Generator) -> list[Case]:
                 loops = min(loops * _pick(rng, (1, 2, 3)), 30)
             network = _varied(network, rng) if rng.random() < 0.4 else network
             each = _pick(rng, (1, 1, 1, 1, 1, 1, 3)) if loops <= 8 else 1
-            case = Case(network, _team(kinds, loops * each), hold=rng.random() < 0.85, gateways=loops)
+            case = TrainingCase(network, _team(kinds, loops * each), hold=rng.random() < 0.85, gateways=loops)
         cases.append(case)
     return cases
 
 
-def core_cases(count: int, rng: np.random.Generator) -> list[Case]:
+def core_cases(count: int, rng: np.random.Generator) -> list[TrainingCase]:
     """For the last stretch on radios: mostly the paper's loops, and controllers that hold their last sample."""
     testbeds, paper = (
         [load_radio("testbed"), load_radio("testbed-strict")],
@@ -145,16 +151,18 @@ def core_cases(count: int, rng: np.random.Generator) -> list[Case]:
         network = _pick(rng, testbeds)
         if rng.random() < 0.65:
             loops = _pick(rng, (1, 2, 3, 4, 5, 5, 8, 8, 10, 10, 10))
-            cases.append(Case(network, _team([_pick(rng, paper)], loops)))
+            cases.append(TrainingCase(network, _team([_pick(rng, paper)], loops)))
             continue
         controller = {"kind": "pid", "estimator": "hold", "Kp": rng.uniform(0.2, 0.5)}
         plant = PlantSpec.model_validate({"A": 1.0, "B": 1.0, "noise": 1.0, "controller": controller})
         network = _varied(network, rng) if rng.random() < 0.3 else network
-        cases.append(Case(network, _team([plant], _pick(rng, (2, 3, 3, 4, 5))), hold=rng.random() < 0.7))
+        cases.append(
+            TrainingCase(network, _team([plant], _pick(rng, (2, 3, 3, 4, 5))), hold=rng.random() < 0.7)
+        )
     return cases
 
 
-def paced_cases(count: int, rng: np.random.Generator) -> list[Case]:
+def paced_cases(count: int, rng: np.random.Generator) -> list[TrainingCase]:
     """What it meets on IP links that carry a fifth to three fifths of what is offered."""
     cases = []
     for _ in range(count):
@@ -179,7 +187,7 @@ def paced_cases(count: int, rng: np.random.Generator) -> list[Case]:
             jitter_ms=rng.uniform(0, 5),
             loss=_pick(rng, (0.0, 0.0, 0.0, 0.02, 0.1, 0.25)),
         )
-        cases.append(Case(network, _team(kinds, gateways * each), gateways=gateways))
+        cases.append(TrainingCase(network, _team(kinds, gateways * each), gateways=gateways))
     return cases
 
 

@@ -21,7 +21,7 @@ from gotl_models.progress import progress
 from gotl_models.sim.traces import simulated_traces
 from gotl_models.training.deployment import Deployment
 from gotl_models.training.evolution import FIRST_TRAINING_SEED, team_error
-from gotl_models.training.family import Case
+from gotl_models.training.family import TrainingCase
 
 CASES = 20
 _MOST_TRIED = 3 * CASES
@@ -65,7 +65,9 @@ class Verdict:
         return f"{'Gain' if self.better else 'No gain'} over {rival}: {figures}."
 
 
-def likely_cases(site: Deployment, network: AnyNetwork, rng: np.random.Generator) -> tuple[list[Case], str]:
+def likely_cases(
+    site: Deployment, network: AnyNetwork, rng: np.random.Generator
+) -> tuple[list[TrainingCase], str]:
     """Cases that might have given the site's traces; or, if too few do, others and the reason."""
     judge = _judge(site.rows, network, rng)
     cases = (site.case(each, rng) for each in plausible_networks(network, judge, rng))
@@ -93,7 +95,7 @@ def likely_cases(site: Deployment, network: AnyNetwork, rng: np.random.Generator
 
 
 def measure(
-    model: LoadedPolicy, rival: LoadedPolicy, cases: list[Case], rng: np.random.Generator
+    model: LoadedPolicy, rival: LoadedPolicy, cases: list[TrainingCase], rng: np.random.Generator
 ) -> tuple[float, ...]:
     """The gain in each case."""
     gains = []
@@ -108,7 +110,7 @@ def measure(
     return tuple(gains)
 
 
-def _seconds(case: Case, loop_steps: float) -> float:
+def _seconds(case: TrainingCase, loop_steps: float) -> float:
     steps = min(max(loop_steps / len(case.plants), _LEAST_STEPS), _STEPS)
     return steps * min(plant.period_ms for plant in case.plants) / 1000
 
@@ -123,7 +125,7 @@ def _judge(rows: pl.DataFrame, network: AnyNetwork, rng: np.random.Generator) ->
     return Judge(sends, seed) if timed >= MIN_ROUND_TRIPS else None
 
 
-def _miss(case: Case, policy: LoadedPolicy, seen: np.ndarray, rng: np.random.Generator) -> str:
+def _miss(case: TrainingCase, policy: LoadedPolicy, seen: np.ndarray, rng: np.random.Generator) -> str:
     """How a run of `case` under the recorded policy differs from the traces; empty if it does not."""
     scenario = case.scenario(policy, _seconds(case, 0))
     simulated = _figures(simulated_traces(scenario, [int(rng.integers(FIRST_TRAINING_SEED))]))

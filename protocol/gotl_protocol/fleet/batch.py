@@ -18,7 +18,7 @@ from pydantic import Field
 
 from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.decision import REASONS
-from gotl_protocol.fleet.messages import Message, Refused, parse
+from gotl_protocol.fleet.messages import BadMessage, FleetMessage, parse
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
 from gotl_protocol.wire.sizes import MAX_FRAME_BYTES
 from gotl_protocol.wire.values import LoopId
@@ -68,7 +68,7 @@ class Origin(NamedTuple):
     link: Literal["radio", "modem", "ip"] | None = None
 
 
-class LoopSettings(Message):
+class LoopSettings(FleetMessage):
     """What shaped a loop's traffic besides its policy, for training to simulate. The defaults are the daemon's."""
 
     guard: bool = True
@@ -89,7 +89,7 @@ SettingsOf = Callable[[LoopId], dict[str, Any] | None]
 """Gives the fields of a loop's `LoopSettings`, of which it may leave out the defaults."""
 
 
-class Series(Message):
+class BatchSeries(FleetMessage):
     kind: Literal["sample", "arrival", "control"]
     loop: Annotated[int, Field(ge=0, lt=2**32)] | Annotated[str, Field(max_length=_MAX_NAME)]
     run: int = Field(ge=0, lt=2**32)
@@ -111,13 +111,13 @@ class Series(Message):
         return "framed" if self.goal else self.kind
 
 
-class Header(Message):
+class BatchHeader(FleetMessage):
     site: str = Field(max_length=_MAX_NAME)
     gateway: str | None = Field(None, max_length=_MAX_NAME)
     link: Literal["radio", "modem", "ip"] | None = None
     epoch_ms: float = Field(ge=-1e15, le=1e15)
     """The wall clock's reading when the rows' clock read zero."""
-    series: list[Series]
+    series: list[BatchSeries]
 
 
 class BatchBuilder:
@@ -127,7 +127,7 @@ class BatchBuilder:
         self.rows = 0
         self._settings_of = settings_of
         self._size = 0
-        # By the fields of `Series`, and then whether the rows have values.
+        # By the fields of `BatchSeries`, and then whether the rows have values.
         self._series: dict[tuple[Any, ...], tuple[list[bytes], list[str], dict[str, Any] | None]] = {}
 
     @property
@@ -189,7 +189,7 @@ class BatchBuilder:
 
     def encode(self, batch_id: BatchId, origin: Origin, epoch_ms: float) -> bytes:
         series = [
-            dict(zip(Series.model_fields, key[:8], strict=False))
+            dict(zip(BatchSeries.model_fields, key[:8], strict=False))
             | {"rows": len(records), "values": texts, "settings": settings}
             for key, (records, texts, settings) in self._series.items()
         ]
@@ -206,12 +206,12 @@ def record_of(kind: str, doubles: int) -> struct.Struct:
 
 def id_of(batch: bytes) -> BatchId:
     if len(batch) > MAX_BATCH_BYTES:
-        raise Refused("oversized", f"a batch is over the limit of {MAX_BATCH_BYTES // 1024} KiB")
+        raise BadMessage("oversized", f"a batch is over the limit of {MAX_BATCH_BYTES // 1024} KiB")
     if len(batch) < _PREFIX.size or not batch.startswith(_MAGIC):
-        raise Refused("malformed", "it is not a batch of traces")
+        raise BadMessage("malformed", "it is not a batch of traces")
     _, version, boot, seq = _PREFIX.unpack_from(batch)
     if not 1 <= version <= FORMAT:
-        raise Refused(
+        raise BadMessage(
             "newer", f"a batch has format {version}, and this gotl reads up to {FORMAT}; upgrade gotl"
         )
     return BatchId(boot, seq)
@@ -221,30 +221,30 @@ def renamed(batch: bytes, batch_id: BatchId) -> bytes:
     return _PREFIX.pack(_MAGIC, FORMAT, *batch_id) + batch[_PREFIX.size :]
 
 
-def open_batch(batch: bytes) -> tuple[BatchId, Header, list[bytes]]:
-    """Return the batch's name, its header, and the records of each series. Raises `Refused`."""
+def open_batch(batch: bytes) -> tuple[BatchId, BatchHeader, list[bytes]]:
+    """Return the batch's name, its header, and the records of each series. Raises `BadMessage`."""
     batch_id, unpacker = id_of(batch), zlib.decompressobj()
     try:
         body = unpacker.decompress(batch[_PREFIX.size :], MAX_BATCH_BYTES)
     except zlib.error as error:
-        raise Refused("malformed", "a batch is damaged") from error
+        raise BadMessage("malformed", "a batch is damaged") from error
     if not unpacker.eof:
-        raise Refused("oversized" if unpacker.unconsumed_tail else "malformed", "a batch does not unpack")
+        raise BadMessage("oversized" if unpacker.unconsumed_tail else "malformed", "a batch does not unpack")
     at = 4 + int.from_bytes(body[:4], "little")
-    header, parts = parse(Header, body[4:at]), []
+    header, parts = parse(BatchHeader, body[4:at]), []
     for series in header.series:
         allowed = {"sample": (0, 1, 2) if series.values else (1, 2), "arrival": (0,), "control": (1,)}[
             series.kind
         ]
         if series.vectors not in allowed or bool(series.vectors) != bool(series.width):
-            raise Refused("malformed", "a batch has vectors that do not fit its rows")
+            raise BadMessage("malformed", "a batch has vectors that do not fit its rows")
         if len(series.values) not in (0, series.rows) or (
             series.kind != "sample" and (series.goal or series.values)
         ):
-            raise Refused("malformed", "a batch has values that do not fit its rows")
+            raise BadMessage("malformed", "a batch has values that do not fit its rows")
         size = series.rows * record_of(series.layout, series.width * series.vectors).size
         parts.append(body[at : at + size])
         at += size
     if at != len(body):
-        raise Refused("malformed", "a batch is not as long as its header says")
+        raise BadMessage("malformed", "a batch is not as long as its header says")
     return batch_id, header, parts

@@ -23,21 +23,21 @@ Stage = Literal["steady", "fetching", "baseline", "probation", "rolled_back", "o
 Text = Annotated[str, Field(max_length=400)]
 
 
-class Refused(GotlError):
+class BadMessage(GotlError):
     def __init__(self, why: Why, message: str) -> None:
         super().__init__(message)
         self.why = why
 
 
-class Message(BaseModel):
+class FleetMessage(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
-class Versioned(Message):
+class Versioned(FleetMessage):
     format: int = FORMAT
 
 
-class Release(Message):
+class Release(FleetMessage):
     """One rollout of one model."""
 
     version: int
@@ -59,7 +59,7 @@ class Order(Versioned):
         return self.canary if daemon in self.canaries else self.fleet
 
 
-class Receipt(Versioned):
+class Acknowledgement(Versioned):
     """These batches of one boot are on the trainer's disk."""
 
     boot: str = Field(pattern="^[0-9a-f]{16}$")
@@ -85,7 +85,7 @@ class Presence(Versioned):
     reason: Text = ""
 
 
-M = TypeVar("M", bound=Message)
+M = TypeVar("M", bound=FleetMessage)
 
 
 def parse(kind: type[M], data: bytes) -> M:
@@ -94,10 +94,12 @@ def parse(kind: type[M], data: bytes) -> M:
         if issubclass(kind, Versioned):
             _check_size(data)
             if (version := Versioned.model_validate_json(data).format) != FORMAT:
-                raise Refused("newer", f"it has format {version}, and this gotl reads {FORMAT}; upgrade gotl")
+                raise BadMessage(
+                    "newer", f"it has format {version}, and this gotl reads {FORMAT}; upgrade gotl"
+                )
         return kind.model_validate_json(data)
     except ValidationError as error:
-        raise Refused("malformed", f"it is not a valid {kind.__name__.lower()}") from error
+        raise BadMessage("malformed", f"it is not a valid {kind.__name__.lower()}") from error
 
 
 def sign(key: Ed25519PrivateKey, topic: str, message: Versioned) -> bytes:
@@ -111,7 +113,9 @@ def open_signed(kind: type[M], key: Ed25519PublicKey, topic: str, data: bytes) -
     try:
         key.verify(signature, _signed_text(topic, body))
     except InvalidSignature:
-        raise Refused("unsigned", "it does not bear the signature of the key in trainer_key_file") from None
+        raise BadMessage(
+            "unsigned", "it does not bear the signature of the key in trainer_key_file"
+        ) from None
     return parse(kind, body)
 
 
@@ -131,7 +135,7 @@ def parse_trainer_key(kind: Literal["public", "secret"], text: str, source: str)
 
 def _check_size(data: bytes) -> None:
     if len(data) > MAX_MESSAGE_BYTES:
-        raise Refused("oversized", f"it is over the limit of {MAX_MESSAGE_BYTES // 1024} KiB")
+        raise BadMessage("oversized", f"it is over the limit of {MAX_MESSAGE_BYTES // 1024} KiB")
 
 
 def _signed_text(topic: str, body: bytes) -> bytes:

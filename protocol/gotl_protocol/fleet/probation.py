@@ -37,7 +37,7 @@ class Block(NamedTuple):
     loss: float
 
 
-class Watch:
+class ErrorWatch:
     """Follows one loop all the time, so that a baseline is there when a model comes."""
 
     def __init__(self) -> None:

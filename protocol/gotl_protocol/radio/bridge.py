@@ -36,7 +36,7 @@ COUNTER_NAMES = (
 _COUNTERS = struct.Struct(f"<{len(COUNTER_NAMES)}I")
 
 
-class Outcome(IntEnum):
+class FrameEnd(IntEnum):
     """How a frame ended. Each is counted under the name at its index in `COUNTER_NAMES`."""
 
     SENT = 0

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from gotl_protocol.radio import bridge
 from gotl_protocol.radio.framing import Deframer, enframe
-from gotl_protocol.radio.line import TICK_MS, Arrived, Conversation, Finished, Line
-from gotl_protocol.radio.outbox import Outbox
+from gotl_protocol.radio.line import TICK_MS, Arrived, Finished, Line, SerialConversation
+from gotl_protocol.radio.outbox import RadioQueue
 
 _POLL_MS = 500.0  # well within the 2 s after which a bridge gives its host up
 _STUCK_MS = 5000.0  # a full queue of frames with every retry takes 2.7 s
@@ -22,7 +22,7 @@ _INFO, _CONFIGURED, _FIRST_STATUS, _NOTHING = range(4)
 _CAUSES = {cause.value: cause.name.lower() for cause in bridge.ResetCause}
 
 
-class BridgeHost(Conversation):
+class BridgeHost(SerialConversation):
     """Finds the bridge, sets it up, feeds it, and gives up on the frames that it loses."""
 
     def __init__(self, device: str, settings: bridge.Configure, peer: int) -> None:
@@ -31,7 +31,7 @@ class BridgeHost(Conversation):
         self._counts.update(handshakes=0, ignored=0)
         self._settings = settings
         self._peer = peer
-        self._outbox = Outbox()
+        self._outbox = RadioQueue()
         self._baud = settings.baud
         self._baud_failed = False
         self._awaited = _INFO
@@ -173,7 +173,7 @@ class BridgeHost(Conversation):
             if message.token == self._poll_token:
                 self._give_up(self._outbox.write_off(self._handed_at_poll, message.held), "lost_on_port")
         elif (token := self._outbox.finish(message.id)) is not None:
-            self.events.append(Finished(token, message.outcome == bridge.Outcome.SENT))
+            self.events.append(Finished(token, message.outcome == bridge.FrameEnd.SENT))
         else:
             self._counts["ignored"] += 1
         self._quiet_ticks = 0

@@ -41,7 +41,7 @@ class Changed(NamedTuple):
     detail: str
 
 
-class Conversation(ABC):
+class SerialConversation(ABC):
     """One end of a serial line, through any number of openings of its port.
 
     Take the `events` after each call. `send` never adds any.

@@ -1,7 +1,7 @@
 """Frames through a transparent serial modem, which carries bytes and says nothing of its own."""
 
 from gotl_protocol.radio.framing import Deframer, enframe
-from gotl_protocol.radio.line import Arrived, Conversation, Line
+from gotl_protocol.radio.line import Arrived, Line, SerialConversation
 
 FRAME_BYTES = range(50, 1201)
 """What the largest frame may be set to."""
@@ -10,7 +10,7 @@ _BLOCKED_TICKS = 30
 _PROBE = b"\x7e"  # a flag with nothing after it, which the far end skips
 
 
-class ModemHost(Conversation):
+class ModemHost(SerialConversation):
     """The link is up while the port drains. Finding the air's rate is left to the sender's path."""
 
     def __init__(self, device: str, max_frame_bytes: int) -> None:

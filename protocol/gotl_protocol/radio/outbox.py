@@ -23,7 +23,7 @@ class _Handed(NamedTuple):
     serial: int
 
 
-class Outbox:
+class RadioQueue:
     """A frame waits here for one of the bridge's slots, then is remembered until its `Done`.
 
     Only a receiver that answers many sensors at once has more frames than the bridge has slots.

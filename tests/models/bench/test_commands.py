@@ -7,7 +7,7 @@ from gotl.policies import SHIPPED, load_policy
 from gotl_models.bench import result, session
 from gotl_models.bench.case import Entrant
 from gotl_models.bench.html_report import html_report
-from gotl_models.bench.report import Section, Table, markdown, number, print_tables
+from gotl_models.bench.report import ResultTable, Section, markdown, number, print_tables
 from gotl_models.bench.result import BestOf, Result
 from gotl_models.commands.bench_control import control
 from gotl_models.commands.simulate import simulate
@@ -133,7 +133,7 @@ def test_an_unknown_suite_is_a_usage_error():
 
 def test_a_users_text_stays_text(capsys):
     name = "[red]<b>a|b"
-    table = Table(name, [name], [[name]], name)
+    table = ResultTable(name, [name], [[name]], name)
     print_tables([table])
     assert capsys.readouterr().out.count(name) == 4
     assert "<b>" not in html_report(name, [Section(name, [table])])

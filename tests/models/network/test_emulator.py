@@ -7,7 +7,7 @@ import pytest
 from gotl_models.network.emulator import Air, Bridge
 from gotl_models.network.spec import load_network
 from gotl_protocol.radio import bridge
-from gotl_protocol.radio.bridge import Configure, Done, Outcome, Received, Send
+from gotl_protocol.radio.bridge import Configure, Done, FrameEnd, Received, Send
 from gotl_protocol.radio.framing import Deframer, enframe
 
 
@@ -65,7 +65,7 @@ def test_a_frame_reaches_only_its_address_channel_and_pan(listening, heard):
     sensor.say(Send(4, 9, b"sample"))
     air.run_until(100)
     assert receiver.heard() == [Received(1, -50, b"sample")] * heard
-    assert sensor.heard() == [Done(4, Outcome.SENT, 1)]
+    assert sensor.heard() == [Done(4, FrameEnd.SENT, 1)]
 
 
 @pytest.mark.parametrize(("loss", "destination"), [(1, 9), (0, 8)])
@@ -76,7 +76,7 @@ def test_a_host_that_asks_for_retries_gets_them(loss, destination):
     air.run_until(100)
     sensor.say(bridge.Poll(0), 100)
     _, done, status = sensor.heard()
-    assert done == Done(4, Outcome.NO_ACK, 3)
+    assert done == Done(4, FrameEnd.NO_ACK, 3)
     assert bridge.unpack_counters(status.counters)["retries"] == 2
 
 
@@ -99,7 +99,7 @@ def test_status_names_the_held_frames_and_counts_junk():
     air.run_until(0.1)
     sensor.say(bridge.Poll(5), 0.1)
     refused, status = sensor.heard()
-    assert refused == Done(2, Outcome.QUEUE_FULL, 0)
+    assert refused == Done(2, FrameEnd.QUEUE_FULL, 0)
     assert (status.token, status.held) == (5, bytes([0, 1]))
     counters = bridge.unpack_counters(status.counters)
     assert (counters["queue_full"], counters["serial_errors"]) == (1, 1)
@@ -111,7 +111,7 @@ def test_configuring_again_forgets_queued_frames():
     sensor.say(settings(1))
     sensor.say(Send(0, 9, b"new"))
     air.run_until(100)
-    assert sensor.heard() == [bridge.Configured(True), Done(0, Outcome.SENT, 1)]
+    assert sensor.heard() == [bridge.Configured(True), Done(0, FrameEnd.SENT, 1)]
     assert [message.frame for message in receiver.heard()] == [b"new"]
 
 

@@ -10,7 +10,7 @@ from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.spec import load_network
 from gotl_models.preview import player, report, settings
 from gotl_models.preview import study as studies
-from gotl_models.preview.media import Medium, medium_of
+from gotl_models.preview.media import IdealLink, medium_of
 from gotl_models.preview.rivals import Rivals
 from gotl_models.preview.sources import read_recording
 from gotl_models.preview.study import EVERYTHING, GOTL, ON_CHANGE, THROTTLE, study
@@ -77,12 +77,12 @@ def test_without_a_tolerance_the_copy_is_exact_and_every_state_arrives(record):
 
 
 def test_the_rivals_by_hand(record):
-    rivals = Rivals(record(1, ab=[10, 11, 12, 13, 14]), Medium())
+    rivals = Rivals(record(1, ab=[10, 11, 12, 13, 14]), IdealLink())
     # 2 of MQTT, 2 + 2 of topic and 2 of payload, in a segment of its own, with an ACK.
     assert rivals.everything().size_bytes == 4 * (8 + 52 + 52)
     assert rivals.on_change({"ab": 2}).copies[0].numbers.ravel().tolist() == [10, 13]
     assert rivals.throttle(2000).copies[0].numbers.ravel().tolist() == [10, 12, 14]
-    assert Rivals(record(100, ab=[1, 1, 1]), Medium()).on_change({"ab": 0}).size_bytes == 3 * 160
+    assert Rivals(record(100, ab=[1, 1, 1]), IdealLink()).on_change({"ab": 0}).size_bytes == 3 * 160
     line = medium_of(IpNetwork(rate_kbit_s=8, delay_ms=5))
     assert line.stream_ms(np.array([1.0, 2, 500]), np.full(3, 100.0)) == pytest.approx([106, 206, 605])
 

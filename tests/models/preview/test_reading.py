@@ -9,7 +9,7 @@ from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
 from gotl_models.preview import settings
-from gotl_models.preview.media import Medium
+from gotl_models.preview.media import IdealLink
 from gotl_models.preview.player import Player
 from gotl_models.preview.sources import read_recording
 from gotl_models.preview.times import Timing
@@ -145,7 +145,9 @@ def test_a_bag_gives_the_loops_of_the_bridge_and_stamps_cause_no_send(kind, tmp_
     moving = {signal.name: signal.span for signal in series.signals if signal.span}
     assert moving == {"robot/scan.ranges": pytest.approx(1.001)}
     tolerances = settings.tolerances_of(settings.read_rules(["/robot/scan=0.05"]), recording.signals)
-    outcome = Player(settings.load(settings.to_toml(recording, tolerances, None)), Medium()).play(recording)
+    outcome = Player(settings.load(settings.to_toml(recording, tolerances, None)), IdealLink()).play(
+        recording
+    )
     assert outcome.copies[0].time_ms[1:] == pytest.approx([2000], abs=1)
 
 

@@ -19,7 +19,7 @@ from gotl_protocol.path.crowd import Crowd
 from gotl_protocol.path.pace import Pace
 from gotl_protocol.path.packer import Packer
 from gotl_protocol.policies.base import NamedPolicy
-from gotl_protocol.radio.bridge import Outcome
+from gotl_protocol.radio.bridge import FrameEnd
 from gotl_protocol.session.session import LinkTraits
 from support.endpoints import World
 
@@ -67,7 +67,7 @@ def carry_over(world, gateway, channel):
 
     def launch(sender, frame):
         def done(outcome, _):
-            gateway.endpoint.on_done(frame.token, outcome == Outcome.SENT, gateway.now_ms)
+            gateway.endpoint.on_done(frame.token, outcome == FrameEnd.SENT, gateway.now_ms)
             gateway.poll()
 
         up = sender is gateway

@@ -18,7 +18,7 @@ from gotl_models.sim.scenario import Scores
 from gotl_models.training.custom import train_custom
 from gotl_models.training.deployment import Deployment
 from gotl_models.training.evolution import team_error
-from gotl_models.training.family import Case
+from gotl_models.training.family import TrainingCase
 from gotl_models.training.genes import Genes, first_genes, ranking_rule, to_model
 from gotl_models.training.identify import identify_plants
 from gotl_models.training.verdict import Verdict, likely_cases
@@ -34,7 +34,9 @@ GENTLE = PlantSpec(A=1.0, B=1.0, noise=1.0, controller={"kind": "pid", "estimato
 
 def site(network=NARROW, plant=LQG, gateways=(12,), **settings):
     loops = sum(gateways)
-    return Case(network, (plant,) * loops, gateways=gateways, settings=(LoopSettings(**settings),) * loops)
+    return TrainingCase(
+        network, (plant,) * loops, gateways=gateways, settings=(LoopSettings(**settings),) * loops
+    )
 
 
 def rng():

@@ -10,7 +10,7 @@ import pytest
 
 from gotl.bridges.config import BridgeConfig, load_bridge_config
 from gotl.bridges.mqtt import MqttConfig
-from gotl.bridges.mqtt_broker import Backlog
+from gotl.bridges.mqtt_broker import WaitLimit
 from gotl.bridges.mqtt_payloads import to_message, to_value
 from support.daemons import run_gotl
 from support.programs import need
@@ -41,7 +41,7 @@ def test_json_and_numbers_are_values():
 
 
 def test_a_message_is_as_old_as_the_broker_has_been_silent():
-    backlog = Backlog(0)
+    backlog = WaitLimit(0)
 
     def ask(now_ms):
         backlog.asked_ms = now_ms

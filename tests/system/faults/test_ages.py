@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from gotl_models.lab.latency.relay import CLEAN, Faults, Relay
+from gotl_models.lab.latency.relay import CLEAN, Faults, FaultyRelay
 from support.daemons import App, Rig, now_ms, wait_for
 
 UNDERSTATED_MS = 20.0
@@ -33,7 +33,7 @@ print(tried_ms)
 
 @pytest.fixture(scope="module")
 def site():
-    with Rig() as rig, Relay(int(rig.link.rpartition(":")[2])) as relay:
+    with Rig() as rig, FaultyRelay(int(rig.link.rpartition(":")[2])) as relay:
         receiver = rig.receiver(wait=False)
         sensor = rig.gateway("robot", "--link", relay.url)
         yield receiver.ready(), sensor.wait_up(), relay
@@ -140,7 +140,7 @@ def test_a_second_writer_is_refused_while_the_first_is_live(site):
 
 def test_a_receiver_names_a_link_with_no_way_back(rig):
     port = int(rig.link.rpartition(":")[2])
-    with Relay(port) as relay:
+    with FaultyRelay(port) as relay:
         relay.faults = Faults(one_way=True)
         receiver = rig.receiver(wait=False)
         rig.gateway("robot", "--link", relay.url)

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from gotl.client.status import connect
-from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, HOSTILE, Relay
+from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, HOSTILE, FaultyRelay
 from gotl_models.lab.latency.witness import Witness, value_at
 from gotl_models.lab.process import descriptors, resident_mb
 from gotl_protocol.wire import frames
@@ -31,7 +31,7 @@ def site():
         port = int(rig.link.rpartition(":")[2])
         config = rig.folder / "sensor.toml"
         config.write_text('policy = "all"\nloop = [1, 3]\n[loops.2]\npolicy = "threshold,level=1e9"')
-        with Relay(port) as relay:
+        with FaultyRelay(port) as relay:
             receiver = rig.receiver(wait=False)
             sensor = rig.start("sensor", "--config", config, "--link", relay.url, "--key-file", rig.key_file)
             daemons = {"sensor": sensor, "receiver": receiver.ready()}

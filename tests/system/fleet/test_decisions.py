@@ -22,7 +22,7 @@ from gotl_models.traces.table import SCHEMA
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin
 from gotl_protocol.fleet.messages import Presence
-from gotl_protocol.fleet.probation import Watch
+from gotl_protocol.fleet.probation import ErrorWatch
 from gotl_protocol.fleet.topics import Address
 from gotl_protocol.records.trace import Arrival, SensorRow
 from support.probation_trials import PROBATION_SAMPLES, SILENT, blocks, probation, scaled
@@ -44,7 +44,7 @@ def test_probation_bears_ordinary_noise_and_soon_ends_a_harmful_model(policy):
     [(True, 1.0, 0.5, "loss rose from 10% to 50%"), (True, 1e6, 0.1, "ran away"), (False, 1e6, 0.1, "")],
 )
 def test_probation_judges_loss_and_the_error_of_control_loops(judge_error, error, loss, fault):
-    watch = Watch()
+    watch = ErrorWatch()
     while not watch.has_baseline:
         watch.observe(10, 10.0, 0.1)
     watch.begin_trial(judge_error)
@@ -54,7 +54,7 @@ def test_probation_judges_loss_and_the_error_of_control_loops(judge_error, error
 
 
 def test_a_fast_loop_cannot_finish_its_probation_before_the_evidence_is_in():
-    watch = Watch()
+    watch = ErrorWatch()
     while not watch.has_baseline:
         watch.observe(500, 500.0, 0.0)
     watch.begin_trial(judge_error=True)

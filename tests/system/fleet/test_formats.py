@@ -26,7 +26,7 @@ from gotl_models.traces.sources import read_sources
 from gotl_models.traces.table import read_table, signals_of, write_table
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import BatchBuilder, BatchId, Origin, id_of, open_batch, renamed
-from gotl_protocol.fleet.messages import Order, Refused, open_signed
+from gotl_protocol.fleet.messages import BadMessage, Order, open_signed
 from gotl_protocol.fleet.topics import Address, order_topic
 from gotl_protocol.records.trace import Arrival, Control, SensorRow
 
@@ -156,7 +156,7 @@ def test_a_damaged_batch_is_refused_or_unchanged(at, junk):
     whole = batch(map(sample, range(20)))
     try:
         assert open_batch(whole[:at] + junk + whole[at + len(junk) :]) == open_batch(whole)
-    except Refused as error:
+    except BadMessage as error:
         assert error.why == "malformed"
 
 

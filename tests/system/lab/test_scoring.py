@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gotl_models.lab.links.control import Threshold
+from gotl_models.lab.links.control import ThresholdPeer
 from gotl_models.lab.links.peers import MqttPeer
 from gotl_models.lab.links.recordings import recordings
-from gotl_models.lab.links.sections import Findings
+from gotl_models.lab.links.sections import Measured
 from gotl_models.lab.links.tuning import tune
 from gotl_models.lab.plants import Plants
 from gotl_protocol.errors import GotlError
@@ -46,7 +46,7 @@ async def test_tuning_finds_the_best_level_gap_and_settings_or_says_that_it_has_
         distance = abs(math.log(threshold.level / 2)) + abs(threshold.gap - 2) + (threshold.peer.tcp != "bbr")
         return SimpleNamespace(mse=math.exp(distance), lost=0)
 
-    start = Threshold(MqttPeer(), False, level=3.0)
+    start = ThresholdPeer(MqttPeer(), False, level=3.0)
     best, tried, settled = await tune(score, start, [MqttPeer(tcp="bbr")], rounds=12)
     assert (best.level, best.gap, best.peer.tcp, settled) == (pytest.approx(2, rel=0.05), 2, "bbr", True)
     assert len(asked) == len(tried)
@@ -58,7 +58,7 @@ async def test_the_search_climbs_out_of_a_collapse_that_no_small_step_ends():
         collapsed = threshold.level < 3.1
         return SimpleNamespace(mse=1001.0 if collapsed else threshold.level, lost=50 * collapsed)
 
-    start = Threshold(MqttPeer(), False, 2.4)
+    start = ThresholdPeer(MqttPeer(), False, 2.4)
     assert not (await tune(score, start, [], rounds=1)).settled
     best, _, settled = await tune(score, start, [], rounds=4)
     assert settled and 3.1 <= best.level < 3.3
@@ -77,7 +77,7 @@ def test_a_recording_in_which_nothing_moves_is_refused(tmp_path):
 
 def test_a_table_keeps_its_cells_and_says_when_the_machine_was_busy():
     rows = [{"name": "a|b", "mse": 2.345, "held_share": 0.2}, {"name": "c", "mse": math.inf}]
-    assert Findings("x", "live", "Title", {"name": "Name", "mse": "MSE"}, rows).as_markdown() == (
+    assert Measured("x", "live", "Title", {"name": "Name", "mse": "MSE"}, rows).as_markdown() == (
         "Title (live):\n\n| Name | MSE |\n| --- | --- |\n| a\\|b | 2.35 |\n| c | never |\n\n"
         "The machine was busy and held up a run for 20% of its time."
     )

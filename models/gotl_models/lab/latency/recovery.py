@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from urllib.parse import urlsplit
 
-from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, Relay
+from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, FaultyRelay
 from gotl_models.lab.latency.witness import Witness
 from gotl_models.lab.process import LabDaemon, free_port, udp_url
 from gotl_models.lab.rig import LabRig
@@ -46,7 +46,7 @@ def recovery_times_s(trials: int, policy: str, advance: Advance) -> dict[str, li
 
     with ExitStack() as stack:
         rig, port = stack.enter_context(LabRig()), free_port()
-        relay = stack.enter_context(Relay(port))
+        relay = stack.enter_context(FaultyRelay(port))
         receiver = LabDaemon(rig, "receiver", "receiver", udp_url(port))
         sensor = LabDaemon(rig, "sensor", "sensor", relay.url, *own)
         witness = stack.enter_context(Witness(sensor.socket, receiver.socket))

@@ -40,7 +40,7 @@ BLACKOUT = Faults(lose=1.0)
 HOSTILE = Faults(0.1, 0.2, 0.2, 0.2, 0.2)
 
 
-class Relay(Background):
+class FaultyRelay(Background):
     """One sensor sends to `url`; frames go on to the receiver at `port`. Assign to `faults` at any time."""
 
     def __init__(self, port: int) -> None:

@@ -14,7 +14,7 @@ from itertools import cycle
 from gotl_models.lab.apps import wait_until_up
 from gotl_models.lab.latency.bustle import SENSOR_WORDS, Bustle
 from gotl_models.lab.latency.ledger import Ledger
-from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, HOSTILE, Faults, Relay
+from gotl_models.lab.latency.relay import BLACKOUT, CLEAN, HOSTILE, Faults, FaultyRelay
 from gotl_models.lab.latency.witness import Witness
 from gotl_models.lab.process import LabDaemon, descriptors, free_port, resident_mb, udp_url
 from gotl_models.lab.rig import LabRig
@@ -57,7 +57,7 @@ class Soak:
 def soak(minutes: float, policy: str, advance: Advance) -> Soak:
     with ExitStack() as stack:
         rig, port = stack.enter_context(LabRig()), free_port()
-        relay = stack.enter_context(Relay(port))
+        relay = stack.enter_context(FaultyRelay(port))
         saving = ("--incident-dir", rig.folder / "incidents")
         receiver = LabDaemon(rig, "receiver", "receiver", udp_url(port), *saving)
         own = ("--loop", 1, "--policy", policy, *SENSOR_WORDS)
@@ -126,7 +126,7 @@ def _footprint(readings: list[tuple[float, int]]) -> Growth:
     return Growth(*(statistics.median(each[i] for each in part) for i in (0, 1) for part in (early, late)))
 
 
-def _spoil(relay: Relay, faults: Faults) -> None:
+def _spoil(relay: FaultyRelay, faults: Faults) -> None:
     relay.faults = faults
     time.sleep(_FAULT_S)
     relay.faults = CLEAN

@@ -33,7 +33,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Score:
+class ControlScore:
     mse: float
     """Of the median loop."""
     lost: int
@@ -45,7 +45,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Threshold:
+class ThresholdPeer:
     """A peer that is given a loop's state when that is beyond `level`, and at most once in `gap` steps."""
 
     peer: Peer
@@ -62,17 +62,17 @@ def gotl_cores(loops: int) -> float:
     return 0.1 + 0.004 * loops
 
 
-def run_peer(work: Work, threshold: Threshold) -> Score:
+def run_peer(work: Work, threshold: ThresholdPeer) -> ControlScore:
     with LabNetwork(work.line) as network, LabRig() as rig, threshold.peer.serve(rig, network) as connect:
         return drive(work, network, _ThroughPeer(threshold, work.loops, *connect([_TOPIC], [])))
 
 
-def run_gotl(work: Work, *words: object) -> Score:
+def run_gotl(work: Work, *words: object) -> ControlScore:
     with LabNetwork(work.line) as network, through_gotl(network, network.gateways, *words) as carrier:
         return drive(work, network, carrier)
 
 
-def drive(work: Work, network: LabNetwork, carrier: Carrier) -> Score:
+def drive(work: Work, network: LabNetwork, carrier: Carrier) -> ControlScore:
     steps = round(work.seconds / PERIOD_S)
     warmup = round(steps * _WARMUP_SHARE)
     take_precedence()
@@ -85,7 +85,7 @@ def drive(work: Work, network: LabNetwork, carrier: Carrier) -> Score:
         plants.tick(carrier)
     traffic, mse = network.traffic() - before, plants.mse(warmup)
     to_kbit_s = 8 / 1000 / ((steps - warmup) * PERIOD_S)
-    return Score(
+    return ControlScore(
         float(np.median(mse)),
         int(np.sum(mse > LOST_MSE)),
         1000 * PERIOD_S * float(np.percentile(plants.ages or [steps], 95)),
@@ -97,7 +97,7 @@ def drive(work: Work, network: LabNetwork, carrier: Carrier) -> Score:
 
 
 class _ThroughPeer:
-    def __init__(self, threshold: Threshold, loops: int, gateway: PeerEnd, centre: PeerEnd) -> None:
+    def __init__(self, threshold: ThresholdPeer, loops: int, gateway: PeerEnd, centre: PeerEnd) -> None:
         self._threshold, self._gateway, self._centre = threshold, gateway, centre
         self._free_from = np.zeros(loops)
         self._form = _ROUNDED if threshold.grain else _SAMPLE

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from gotl_models.lab.links.control import Score, Threshold, Work, gotl_cores, run_gotl, run_peer
+from gotl_models.lab.links.control import ControlScore, ThresholdPeer, Work, gotl_cores, run_gotl, run_peer
 from gotl_models.lab.links.peers import SETTINGS, MqttPeer, ZenohPeer
-from gotl_models.lab.links.sections import BenchSetup, Findings, Row
+from gotl_models.lab.links.sections import BenchSetup, Measured, Row
 from gotl_models.lab.links.tuning import tune
 from gotl_models.lab.namespaces import Bottleneck
 from gotl_models.network.ip_spec import IpNetwork
@@ -29,35 +29,35 @@ _COLUMNS = {
 _SMALL = MqttPeer(small_buffer=True)
 
 
-async def narrow(bench: BenchSetup) -> list[Findings]:
+async def narrow(bench: BenchSetup) -> list[Measured]:
     starts = [
-        Threshold(_SMALL, False, 2.6),
-        Threshold(_SMALL, True, 1.77),
-        Threshold(ZenohPeer(), False, 2.42),
-        Threshold(ZenohPeer(), True, 1.63),
+        ThresholdPeer(_SMALL, False, 2.6),
+        ThresholdPeer(_SMALL, True, 1.77),
+        ThresholdPeer(ZenohPeer(), False, 2.42),
+        ThresholdPeer(ZenohPeer(), True, 1.63),
     ]
     work = Work(Bottleneck(96), 100, bench.seconds, bench.seed)
     return [await _compare(bench, "control", "100 loops on 96 kbit/s", work, starts)]
 
 
-async def changing(bench: BenchSetup) -> list[Findings]:
+async def changing(bench: BenchSetup) -> list[Measured]:
     starts = [
-        Threshold(_SMALL, False, 2.9, 4),
-        Threshold(_SMALL, True, 2.04, 3),
-        Threshold(ZenohPeer(), False, 2.68, 3),
-        Threshold(ZenohPeer(), True, 2.04, 2),
+        ThresholdPeer(_SMALL, False, 2.9, 4),
+        ThresholdPeer(_SMALL, True, 2.04, 3),
+        ThresholdPeer(ZenohPeer(), False, 2.68, 3),
+        ThresholdPeer(ZenohPeer(), True, 2.04, 2),
     ]
     rate = IpNetwork(schedule=tuple((bench.seconds * 2 / 7, kbit_s) for kbit_s in (384, 48, 160)))
     work = Work(Bottleneck(rate, _DELAY_MS), 40, bench.seconds, bench.seed)
     return [await _compare(bench, "changing", "40 loops on 384, 48 and 160 kbit/s in turn", work, starts)]
 
 
-async def on_traces(bench: BenchSetup) -> list[Findings]:
+async def on_traces(bench: BenchSetup) -> list[Measured]:
     starts = [
-        Threshold(_SMALL, False, 2.6, 3),
-        Threshold(_SMALL, True, 2.0, 3),
-        Threshold(ZenohPeer("tcp", small_buffer=True), False, 2.6, 3),
-        Threshold(ZenohPeer("tcp", small_buffer=True), True, 2.0, 3),
+        ThresholdPeer(_SMALL, False, 2.6, 3),
+        ThresholdPeer(_SMALL, True, 2.0, 3),
+        ThresholdPeer(ZenohPeer("tcp", small_buffer=True), False, 2.6, 3),
+        ThresholdPeer(ZenohPeer("tcp", small_buffer=True), True, 2.0, 3),
     ]
     cases = []
     for path in bench.traces:
@@ -69,11 +69,11 @@ async def on_traces(bench: BenchSetup) -> list[Findings]:
     return await asyncio.gather(*cases)
 
 
-async def with_tolerance(bench: BenchSetup) -> list[Findings]:
+async def with_tolerance(bench: BenchSetup) -> list[Measured]:
     starts = [
-        Threshold(_SMALL, False, 3.02),
-        Threshold(_SMALL, True, 2.33),
-        Threshold(_SMALL, True, 2.2, grain=2 * _TOLERANCE),
+        ThresholdPeer(_SMALL, False, 3.02),
+        ThresholdPeer(_SMALL, True, 2.33),
+        ThresholdPeer(_SMALL, True, 2.2, grain=2 * _TOLERANCE),
     ]
     work = Work(Bottleneck(48), 40, bench.seconds, bench.seed)
     title = "Four times the loops on 48 kbit/s, with a tolerance"
@@ -85,10 +85,10 @@ async def _compare(
     name: str,
     title: str,
     work: Work,
-    starts: Sequence[Threshold],
+    starts: Sequence[ThresholdPeer],
     loops: int = 0,
     *words: str,
-) -> Findings:
+) -> Measured:
     """`words` are for gotl, and `loops` for it and for the peers that round as well."""
     ours = replace(work, loops=loops or work.loops)
     score, rows = await asyncio.gather(
@@ -98,14 +98,14 @@ async def _compare(
     settings = f"`{' '.join(words)}`" if words else "defaults"
     first = {"transport": "gotl", "settings": settings, "loops": ours.loops} | asdict(score)
     notes = [f"The search for {row['transport']} had not settled." for row in rows if not row["settled"]]
-    return Findings(name, "live", title, _COLUMNS, [first, *rows], notes)
+    return Measured(name, "live", title, _COLUMNS, [first, *rows], notes)
 
 
-async def _tuned_row(bench: BenchSetup, work: Work, start: Threshold) -> Row:
+async def _tuned_row(bench: BenchSetup, work: Work, start: ThresholdPeer) -> Row:
     rounds = 0 if bench.quick else _THOROUGH_ROUNDS if bench.thorough else _ROUNDS
     peers = [peer for peer in SETTINGS if bench.thorough and peer.name == start.peer.name]
 
-    async def score(threshold: Threshold) -> Score:
+    async def score(threshold: ThresholdPeer) -> ControlScore:
         return await bench.trials.run(0.03 if threshold.packed else 0.05, run_peer, work, threshold)
 
     best, tried, settled = await tune(score, start, peers, rounds)
@@ -116,5 +116,5 @@ async def _tuned_row(bench: BenchSetup, work: Work, start: Threshold) -> Row:
     return row | {"settled": settled, "tried": [_described(*each) for each in tried.items()]}
 
 
-def _described(threshold: Threshold, score: Score) -> Row:
+def _described(threshold: ThresholdPeer, score: ControlScore) -> Row:
     return {"settings": f"{threshold.peer}; level {threshold.level:g}, gap {threshold.gap}"} | asdict(score)

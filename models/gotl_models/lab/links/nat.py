@@ -7,7 +7,7 @@ from itertools import count
 
 from gotl_models.lab.apps import App
 from gotl_models.lab.links import daemons
-from gotl_models.lab.links.sections import BenchSetup, Findings, Row
+from gotl_models.lab.links.sections import BenchSetup, Measured, Row
 from gotl_models.lab.namespaces import Bottleneck, LabNetwork
 from gotl_models.lab.rig import LabRig
 
@@ -16,7 +16,7 @@ _RETRY_S = 0.2
 _GIVE_UP_S = 40.0
 
 
-async def run(bench: BenchSetup) -> list[Findings]:
+async def run(bench: BenchSetup) -> list[Measured]:
     silence_s = 2 if bench.quick else 300
     rows = await asyncio.gather(
         bench.trials.run(0.0, first_commands, silence_s),
@@ -29,7 +29,7 @@ async def run(bench: BenchSetup) -> list[Findings]:
         "after_new_address_ms": "After a change of address (ms)",
     }
     title = f"Time until a command arrives through NAT, with {_DELAY_MS} ms each way"
-    return [Findings("nat", "live", title, columns, list(rows))]
+    return [Measured("nat", "live", title, columns, list(rows))]
 
 
 def first_commands(silence_s: float, *words: str) -> Row:

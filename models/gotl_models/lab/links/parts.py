@@ -5,12 +5,12 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from gotl_models.lab.links import control_cases, nat, sharing, signal_cases, simulated, stops
-from gotl_models.lab.links.sections import BenchSetup, Findings
+from gotl_models.lab.links.sections import BenchSetup, Measured
 from gotl_protocol.errors import GotlError
 
 
 class Part(NamedTuple):
-    run: Callable[[BenchSetup], Coroutine[Any, Any, list[Findings]]]
+    run: Callable[[BenchSetup], Coroutine[Any, Any, list[Measured]]]
     """It does its work through `bench.trials.run`, so as not to take a live run's core."""
     live: bool = True
     """Whether it needs network namespaces and the peers."""
@@ -32,11 +32,11 @@ PARTS = {
 }
 
 
-async def run_parts(bench: BenchSetup, names: Sequence[str]) -> tuple[list[Findings], list[str]]:
+async def run_parts(bench: BenchSetup, names: Sequence[str]) -> tuple[list[Measured], list[str]]:
     """The sections, and why any part failed. A failure does not cost the other parts their results."""
     failures = []
 
-    async def run(name: str) -> list[Findings]:
+    async def run(name: str) -> list[Measured]:
         try:
             return await PARTS[name].run(bench)
         except GotlError as error:

@@ -29,7 +29,7 @@ class BenchSetup:
 
 
 @dataclass
-class Findings:
+class Measured:
     """One table."""
 
     name: str

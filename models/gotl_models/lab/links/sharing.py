@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 
-from gotl_models.lab.links.control import Score, Work, drive, gotl_cores, through_gotl
-from gotl_models.lab.links.sections import BenchSetup, Findings
+from gotl_models.lab.links.control import ControlScore, Work, drive, gotl_cores, through_gotl
+from gotl_models.lab.links.sections import BenchSetup, Measured
 from gotl_models.lab.namespaces import Bottleneck, LabNetwork, Namespace
 
 _LINE = Bottleneck(128, delay_ms=12)
@@ -23,7 +23,7 @@ _COLUMNS = {
 }
 
 
-async def run(bench: BenchSetup) -> list[Findings]:
+async def run(bench: BenchSetup) -> list[Measured]:
     # With a = 1, since no unstable plant outlasts the second of queue that TCP keeps standing.
     one, two = (Work(_LINE, count * _LOOPS, bench.seconds, bench.seed, a=1.0) for count in (1, 2))
     scores = await asyncio.gather(
@@ -35,15 +35,15 @@ async def run(bench: BenchSetup) -> list[Findings]:
         ours, other = score.arrived_kbit_s
         shares = {"gotl_kbit_s": ours, "other_kbit_s": other, "of_equal_share": 2 * ours / (ours + other)}
         rows.append({"beside": beside} | shares | asdict(score))
-    return [Findings("sharing", "live", f"Sharing {_LINE.rate} kbit/s", _COLUMNS, rows)]
+    return [Measured("sharing", "live", f"Sharing {_LINE.rate} kbit/s", _COLUMNS, rows)]
 
 
-def beside_gotl(work: Work) -> Score:
+def beside_gotl(work: Work) -> ControlScore:
     with LabNetwork(work.line, gateways=2) as network, through_gotl(network, network.gateways) as carrier:
         return drive(work, network, carrier)
 
 
-def beside_tcp(work: Work) -> Score:
+def beside_tcp(work: Work) -> ControlScore:
     with (
         LabNetwork(work.line, gateways=2) as network,
         through_gotl(network, network.gateways[:1]) as carrier,

@@ -8,8 +8,8 @@ import numpy as np
 
 from gotl_models.lab.links.peers import MqttPeer
 from gotl_models.lab.links.recordings import Columns, recordings
-from gotl_models.lab.links.sections import BenchSetup, Findings, Row
-from gotl_models.lab.links.signals import Feed, Score, run_gotl, run_mqtt, run_mqtt_packed
+from gotl_models.lab.links.sections import BenchSetup, Measured, Row
+from gotl_models.lab.links.signals import Feed, SignalScore, run_gotl, run_mqtt, run_mqtt_packed
 from gotl_models.lab.plants import Floats
 from gotl_protocol.errors import GotlError
 
@@ -25,7 +25,7 @@ _COMPACT = "Mosquitto: numbers, float32, no TLS"
 _PACKED = "Mosquitto: a codec by hand, no TLS"
 
 
-async def tags(bench: BenchSetup) -> list[Findings]:
+async def tags(bench: BenchSetup) -> list[Measured]:
     found = recordings(bench.recordings, bench.seed)
     rows = await asyncio.gather(*(_tag_rows(bench, found, count) for count in (300, 20)))
     columns = {
@@ -37,7 +37,7 @@ async def tags(bench: BenchSetup) -> list[Findings]:
         "worst_error": "Worst error, in tolerances",
     }
     title = f"Tags within 1% of their deviation, from {', '.join(each.name for each in found)}"
-    return [Findings("tags", "live", title, columns, [row for group in rows for row in group])]
+    return [Measured("tags", "live", title, columns, [row for group in rows for row in group])]
 
 
 async def _tag_rows(bench: BenchSetup, found: list[Columns], count: int) -> list[Row]:
@@ -63,7 +63,7 @@ async def _tag_rows(bench: BenchSetup, found: list[Columns], count: int) -> list
     ]
 
 
-async def budget(bench: BenchSetup) -> list[Findings]:
+async def budget(bench: BenchSetup) -> list[Measured]:
     pairs = await asyncio.gather(
         *(_at_equal_bytes(bench, each) for each in recordings(bench.recordings, bench.seed))
     )
@@ -80,7 +80,7 @@ async def budget(bench: BenchSetup) -> list[Findings]:
         mean = statistics.geometric_mean(ratios)
         notes.append(f"gotl's RMS error is {mean:.2f} of the deadband's, as a geometric mean.")
     title = "No tolerance, and the bytes of a deadband; errors in deviations"
-    return [Findings("budget", "live", title, columns, [row for pair in pairs for row in pair], notes)]
+    return [Measured("budget", "live", title, columns, [row for pair in pairs for row in pair], notes)]
 
 
 async def _at_equal_bytes(bench: BenchSetup, recording: Columns) -> tuple[Row, Row]:
@@ -97,7 +97,7 @@ async def _at_equal_bytes(bench: BenchSetup, recording: Columns) -> tuple[Row, R
     words = ("--budget", f"{theirs.bytes_per_s * 8 / 1000:.3f}kbit/s")
     ours = await bench.trials.run(0.06 + values.shape[1] / 250, run_gotl, feed, False, *words)
 
-    def row(transport: str, score: Score) -> Row:
+    def row(transport: str, score: SignalScore) -> Row:
         return {"recording": recording.name, "transport": transport} | asdict(score)
 
     return row(f"gotl `{' '.join(words)}`", ours), row(f"Mosquitto, deadband {band:.2g}", theirs)
@@ -115,7 +115,7 @@ def _band_for(feed: Feed) -> float:
     return high
 
 
-async def rest(bench: BenchSetup) -> list[Findings]:
+async def rest(bench: BenchSetup) -> list[Measured]:
     warmup_s, beats = 10, 1 if bench.quick else 4
     row = np.random.default_rng(bench.seed).uniform(0, 100, _RESTING_TAGS).round(2)
     feed = Feed(np.tile(row, (warmup_s + beats * _HEARTBEAT_S, 1)), np.full(len(row), 0.01), 1.0, warmup_s)
@@ -130,7 +130,7 @@ async def rest(bench: BenchSetup) -> list[Findings]:
     ]
     columns = {"transport": "Transport", "mb_per_hour": "MB an hour", "outside": "Wrong copies"}
     title = f"{_RESTING_TAGS} tags at rest, with a heartbeat of {_HEARTBEAT_S} s"
-    return [Findings("rest", "live", title, columns, rows)]
+    return [Measured("rest", "live", title, columns, rows)]
 
 
 def _stretch(values: Floats, start: int, count: int) -> Floats:

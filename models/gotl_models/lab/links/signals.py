@@ -29,7 +29,7 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Score:
+class SignalScore:
     """A copy is compared with a tick's sample just before the next tick."""
 
     rms_error: float
@@ -41,7 +41,7 @@ class Score:
     held_share: float
 
 
-def run_gotl(feed: Feed, tolerant: bool, *words: object) -> Score:
+def run_gotl(feed: Feed, tolerant: bool, *words: object) -> SignalScore:
     """If `tolerant`, each tag's unit is its tolerance."""
     names = _names(feed)
     tag_of = {name: tag for tag, name in enumerate(names)}
@@ -66,7 +66,7 @@ def run_gotl(feed: Feed, tolerant: bool, *words: object) -> Score:
             return _drive(feed, network, send, receive)
 
 
-def run_mqtt(feed: Feed, peer: MqttPeer, compact: bool, band: float = 1.0) -> Score:
+def run_mqtt(feed: Feed, peer: MqttPeer, compact: bool, band: float = 1.0) -> SignalScore:
     """Publish a tag when it is more than `band` units from what was last published.
 
     Its topic is its name and its payload text; or, if `compact`, its number and a float32.
@@ -95,7 +95,7 @@ def run_mqtt(feed: Feed, peer: MqttPeer, compact: bool, band: float = 1.0) -> Sc
         return _drive(feed, network, send, receive)
 
 
-def run_mqtt_packed(feed: Feed, peer: MqttPeer) -> Score:
+def run_mqtt_packed(feed: Feed, peer: MqttPeer) -> SignalScore:
     """An app with a codec of its own: in one message, which tags have moved, and by how many steps of two units."""
     sent, held = np.zeros(len(feed.units), np.int64), np.zeros(len(feed.units), np.int64)
 
@@ -129,7 +129,7 @@ def _drive(
     network: LabNetwork,
     send: Callable[[int, Floats], None],
     receive: Callable[[], Iterable[tuple[int, float]]],
-) -> Score:
+) -> SignalScore:
     take_precedence()
     ticks, clock = len(feed.values), Clock(feed.period_s, catches_up=False)
     copy, copies = np.full(len(feed.units), np.inf), np.empty_like(feed.values)
@@ -144,7 +144,7 @@ def _drive(
             send(tick, feed.values[tick])
     traffic = network.traffic() - before
     errors = (np.abs(copies - feed.values) / feed.units)[feed.warmup_ticks :]
-    return Score(
+    return SignalScore(
         float(np.sqrt(np.mean(errors**2))),
         float(errors.max()),
         int(np.sum(errors > 1 + 1e-9)),  # the division itself rounds

@@ -43,7 +43,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Result:
+class RunResult:
     mse: float
     """The median over loops and runs."""
     lost: int
@@ -52,12 +52,12 @@ class Result:
     runs: list[Outcome]
 
 
-def score(load: Load, sender: Sender, seeds: range, warmup_s: float | None = None) -> Result:
+def score(load: Load, sender: Sender, seeds: range, warmup_s: float | None = None) -> RunResult:
     scenario = load.scenario(sender, warmup_s)
     runs = [scenario.outcome(seed) for seed in seeds]
     mse = Scores(np.stack([run.tally for run in runs])).mse
     pooled = replace(runs[0], traffic=np.concatenate([run.traffic for run in runs]))
-    return Result(float(np.median(mse)), int((mse > RUNAWAY_MSE).sum()), pooled.queue_ms(0.95), runs)
+    return RunResult(float(np.median(mse)), int((mse > RUNAWAY_MSE).sum()), pooled.queue_ms(0.95), runs)
 
 
 @cache
@@ -91,11 +91,11 @@ def sending_all() -> Sender:
     return rival(BY_HAND, load_policy("all,ack_every_ms=1000"))
 
 
-def best_threshold(load: Load, sizes: tuple[int, int], seeds: range) -> Result:
+def best_threshold(load: Load, sizes: tuple[int, int], seeds: range) -> RunResult:
     """The level and the gap that prove best on these very runs. Levels are a sixth of an octave apart."""
 
     @cache
-    def at(level: int, gap: int, first_only: bool) -> Result:
+    def at(level: int, gap: int, first_only: bool) -> RunResult:
         policy = load_policy(f"threshold,level={_LEVELS[level]},gap={_GAPS[gap]},ack_every_ms=1000")
         return score(load, rival(sizes, policy), seeds[:1] if first_only else seeds)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gotl_models.bench.case import FIRST_REPORTED_SEED
-from gotl_models.lab.links.sections import Findings, Row
+from gotl_models.lab.links.sections import Measured, Row
 from gotl_models.lab.links.simulated_runs import (
     BY_HAND,
     BY_HAND_ROUNDED,
@@ -51,7 +51,7 @@ class Setup:
         return Load(narrow.changed(**changes), loops, gateways, growth, self.seconds)
 
 
-def congested(setup: Setup) -> Findings:
+def congested(setup: Setup) -> Measured:
     loads = {
         "100 loops, 96 kbit/s": setup.load(100),
         "40 loops; 384, 48 and 160 kbit/s": setup.load(40, schedule=[[8, 384], [8, 48], [8, 160]]),
@@ -77,12 +77,12 @@ def congested(setup: Setup) -> Findings:
         "scaled": "Scaled error",
         **_COMPARED,
     }
-    return Findings(
+    return Measured(
         "simulated-congested", "simulated", "Median MSE on full links", columns, in_parallel(row, loads)
     )
 
 
-def drawn(setup: Setup) -> Findings:
+def drawn(setup: Setup) -> Measured:
     rng = np.random.default_rng([setup.seed, _DRAWN_LINKS])
     loads = [drawn_load(rng, setup.seconds) for _ in range(3 if setup.quick else _DRAWN_LINKS)]
     found = in_parallel(lambda load: _compared(load, setup.seeds(1), setup.quick), loads)
@@ -109,10 +109,10 @@ def drawn(setup: Setup) -> Findings:
         "lost": "Lost loops",
         "prompt": "With a 95% queue under 100 ms",
     }
-    return Findings("simulated-drawn", "simulated", "Links drawn at random; geometric means", columns, rows)
+    return Measured("simulated-drawn", "simulated", "Links drawn at random; geometric means", columns, rows)
 
 
-def with_room(setup: Setup) -> Findings:
+def with_room(setup: Setup) -> Measured:
     loads = {
         "40 loops, 10 Mbit/s": setup.load(40, rate_kbit_s=10_000),
         "40 loops, wifi": Load(_preset("wifi"), 40, seconds=setup.seconds),
@@ -126,10 +126,10 @@ def with_room(setup: Setup) -> Findings:
         ours, theirs = (score(load, sender, seeds).mse for sender in (gotl(), sending_all()))
         rows.append({"case": name, "all": theirs, "gotl": ours, "ratio": ours / theirs})
     columns = {"case": "Case", "all": "Sending everything", "gotl": "gotl", "ratio": "Ratio"}
-    return Findings("simulated-room", "simulated", "Median MSE on links with room", columns, rows)
+    return Measured("simulated-room", "simulated", "Median MSE on links with room", columns, rows)
 
 
-def with_tolerance(setup: Setup) -> Findings:
+def with_tolerance(setup: Setup) -> Measured:
     few, many = setup.load(40, rate_kbit_s=48), setup.load(320, rate_kbit_s=48)
     rows: list[Row] = [
         {"case": "gotl", "loops": 320, "mse": score(many, gotl(_TOLERANCE), setup.seeds()).mse}
@@ -141,12 +141,12 @@ def with_tolerance(setup: Setup) -> Findings:
         rounded = best_threshold(many, BY_HAND_ROUNDED, setup.seeds()).mse
         rows.append({"case": "By hand, at 2 bytes a sample", "loops": 320, "mse": rounded})
     title = f"48 kbit/s, where gotl has a tolerance of {_TOLERANCE}"
-    return Findings(
+    return Measured(
         "simulated-tolerance", "simulated", title, {"case": "", "loops": "Loops", "mse": "Median MSE"}, rows
     )
 
 
-def sharing(setup: Setup) -> Findings:
+def sharing(setup: Setup) -> Measured:
     rows: list[Row] = []
     for kbit_s, buffer_bytes, loops in ((128, 16_000, 40), (500, 8000, 200), (1000, 100_000, 400)):
         line = setup.load(loops, 1, 1.0, rate_kbit_s=kbit_s, buffer_bytes=buffer_bytes)
@@ -163,10 +163,10 @@ def sharing(setup: Setup) -> Findings:
     columns = {"case": "Line", "together": "Started together", "tcp_later": "TCP came later"}
     columns["gateways"] = "Two gateways, larger / smaller"
     title = "What gotl sends beside a TCP upload, in equal shares; and two gateways' bytes in the worst run"
-    return Findings("simulated-sharing", "simulated", title, columns, rows)
+    return Measured("simulated-sharing", "simulated", title, columns, rows)
 
 
-def upsets(setup: Setup) -> Findings:
+def upsets(setup: Setup) -> Measured:
     rows: list[Row] = []
     for name, kbit_s in (("Full", 96), ("With room", 10_000)):
         line = setup.load(60, 1, 1.0, rate_kbit_s=kbit_s)
@@ -188,7 +188,7 @@ def upsets(setup: Setup) -> Findings:
         "drift": "MSE with drift / without",
     }
     columns["route"] = "MSE after the route grew / on that route all along"
-    return Findings(
+    return Measured(
         "simulated-upsets", "simulated", "Blackouts, 200 ppm of drift and 40 ms more each way", columns, rows
     )
 

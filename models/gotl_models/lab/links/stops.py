@@ -10,7 +10,7 @@ import numpy as np
 from gotl_models.lab.apps import App, Clock
 from gotl_models.lab.links import daemons
 from gotl_models.lab.links.peers import SETTINGS, MqttPeer, Peer, ZenohPeer
-from gotl_models.lab.links.sections import BenchSetup, Findings
+from gotl_models.lab.links.sections import BenchSetup, Measured
 from gotl_models.lab.namespaces import Bottleneck, LabNetwork
 from gotl_models.lab.plants import PERIOD_S, Floats
 from gotl_models.lab.rig import LabRig
@@ -44,7 +44,7 @@ class StopTimes:
     held_share: float
 
 
-async def run(bench: BenchSetup) -> list[Findings]:
+async def run(bench: BenchSetup) -> list[Measured]:
     count = 100 if bench.quick else 1000
     reliable = [
         peer
@@ -68,7 +68,7 @@ async def run(bench: BenchSetup) -> list[Findings]:
         best = min(tried, key=lambda row: (row["p99_ms"], row["median_ms"]))
         rows.append({"transport": transport} | best | {"tried": tried})
     title = f"{count:,} stops, with {_LINE.delay_ms} ms and {_LINE.loss:.0%} loss each way and a full uplink"
-    return [Findings("stops", "live", title, _COLUMNS, rows)]
+    return [Measured("stops", "live", title, _COLUMNS, rows)]
 
 
 def run_gotl(count: int, seed: int) -> StopTimes:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gotl_models.lab.links.control import Score, Threshold
+from gotl_models.lab.links.control import ControlScore, ThresholdPeer
 from gotl_models.lab.links.peers import Peer
 
 _LEVEL_FACTOR = 1.05
@@ -13,20 +13,23 @@ _WORTH_ANOTHER_ROUND = 0.98
 
 
 class TunedPeer(NamedTuple):
-    best: Threshold
-    tried: dict[Threshold, Score]
+    best: ThresholdPeer
+    tried: dict[ThresholdPeer, ControlScore]
     settled: bool
     """False if the last round still gained more than 2%, or the best still loses loops."""
 
 
 async def tune(
-    score: Callable[[Threshold], Awaitable[Score]], start: Threshold, peers: Sequence[Peer], rounds: int
+    score: Callable[[ThresholdPeer], Awaitable[ControlScore]],
+    start: ThresholdPeer,
+    peers: Sequence[Peer],
+    rounds: int,
 ) -> TunedPeer:
     """Each round tries the neighbours of the best so far in level and gap, and with each of `peers`."""
     if not rounds:
         return TunedPeer(start, {start: await score(start)}, True)
     best = start
-    tried: dict[Threshold, Score] = {}
+    tried: dict[ThresholdPeer, ControlScore] = {}
     for _ in range(rounds):
         new = [
             each
@@ -40,7 +43,7 @@ async def tune(
     return TunedPeer(best, tried, False)
 
 
-def _around(centre: Threshold, peers: Sequence[Peer], collapsed: bool) -> Iterator[Threshold]:
+def _around(centre: ThresholdPeer, peers: Sequence[Peer], collapsed: bool) -> Iterator[ThresholdPeer]:
     yield centre
     if collapsed:  # no small step shows the way out
         yield from (replace(centre, level=round(centre.level * factor, 2)) for factor in (1.15, 1.3, 1.6))

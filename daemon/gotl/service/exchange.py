@@ -54,7 +54,7 @@ def has_left(app: Hashable) -> bool:
     return not isinstance(app, Connection) or app.has_left()
 
 
-class Traffic(ABC):
+class Exchange(ABC):
     def __init__(
         self, link: Link, endpoint: Endpoint, desk: Desk, rows: Tap[SensorRow | Arrival | Control]
     ) -> None:
