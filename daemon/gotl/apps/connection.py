@@ -13,8 +13,10 @@ from collections.abc import Hashable
 from itertools import repeat
 from typing import Protocol
 
-from gotl.apps.requests import MAX_LINE_BYTES, Request, json_line, parse_lines
-from gotl.runtime.pulse import UNSEEN_MS, Pulse, clock_ms
+from gotl.apps.requests import Request, json_line, parse_lines
+from gotl.runtime.clock import clock_ms
+from gotl.runtime.limits import MAX_LINE_BYTES
+from gotl.runtime.pulse import UNSEEN_MS, Pulse
 
 MAX_UNREAD_BYTES = 2**20
 LATE_MS = 100.0

@@ -8,7 +8,8 @@ from gotl.apps.connection import LATE_MS, Connection, loop_of
 from gotl.apps.listener import AppSocket
 from gotl.apps.requests import json_line, json_lines
 from gotl.apps.subscribers import Subscribers
-from gotl.runtime.pulse import Pulse, clock_ms
+from gotl.runtime.clock import clock_ms
+from gotl.runtime.pulse import Pulse
 from gotl_protocol.session.events import Receipt
 from gotl_protocol.session.intake import Intake
 from gotl_protocol.session.samples import SampleError

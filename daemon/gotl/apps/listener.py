@@ -14,7 +14,8 @@ from pathlib import Path
 
 from gotl.apps.connection import LATE_MS, Connection, Handler
 from gotl.apps.requests import json_line
-from gotl.runtime.pulse import Pulse, clock_ms
+from gotl.runtime.clock import clock_ms
+from gotl.runtime.pulse import Pulse
 from gotl_protocol.errors import GotlError
 
 _BACKLOG = 1024

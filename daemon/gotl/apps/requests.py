@@ -7,9 +7,8 @@ from typing import Any, NoReturn
 
 import orjson
 
+from gotl.runtime.limits import MAX_LINE_BYTES
 from gotl_protocol.session.samples import SampleError
-
-MAX_LINE_BYTES = 64 * 2**10
 
 Request = dict[str, Any] | SampleError
 """A line, or what is wrong with it."""
@@ -36,8 +35,7 @@ def parse_line(line: bytes) -> Request:
     try:
         try:
             request = orjson.loads(line)
-            if _has_long_digits(line):
-                json.loads(line, parse_int=_integer)  # orjson would make a float of one that is too long
+            check_integers(line)
         except orjson.JSONDecodeError as error:
             if b"NaN" not in line and b"Infinity" not in line and "infinity" not in error.msg:
                 raise
@@ -48,6 +46,12 @@ def parse_line(line: bytes) -> Request:
     except (ValueError, TypeError, RecursionError) as error:
         return SampleError(f"the line is not JSON: {getattr(error, 'msg', error)}")
     return request if type(request) is dict else SampleError("the line must be a JSON object")
+
+
+def check_integers(text: bytes) -> None:
+    """Raises `SampleError` for one in this JSON that is too long, of which orjson would make a float."""
+    if _has_long_digits(b" " + text):
+        json.loads(text, parse_int=_integer)
 
 
 def json_line(value: object) -> bytes:

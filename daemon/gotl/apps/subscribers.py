@@ -9,7 +9,7 @@ from typing import Any
 
 from gotl.apps.connection import Connection
 from gotl.apps.requests import json_line, json_lines, weight_bytes
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl_protocol.records.trace import Arrival
 from gotl_protocol.session.events import Change, LoopKey, named
 from gotl_protocol.session.samples import SampleError, loop_id

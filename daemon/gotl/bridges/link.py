@@ -9,10 +9,12 @@ from typing import Any, Protocol
 
 from gotl.bridges.config import BridgeConfig
 from gotl.client import DaemonError, Event, Receipt, Receiver, Refused, Sample
-from gotl.client.lines import MAX_LINE_BYTES, encode
+from gotl.client.lines import encode
 from gotl.client.messages import Line
 from gotl.client.status import fetch_status
 from gotl.monitoring.logs import log
+from gotl.runtime.clock import clock_ms
+from gotl.runtime.limits import MAX_LINE_BYTES
 from gotl.runtime.systemd import notify
 from gotl_protocol.errors import GotlError, UsageError
 
@@ -170,7 +172,7 @@ class DaemonLink:
 
     def _receive(self, until_s: float) -> None:
         if self._inbox is None:
-            self._inbox, self.connected_ms = Receiver(self._config.socket), 1000 * time.monotonic()
+            self._inbox, self.connected_ms = Receiver(self._config.socket), clock_ms()
         try:
             item = self._inbox.receive(max(0.0, until_s - time.monotonic()))
             while item is not None:

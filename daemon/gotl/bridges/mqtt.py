@@ -15,10 +15,11 @@ from pydantic import AfterValidator
 
 from gotl.bridges.config import BridgeConfig
 from gotl.bridges.link import MAX_EVENTS, MAX_TOPICS, DaemonLink
-from gotl.bridges.mqtt_broker import Broker, Login, Publication, now_ms
+from gotl.bridges.mqtt_broker import Broker, Login, Publication
 from gotl.bridges.mqtt_payloads import to_message, to_value
 from gotl.client import Sample
-from gotl.client.lines import MAX_LINE_BYTES
+from gotl.runtime.clock import clock_ms
+from gotl.runtime.limits import MAX_LINE_BYTES
 
 STATE, BRIDGE = "gotl/state/", "gotl/bridge/"
 
@@ -112,7 +113,7 @@ class Mqtt:
         self._missed.pop(topic, None)
         if retain and not is_command:
             self._retained[topic] = sample
-        age_ms, marks = now_ms() - (sample.time_ms or 0.0), None
+        age_ms, marks = clock_ms() - (sample.time_ms or 0.0), None
         if retain or sample.is_event or age_ms > _OLD_MS:  # they cost more than the rest of a message's way
             marks = self._mark, ("gotl-time-ms", str(math.floor(1000 * time.time() - age_ms)))
         # A message of QoS 1 is kept through an outage, and by the broker for an absent subscriber. That is

@@ -24,6 +24,7 @@ from paho.mqtt.subscribeoptions import SubscribeOptions
 from gotl.bridges.link import GATHER_S, MAX_EVENTS, TICK_S, DaemonLink
 from gotl.fleet.bus import read_password, tls_context
 from gotl.monitoring.logs import log
+from gotl.runtime.clock import clock_ms
 from gotl.service.fleet_config import BrokerConfig, parse_broker
 
 _PROMPT_MS = 400.0  # four ticks: an answer is due every tick, and vouches for the time of the one before
@@ -131,12 +132,12 @@ class Broker:
                 self._write()
 
     def is_ready(self) -> bool:
-        return (backlog := self._backlog) is not None and not backlog.is_silent(now_ms())
+        return (backlog := self._backlog) is not None and not backlog.is_silent(clock_ms())
 
     def ask(self) -> None:
         with self._lock:
             if self._backlog is not None and self._backlog.asked_ms is None:
-                self._backlog.asked_ms = now_ms()
+                self._backlog.asked_ms = clock_ms()
                 self._client.unsubscribe(self._will[0])  # a request that changes nothing, and is answered
 
     def publish(self, topic: str, payload: bytes, retain: bool, marks: Marks = None) -> bool:
@@ -231,7 +232,7 @@ class Broker:
     def _keep(self, _: Client, __: Any, message: MQTTMessage) -> None:
         numbers = getattr(message.properties, "SubscriptionIdentifier", ())
         marks = getattr(message.properties, "UserProperty", ())
-        time_ms = self._backlog.published_ms(now_ms()) if self._backlog else now_ms()
+        time_ms = self._backlog.published_ms(clock_ms()) if self._backlog else clock_ms()
         self._read.append(
             Publication(message.topic, bytes(message.payload), message.retain, numbers, marks, time_ms)
         )
@@ -245,7 +246,7 @@ class Broker:
             return self._problem(f"it refuses the bridge: {reason}; {advice}")
         self._set_tcp(socket.TCP_NODELAY, True)
         self.connections += 1
-        self._backlog = WaitLimit(now_ms())
+        self._backlog = WaitLimit(clock_ms())
         for topic_filter, options, number in self._subscriptions:
             numbered = _properties(PacketTypes.SUBSCRIBE, SubscriptionIdentifier=number)
             client.subscribe(topic_filter, options=options, properties=numbered)
@@ -289,7 +290,3 @@ def _properties(packet: int, **values: Any) -> Properties:
     for name, value in values.items():
         setattr(properties, name, value)
     return properties
-
-
-def now_ms() -> float:
-    return 1000 * time.monotonic()

@@ -6,15 +6,16 @@ Three keys, which start with `$`, carry what JSON cannot.
 
 import base64
 import binascii
-import json
 import re
 from typing import Any
 
 import orjson
 
+from gotl.apps.requests import check_integers
+from gotl_protocol.session.samples import SampleError
+
 _RETAIN, _VALUE, _BYTES = "$retain", "$value", "$bytes"
 _MAX_DEPTH = 30  # the socket's 32, less the line itself and `$value`
-_LONG_NUMBER = re.compile(rb"\d{19}")
 _LIKE_HEX = re.compile(rb"\s*\d+[eE]\d+\s*")  # such as the id 12e3, which is not 12000.0
 
 
@@ -45,7 +46,7 @@ def _parse(payload: bytes) -> Any:
         value = orjson.loads(payload)
         if _keeps_its_meaning(payload, value):
             return value
-    except orjson.JSONDecodeError:
+    except (orjson.JSONDecodeError, SampleError):
         pass
     try:
         if (text := payload.decode()).replace("\n", "").isprintable():
@@ -62,10 +63,8 @@ def _keeps_its_meaning(payload: bytes, value: Any) -> bool:
         return False
     if payload.count(b"[") + payload.count(b"{") > _MAX_DEPTH and _is_deeper(value, _MAX_DEPTH):
         return False
-    integers: list[str] = []
-    if _LONG_NUMBER.search(payload):  # orjson makes a float of an integer that is too long
-        json.loads(payload, parse_int=integers.append)
-    return all(len(each) <= 20 and -(2**63) <= int(each) < 2**63 for each in integers)
+    check_integers(payload)
+    return True
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

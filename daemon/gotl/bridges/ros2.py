@@ -24,8 +24,9 @@ from gotl.bridges.ros2_messages import codec_of, message_class
 from gotl.bridges.ros2_sink import ABOUT, DEPTH, RESTS, Sink, qos
 from gotl.bridges.ros2_values import OWN_TOPICS, TRANSFORMS, TREE_PERIOD_S, Rhythm, Tree
 from gotl.client import Sample
-from gotl.client.lines import MAX_LINE_BYTES
 from gotl.monitoring.logs import log
+from gotl.runtime.clock import clock_ms
+from gotl.runtime.limits import MAX_LINE_BYTES
 
 STALE_TOPIC = "/gotl/stale"
 MAX_PUBLISHERS = 1024
@@ -103,7 +104,7 @@ class Ros2:
             return  # some other app's loop
         try:
             sink = self._sink(topic, about)  # a new one waits for its subscribers
-            if sample.time_ms is not None and 1000 * time.monotonic() - sample.time_ms > sample.max_age_ms:
+            if sample.time_ms is not None and clock_ms() - sample.time_ms > sample.max_age_ms:
                 raise ValueError("a command grew too old while ROS was finding its subscribers")
             sink.take(sample)
         except (TypeError, ValueError) as error:

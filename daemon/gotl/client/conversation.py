@@ -30,6 +30,7 @@ from gotl.client.messages import (
     refusal_of,
 )
 from gotl.client.status import explain_socket_error
+from gotl.runtime.clock import clock_ms
 
 T = TypeVar("T")
 Waits = Generator[tuple[DaemonConnection, float], None, T]
@@ -99,18 +100,18 @@ class Conversation:
             self._catch_up()
         except DaemonError:
             return None
-        return self._inbox.current(loop, gateway, _now_ms(), max_age_ms)
+        return self._inbox.current(loop, gateway, clock_ms(), max_age_ms)
 
     def latest(self, loop: Loop, gateway: str | None = None) -> Sample | None:
         """The loop's newest sample, or None before the first. It never waits for one."""
         self._catch_up()
-        return self._inbox.latest(loop, gateway, _now_ms())
+        return self._inbox.latest(loop, gateway, clock_ms())
 
     def is_stale(self, loop: Loop, gateway: str | None = None) -> bool:
         """True unless the loop has a sample and can be trusted. It never waits for one, nor raises."""
         try:
             self._catch_up()
-            return self._inbox.is_stale(loop, gateway, _now_ms())
+            return self._inbox.is_stale(loop, gateway, clock_ms())
         except (DaemonError, Refused):
             return True
 
@@ -213,7 +214,7 @@ class Conversation:
                 yield connection, min(deadline_s, self._inbox.frozen_at_ms() / 1000)
             if not self._inbox.has_unread():  # or another task has read it meanwhile
                 self._read(connection)
-            item = self._inbox.next(_now_ms())
+            item = self._inbox.next(clock_ms())
             if item is not None or (connection.drained and time.monotonic() >= deadline_s):
                 return item
 
@@ -222,7 +223,7 @@ class Conversation:
         had_lines, inbox = self._drain(connection), self._inbox
         # If old lines filled the socket, the news is still with the daemon, which takes a moment to write it.
         deadline_s = time.monotonic() + _CATCH_UP_S
-        while (had_lines and inbox.is_outdated(_now_ms())) or inbox.is_being_greeted(_now_ms()):
+        while (had_lines and inbox.is_outdated(clock_ms())) or inbox.is_being_greeted(clock_ms()):
             if time.monotonic() >= deadline_s:
                 return
             connection.wait(deadline_s)
@@ -236,7 +237,7 @@ class Conversation:
         return had_lines
 
     def _read(self, connection: DaemonConnection) -> bool:
-        text, now_ms = connection.read(), _now_ms()
+        text, now_ms = connection.read(), clock_ms()
         if not text:
             self._inbox.on_silence(now_ms)
             return False
@@ -321,7 +322,7 @@ class Conversation:
             self._inbox.end()
             self._calls.clear()
             self._confirming.clear()
-            self._hand_out_receipts(_now_ms())
+            self._hand_out_receipts(clock_ms())
             self._connection = DaemonConnection(self._path)
             self._greet(self._connection)
         return self._connection
@@ -329,8 +330,4 @@ class Conversation:
     def _greet(self, connection: DaemonConnection) -> None:
         connection.write(self._subscribe)
         if self._subscribe:
-            self._inbox.begin(_now_ms())
-
-
-def _now_ms() -> float:
-    return 1000 * time.monotonic()
+            self._inbox.begin(clock_ms())

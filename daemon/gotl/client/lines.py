@@ -8,8 +8,7 @@ from typing import Any, TypedDict
 import orjson
 
 from gotl.client.messages import Line, Loop, Refused
-
-MAX_LINE_BYTES = 2**16
+from gotl.runtime.limits import MAX_LINE_BYTES
 
 
 class Fields(TypedDict, total=False):

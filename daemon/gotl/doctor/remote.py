@@ -14,7 +14,7 @@ from gotl.doctor.host import check_port
 from gotl.links.base import Link
 from gotl.links.dispatch import open_link
 from gotl.monitoring.health import REFUSALS
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl.sensor.settings import SensorFiles, load_files, radio_address
 from gotl.service.config import ReceiverConfig, SensorConfig
 from gotl.service.exchange import traits_of

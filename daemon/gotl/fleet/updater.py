@@ -15,7 +15,7 @@ from typing import Any, Literal
 from gotl.fleet.store import ModelStore, Record, Refusal
 from gotl.fleet.trial import ModelTrial
 from gotl.policies import LoadedPolicy, load_model
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl.sensor.service import SensorService
 from gotl.sensor.settings import SensorFiles
 from gotl_protocol.errors import GotlError

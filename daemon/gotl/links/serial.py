@@ -7,12 +7,12 @@ import asyncio
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from time import monotonic
 from typing import cast
 
 from gotl.links.base import LinkListener
 from gotl.links.serial_port import Port, PortError, open_device
 from gotl.links.serial_url import BridgeSettings, ModemSettings
+from gotl.runtime.clock import clock_ms
 from gotl_protocol.radio import bridge
 from gotl_protocol.radio.host import BridgeHost
 from gotl_protocol.radio.line import TICK_MS, Arrived, Finished, SerialConversation
@@ -52,7 +52,7 @@ class SerialLink:
         await self._task
 
     def send(self, frame: bytes, token: int, peer: Hashable = None) -> bool:
-        return self._conversation.send(frame, token, cast(int | None, peer), _now_ms())
+        return self._conversation.send(frame, token, cast(int | None, peer), clock_ms())
 
     def try_elsewhere(self) -> None:
         return
@@ -78,10 +78,10 @@ class SerialLink:
         self._port = port
         try:
             if not self._closing.is_set():
-                self._conversation.on_open(port, _now_ms())
+                self._conversation.on_open(port, clock_ms())
                 self._tell()
                 while not await _wait(port.lost, TICK_MS / 1000):
-                    self._conversation.on_tick(_now_ms())
+                    self._conversation.on_tick(clock_ms())
                     self._tell()
         finally:
             port.abort()
@@ -89,11 +89,11 @@ class SerialLink:
             self._set_state("missing", f"lost {self._settings.device}: check the radio's cable and power")
 
     def _on_data(self, data: bytes) -> None:
-        self._conversation.on_data(data, _now_ms())
+        self._conversation.on_data(data, clock_ms())
         self._tell()
 
     def _on_writable(self) -> None:
-        self._conversation.on_writable(_now_ms())
+        self._conversation.on_writable(clock_ms())
 
     def _set_state(self, state: str, detail: str) -> None:
         self._conversation.set_state(state, detail)
@@ -131,10 +131,6 @@ class BridgeLink(SerialLink):
         super().__init__(
             settings, BridgeHost(settings.device, wanted, settings.peer), bridge.BOOT_BAUD, False
         )
-
-
-def _now_ms() -> float:
-    return 1000 * monotonic()
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> bool:

@@ -11,7 +11,7 @@ from gotl.monitoring.events import EVENTS, INCIDENTS
 from gotl.monitoring.findings import Census
 from gotl.monitoring.incidents import Incidents
 from gotl.monitoring.logs import log
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 
 _SUMMARIES_PER_REVIEW = 40  # a thousand at once would hold up the link
 _NAMED_LINES = 10  # of each event, in a window of _RECENT_MS

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from gotl.apps.requests import json_line
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 
 Keep = Callable[[list[dict[str, Any]]], list[Any]]
 Survey = Callable[[Keep], Iterator[dict[str, Any] | None]]

@@ -11,8 +11,8 @@ from gotl.monitoring import health
 from gotl.monitoring.events import detailed
 from gotl.monitoring.findings import Findings
 from gotl.receiver.history import History
+from gotl.runtime.clock import clock_ms
 from gotl.runtime.codecs import load_codec
-from gotl.runtime.pulse import clock_ms
 from gotl.service.base import Service
 from gotl.service.config import ReceiverConfig
 from gotl.service.exchange import has_left, traits_of

@@ -1,1 +1,1 @@
-"""What a process needs of its host: files, credentials, a pulse and systemd."""
+"""What a process needs of its host: files, credentials, a clock, a pulse and systemd."""

@@ -1,4 +1,4 @@
-"""The daemon's clock, and a steady tick by which it knows how long input may have lain unread.
+"""A steady tick, by which the daemon knows how long input may have lain unread.
 
 A UNIX socket does not say when a line was written, and a stopped process cannot tell. But the event loop
 looks at every socket in each of its turns, so two turns after a tick, whatever is unread was written after it.
@@ -8,15 +8,13 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from gotl.runtime.clock import clock_ms
+
 TICK_MS = 15.0
 UNSEEN_MS = 18.0
 """A line is taken to be this much younger than it can be at most, so that a prompt one has no age added."""
 
 _ASLEEP_S = 0.0005
-
-
-def clock_ms() -> float:
-    return time.monotonic() * 1000
 
 
 class Pulse:

@@ -11,7 +11,7 @@ from typing import Any
 from gotl.links.dispatch import open_link
 from gotl.monitoring import health
 from gotl.monitoring.events import detailed
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl.sensor.budget import Allowance
 from gotl.sensor.settings import SensorFiles, load_files, radio_address
 from gotl.service.base import REVIEW_MS, Service

@@ -23,7 +23,8 @@ from gotl.monitoring.logs import LogWriter, log
 from gotl.monitoring.reporter import Reporter
 from gotl.monitoring.survey import Keep, StatusLine
 from gotl.runtime import systemd
-from gotl.runtime.pulse import Pulse, clock_ms
+from gotl.runtime.clock import clock_ms
+from gotl.runtime.pulse import Pulse
 from gotl.service.config import Config
 from gotl.service.exchange import Endpoint, Exchange, traits_of
 from gotl.service.reloading import Reloader

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from gotl.apps.connection import Connection
 from gotl.apps.desk import Desk
 from gotl.links.base import Link
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl_protocol.records.trace import Arrival, Control, SensorRow, Tap
 from gotl_protocol.session.events import Change, Notice, Output
 from gotl_protocol.session.intake import Intake

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gotl.links.base import Link
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl_models.lab.probe_caller import PATIENCE_MS, Caller, Sent
 from gotl_protocol.records.trace import CAPACITY_PROBE
 from gotl_protocol.wire.keys import Key

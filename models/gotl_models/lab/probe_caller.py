@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gotl.links.base import Link
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl_protocol.errors import GotlError
 from gotl_protocol.path.flight import BITMAP_BITS
 from gotl_protocol.session import dialer

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from io import FileIO
 
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl_models.lab.background import Background
 from gotl_models.network.ip import HEADER_BYTES, MTU_BYTES
 from gotl_models.network.ip_emulator import Route

@@ -15,7 +15,7 @@ from rosbags.typesys.store import Typestore
 
 from gotl.bridges import ros2_values
 from gotl.bridges.ros2_values import OWN_TOPICS, TRANSFORMS, TREE_PERIOD_S, Field, Tree
-from gotl.client.lines import MAX_LINE_BYTES
+from gotl.runtime.limits import MAX_LINE_BYTES
 from gotl_models.preview.recording import RecordedSignal, Series, numbers_of, spread
 from gotl_models.progress import progress
 from gotl_models.traces.table import say

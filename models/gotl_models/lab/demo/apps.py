@@ -8,6 +8,7 @@ from typing import Self
 
 from gotl.client import Receiver, Sample, Sensor
 from gotl.plants.spec import PlantSpec
+from gotl.runtime.clock import clock_ms
 from gotl_models.lab.demo.plain import PlainEnd
 from gotl_models.lab.rig import LabRig
 from gotl_models.plants.dynamics import Plant, new_plant, squared_error, step_plant
@@ -69,7 +70,7 @@ class Apps:
                 app.tick_ms = spec.period_ms * uniform(app.timing)
                 self.loops.append(app)
             self._sockets = sockets.pop_all()
-        self._start_ms = 1000 * time.monotonic()
+        self._start_ms = clock_ms()
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +88,7 @@ class Apps:
             app.tick_ms += app.spec.period_ms + self._tick_jitter_ms * exponential(app.timing)
 
     def _now_ms(self) -> float:
-        return 1000 * time.monotonic() - self._start_ms - self.paused_ms
+        return clock_ms() - self._start_ms - self.paused_ms
 
     def _tick(self, app: PlantApp) -> None:
         for loop, step, x in self._arrived():

@@ -3,7 +3,6 @@
 import math
 import secrets
 import statistics
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gotl.runtime.clock import clock_ms
 from gotl_models.lab.apps import App, Clock, Json
 from gotl_models.lab.demo import picture
 from gotl_models.lab.demo.plain import PlainEnd
@@ -98,16 +98,16 @@ class _Run:
             if "value" in line:
                 self._copies[line["loop"]] = line["value"]
                 if line["loop"] == "mode":
-                    self._modes_seen.setdefault(line["value"], _now_ms())
+                    self._modes_seen.setdefault(line["value"], clock_ms())
         for name, errors in self._squared_errors.items():
             if tick >= _UNSCORED_TICKS and name in self._copies:
                 errors.append(float(np.mean(np.subtract(self._copies[name], truth[name]) ** 2)))
         commands: list[Json] = []
         if tick % _SPEED_EVERY_TICKS == 0:
             speed = round(1 + 0.5 * math.sin(tick * _PERIOD_S), 3)
-            commands.append({"loop": "speed", "value": {"m_s": speed, "sent_ms": _now_ms()}})
+            commands.append({"loop": "speed", "value": {"m_s": speed, "sent_ms": clock_ms()}})
         if may_stop and tick % _STOP_EVERY_TICKS == _STOP_EVERY_TICKS // 2:
-            self._stops_sent.append(_now_ms())
+            self._stops_sent.append(clock_ms())
             commands.append({"loop": "stop", "value": len(self._stops_sent)})
         self._at_operator.write(commands)
 
@@ -116,10 +116,10 @@ class _Run:
         for line in self._at_robot.read():
             if "value" in line and line["loop"] == "speed":
                 robot.wanted_speed = line["value"]["m_s"]
-                self._speed_delays.append(_now_ms() - line["value"]["sent_ms"])
+                self._speed_delays.append(clock_ms() - line["value"]["sent_ms"])
             elif "value" in line:
                 robot.stops, robot.stopped_until = line["value"], tick + _STOPPED_TICKS
-                self._stops_heard[robot.stops] = _now_ms()
+                self._stops_heard[robot.stops] = clock_ms()
         truth = robot.step(tick)
         due = [name for name, every in _EVERY_TICKS.items() if tick % every == 0]
         self._at_robot.write([{"loop": name, "value": truth[name]} for name in due])
@@ -138,10 +138,6 @@ class _Run:
             name: statistics.fmean(each or [math.inf]) ** 0.5 for name, each in self._squared_errors.items()
         }
         return errors | times
-
-
-def _now_ms() -> float:
-    return 1000 * time.monotonic()
 
 
 def _through_gotl(app: App, settings: dict[str, Json]) -> _End:

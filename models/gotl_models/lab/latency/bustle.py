@@ -5,7 +5,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl_models.lab.background import Background
 from gotl_models.lab.latency.ledger import ALARM, SPEED, STOP, Json, Ledger, value_of
 from gotl_models.lab.latency.witness import PatientSocket, readable

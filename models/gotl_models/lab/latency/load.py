@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gotl.client.status import fetch_status
-from gotl.runtime.pulse import clock_ms
+from gotl.runtime.clock import clock_ms
 from gotl.service.keyfile import load_key
 from gotl_models.lab.latency.witness import value_at
 from gotl_models.lab.process import LabDaemon, cpu_s, free_port, resident_mb, udp_url
