@@ -6,6 +6,7 @@ import re
 import socket
 import time
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Annotated
 
 import orjson
@@ -15,7 +16,7 @@ from pydantic import AfterValidator
 
 from gotl.bridges.config import BridgeConfig
 from gotl.bridges.link import MAX_EVENTS, MAX_TOPICS, DaemonLink
-from gotl.bridges.mqtt_broker import Broker, Login, Publication
+from gotl.bridges.mqtt_broker import Broker, Login, Publication, Subscription
 from gotl.bridges.mqtt_payloads import to_message, to_value
 from gotl.client import Sample
 from gotl.runtime.clock import clock_ms
@@ -72,11 +73,13 @@ class Mqtt:
         # What the broker has stored is the state of a plant, but at a receiver it is an old command. Nor is a
         # stored message an event. Only a subscription's number tells those from live ones with the flag set.
         stored = [] if self._link.at_receiver else [(SubscribeOptions.RETAIN_SEND_ON_SUBSCRIBE, 0)]
-        subscriptions = [
-            (each, SubscribeOptions(1, noLocal=True, retainAsPublished=True, retainHandling=handling), number)
-            for handling, offset in (*stored, (SubscribeOptions.RETAIN_DO_NOT_SEND, _LIVE))
-            for number, each in enumerate(self._filters, 1 + offset)
-        ]
+        # paho takes long to read a number, and a live message that only one filter can take needs none.
+        alone = {each for each in self._filters if sum(overlap(each, other) for other in self._filters) == 1}
+        subscriptions: list[Subscription] = []
+        for handling, offset in (*stored, (SubscribeOptions.RETAIN_DO_NOT_SEND, _LIVE)):
+            options = SubscribeOptions(1, noLocal=True, retainAsPublished=True, retainHandling=handling)
+            for number, each in enumerate(self._filters, 1 + offset):
+                subscriptions.append((each, options, None if offset and each in alone else number))
         self._broker.start(subscriptions)
 
     def close(self) -> None:
@@ -165,6 +168,16 @@ class Mqtt:
                 self._kinds.clear()
             kind = self._kinds[topic] = first, is_event, is_periodic
         return kind
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether some topic may fit both filters."""
+    for pair in zip_longest(one.split("/"), other.split("/")):
+        if "#" in pair:
+            return True
+        if None in pair or not (pair[0] == pair[1] or "+" in pair):
+            return False
+    return True
 
 
 def _state(cause: str | None) -> bytes:

@@ -35,7 +35,7 @@ _GOODBYE_S = 1.0
 
 Marks = tuple[tuple[str, str], ...] | None
 """User properties."""
-Subscription = tuple[str, SubscribeOptions, int]
+Subscription = tuple[str, SubscribeOptions, int | None]
 
 
 class Publication(NamedTuple):
@@ -248,7 +248,7 @@ class Broker:
         self.connections += 1
         self._backlog = WaitLimit(clock_ms())
         for topic_filter, options, number in self._subscriptions:
-            numbered = _properties(PacketTypes.SUBSCRIBE, SubscriptionIdentifier=number)
+            numbered = _properties(PacketTypes.SUBSCRIBE, SubscriptionIdentifier=number) if number else None
             client.subscribe(topic_filter, options=options, properties=numbered)
         log.info("broker_up", broker=self._login.broker, client_id=self._name)
 

@@ -33,6 +33,7 @@ MAX_PUBLISHERS = 1024
 
 _NAME = re.compile(r"[A-Za-z_]\w*(/[A-Za-z_]\w*)*", re.ASCII)
 _LOOK_S, _CLOSE_LOOK_S = 0.25, 5.0
+_MESSAGES_PER_TURN = 128
 
 
 @dataclass(eq=False)
@@ -54,7 +55,8 @@ class Ros2:
         self._waiting_trees: dict[_Source, float] = {}  # and when each last had a message
         self._stale: dict[str, str] = {}
         self._told: dict[str, str] | None = None
-        self._closing = self._has_unflushed = False
+        self._closing = False
+        self._heard = 0  # messages, in this turn
         self._publisher_counts: dict[str, int] = {}
         self._counted_s = -math.inf
         rclpy.init(args=[], signal_handler_options=SignalHandlerOptions.NO)
@@ -126,21 +128,37 @@ class Ros2:
         return sink
 
     def _spin(self) -> None:
-        flush_s = 0.0
+        wait_s = 0.0
         while not self._closing:
-            wait_s = _LOOK_S
-            for source, published_s in list(self._waiting_trees.items()):
-                if (left_s := source.sent_s + TREE_PERIOD_S - time.monotonic()) > 0:
-                    wait_s = min(wait_s, left_s)
-                elif source.tree is not None:
-                    del self._waiting_trees[source]
-                    self._send(source, source.tree.value(), published_s)
-            if self._has_unflushed and (now_s := time.monotonic()) >= flush_s:
-                self._has_unflushed, flush_s = False, now_s + GATHER_S
-                self._link.flush()
-            elif self._has_unflushed:
-                wait_s = min(wait_s, flush_s - now_s)
-            self._executor.spin_once(wait_s)
+            self._heard = 0
+            if wait_s:
+                self._executor.spin_once(wait_s)
+            began_s = time.monotonic()
+            self._drain()
+            wait_s = self._send_trees()
+            self._link.flush()
+            if self._heard and not self._link.at_receiver:
+                time.sleep(max(0.0, began_s + GATHER_S - time.monotonic()))
+            if self._heard > 1:
+                wait_s = 0.0  # in a steady flow there is more by now
+
+    def _drain(self) -> None:
+        """The executor asks every subscription anew whenever the timeout differs from the last, so it stays 0."""
+        before = -1
+        while before < self._heard < _MESSAGES_PER_TURN:
+            before = self._heard
+            self._executor.spin_once(0.0)
+
+    def _send_trees(self) -> float:
+        """Those that are due. Returns how long the others can wait."""
+        wait_s = _LOOK_S
+        for source, published_s in list(self._waiting_trees.items()):
+            if (left_s := source.sent_s + TREE_PERIOD_S - time.monotonic()) > 0:
+                wait_s = min(wait_s, left_s)
+            elif source.tree is not None:
+                del self._waiting_trees[source]
+                self._send(source, source.tree.value(), published_s)
+        return wait_s
 
     def _look(self) -> None:
         """Follow the publishers of the topics that were asked for, as they come, go and change."""
@@ -199,6 +217,7 @@ class Ros2:
             source.subscription = None
 
     def _on_message(self, source: _Source, kind: Any, data: bytes, published_ns: int) -> None:
+        self._heard += 1
         if (sink := self._sinks.get(source.name[1:])) and sink.has_published(data, published_ns):
             return
         if len(data) > MAX_LINE_BYTES:
@@ -225,7 +244,7 @@ class Ros2:
             if within_s:
                 about = about | {RESTS: f"{1000 * within_s:.0f}"}
         if self._link.send(source.name[1:], sample | {"value": value | {ABOUT: about}}, holds=latched):
-            source.sent_s, self._has_unflushed = time.monotonic(), True
+            source.sent_s = time.monotonic()
         else:
             self._give_up(source)
 

@@ -1,5 +1,6 @@
 """The MQTT bridge's logic, without a broker, and the bridges' units."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -7,9 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from paho.mqtt.client import topic_matches_sub
 
 from gotl.bridges.config import BridgeConfig, load_bridge_config
-from gotl.bridges.mqtt import MqttConfig
+from gotl.bridges.mqtt import MqttConfig, overlap
 from gotl.bridges.mqtt_broker import WaitLimit
 from gotl.bridges.mqtt_payloads import to_message, to_value
 from support.daemons import run_gotl
@@ -39,6 +41,16 @@ def test_json_and_numbers_are_values():
         "ns": 1700000000123456789,
         "$retain": True,
     }
+
+
+def test_two_filters_overlap_if_some_topic_fits_both():
+    def joined(words):
+        return ["/".join(each) for count in (1, 2, 3) for each in itertools.product(words, repeat=count)]
+
+    filters = [each for each in joined("ab+#") if "#/" not in each]
+    fitting = {each: {topic for topic in joined("abc") if topic_matches_sub(each, topic)} for each in filters}
+    for one, other in itertools.product(filters, repeat=2):
+        assert overlap(one, other) == bool(fitting[one] & fitting[other]), (one, other)
 
 
 def test_a_message_is_as_old_as_the_broker_has_been_silent():
