@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from gotl_models.bench.report import LONG_CELL, Plot, ResultTable, Section, verdict
-from gotl_models.sim.scenario import RUNAWAY_MSE
+from gotl_models.bench.report import LONG_CELL, Plot, ResultTable, Section
+from gotl_models.plants import RUNAWAY_MSE
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
@@ -20,7 +20,6 @@ svg { max-width: 100%; height: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .7rem; border-bottom: 1px solid #e4e4e4; text-align: right }
 th:first-child, td:first-child, td.text { text-align: left }
-td.missed { color: #b3261e; font-weight: 600 }
 .note { color: #555 }
 """
 _MARKERS = "osD^vP*Xhp<>"
@@ -44,7 +43,7 @@ def html_report(method: str, sections: list[Section]) -> str:
 
 def _table(table: ResultTable) -> str:
     def cell(text: str) -> str:
-        kind = "missed" if text == verdict(False) else "text" if len(text) > LONG_CELL else "figure"
+        kind = "text" if len(text) > LONG_CELL else "figure"
         return f'<td class="{kind}">{escape(text)}</td>'
 
     head = "".join(f"<th>{escape(column)}</th>" for column in table.columns)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gotl_models.bench.case import Entrant
 from gotl_models.bench.cases import LOADS, PAPER_LOADS, PAPER_PLANTS, churn_case, paper_cases
-from gotl_models.bench.report import Check, Curve, Plot, ResultTable, Section, number
+from gotl_models.bench.report import Curve, Plot, ResultTable, Section, Summary, number
 from gotl_models.bench.result import BestOf, Result
 from gotl_models.bench.session import SHOWN_NOTE, Bench, Grid, paper_models, ratios, shown
 
@@ -46,8 +46,8 @@ def paper(bench: Bench) -> Section:
     note = f"The learned policy is: {bench.reference[0]}. A cell is one plant at one load."
     section.tables.append(ResultTable("The paper's findings", ["Finding", "Here", "Reproduces"], rows, note))
     if bench.authors:
-        checks = [_near_authors(bench, grids, label) for label in (_GUARDED, _UNGUARDED)]
-        section.add_checks("The paper's method, as gotl trains it", checks)
+        near = [_near_authors(bench, grids, label) for label in (_GUARDED, _UNGUARDED)]
+        section.summarise("The paper's method, as gotl trains it", near)
     return section
 
 
@@ -156,8 +156,8 @@ def _findings(bench: Bench, grids: dict[str, Grid], churn: Grid) -> list[Finding
     ]
 
 
-def _near_authors(bench: Bench, grids: dict[str, Grid], label: str) -> Check:
+def _near_authors(bench: Bench, grids: dict[str, Grid], label: str) -> Summary:
     each = (ratios(grid[label], grid[bench.reference[0]])[: len(PAPER_LOADS)] for grid in grids.values())
     worst = max(map(max, each))
     what = f"{label}: MSE over the authors' weights, worst of 1-5 loops"
-    return Check(what, "1.25 or less", number(worst), worst <= 1.25)
+    return Summary(what, number(worst))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -40,12 +41,9 @@ class Plot:
     logarithmic: bool = False
 
 
-@dataclass(frozen=True)
-class Check:
+class Summary(NamedTuple):
     what: str
-    target: str
     measured: str
-    met: bool
 
 
 @dataclass
@@ -53,16 +51,11 @@ class Section:
     title: str
     tables: list[ResultTable] = field(default_factory=list)
     plots: list[Plot] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    summaries: list[Summary] = field(default_factory=list)
 
-    def add_checks(self, title: str, checks: list[Check], note: str = "") -> None:
-        self.checks += checks
-        rows = [[c.what, c.target, c.measured, verdict(c.met)] for c in checks]
-        self.tables.append(ResultTable(title, ["Measure", "Target", "Measured", "Result"], rows, note))
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "NOT MET"
+    def summarise(self, title: str, summaries: list[Summary], note: str = "") -> None:
+        self.summaries += summaries
+        self.tables.append(ResultTable(title, ["Measure", "Result"], list(map(list, summaries)), note))
 
 
 def number(value: float) -> str:

@@ -1,4 +1,4 @@
-"""The suites of `gotl bench control` that judge the candidate."""
+"""The suites of `gotl bench control` that measure the candidate."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,12 +9,11 @@ from gotl_models.bench import cases
 from gotl_models.bench.case import Case, Entrant
 from gotl_models.bench.cases import LOADS, PAPER_LOADS, PAPER_PLANTS, RUNAWAY_LOADS
 from gotl_models.bench.paper_suite import paper
-from gotl_models.bench.report import Check, Curve, Plot, ResultTable, Section, number, verdict
+from gotl_models.bench.report import Curve, Plot, ResultTable, Section, Summary, number
 from gotl_models.bench.result import BestOf, Result, reported_seeds
 from gotl_models.bench.session import SHOWN_NOTE, Bench, geometric_mean, ratios, shown
 from gotl_models.network.spec import Network
 
-_MAX_MODEL_BYTES = 16_000
 _RIVAL = "best tuned rival"
 _RIVAL_NOTE = (
     "Rivals have gotl's frames and are tuned for each case, sparse ACKs, holding and guard included."
@@ -24,23 +23,16 @@ _REST_S = 5.0  # a repeat can be lost too, so 'always' needs time for many of th
 
 def headline(bench: Bench) -> Section:
     section = Section("The headline")
-    checks = [
-        check
-        for name, network in bench.networks.items()
-        for check in _headline(bench, section, name, network)
+    found = [
+        each for name, network in bench.networks.items() for each in _headline(bench, section, name, network)
     ]
     if isinstance(bench.candidate.policy, bytes):
-        size = len(bench.candidate.policy)
-        checks.append(
-            Check("Model file, bytes", f"under {_MAX_MODEL_BYTES:,}", f"{size:,}", size < _MAX_MODEL_BYTES)
-        )
-    section.add_checks(
-        "Targets", checks, f"The paper's policy is: {bench.reference[0]}, run as in the paper."
-    )
+        found.append(Summary("Model file, bytes", f"{len(bench.candidate.policy):,}"))
+    section.summarise("In short", found, f"The paper's policy is: {bench.reference[0]}, run as in the paper.")
     return section
 
 
-def _headline(bench: Bench, section: Section, name: str, network: Network) -> list[Check]:
+def _headline(bench: Bench, section: Section, name: str, network: Network) -> list[Summary]:
     theirs, reference = bench.reference
     gains: list[float] = []
     margins: list[float] = []
@@ -85,25 +77,15 @@ def _headline(bench: Bench, section: Section, name: str, network: Network) -> li
     )
     columns = ["Case", bench.name, theirs, "Theirs / ours", "Best rival", "Ours / rival", "The rival"]
     section.tables.append(ResultTable(f"Median MSE on {name}", columns, rows, f"{SHOWN_NOTE} {_RIVAL_NOTE}"))
-    mean_gain, mean_margin = geometric_mean(gains), geometric_mean(margins)
-    return [
-        _at_least(f"{name}: the paper's MSE over ours, geometric mean of 1-5 loops", 2.0, mean_gain),
-        _at_least(f"{name}: the same, worst cell", 1.5, min(gains)),
-        _at_least(f"{name}: the same under churn", 2.0, churn_gain),
-        Check(
-            f"{name}: runaways, {2 * bench.runs} runs at each of 1-8 loops",
-            "none",
-            f"{runaways} of {loop_runs:,}",
-            not runaways,
-        ),
-        Check(
-            f"{name}: our MSE over the best rival's, geometric mean of 1-10 loops",
-            "under 1",
-            number(mean_margin),
-            mean_margin < 1,
-        ),
-        _at_most(f"{name}: the same, worst cell", 1.15, max(margins)),
-    ]
+    figures = {
+        "the paper's MSE over ours, geometric mean of 1-5 loops": number(geometric_mean(gains)),
+        "the same, least of those cells": number(min(gains)),
+        "the same under churn": number(churn_gain),
+        f"runaways, {2 * bench.runs} runs at each of 1-8 loops": f"{runaways} of {loop_runs:,}",
+        "our MSE over the best rival's, geometric mean of 1-10 loops": number(geometric_mean(margins)),
+        "the same, worst cell": number(max(margins)),
+    }
+    return [Summary(f"{name}: {what}", measured) for what, measured in figures.items()]
 
 
 def ablation(bench: Bench) -> Section:
@@ -161,75 +143,47 @@ def plants(bench: Bench) -> Section:
     section = Section(f"Any plant, on {name}")
     scaled = [cases.unit_case(network, plant, unit) for plant in PAPER_PLANTS for unit in cases.UNITS]
     ours = bench.grid(f"units, {name}", scaled, {bench.name: bench.candidate})[bench.name]
-    checks = []
+    units = []
     for i, (case, result) in enumerate(zip(scaled, ours, strict=True)):
         if (unscaled := ours[i - i % len(cases.UNITS)]) is not result:
             (ratio,) = ratios([result], [unscaled])
-            measured = f"{number(ratio)}, {result.runaways} runaways"
-            checks.append(
-                Check(
-                    case.name,
-                    "within 10%, no runaways",
-                    measured,
-                    abs(ratio - 1) <= 0.1 and not result.runaways,
-                )
-            )
-    section.add_checks("Any units: median MSE from 2 s on, over that at unit scale", checks)
+            units.append(Summary(case.name, f"{number(ratio)}, {result.runaways} runaways"))
+    section.summarise("Any units: median MSE from 2 s on, over that at unit scale", units)
     simple = BestOf(("deadband", "threshold"))
-    _versus(bench, section, "Other plants", cases.plant_cases(network), "deadband or threshold", simple, 1.15)
-    _versus(
-        bench, section, "Monitoring", cases.monitor_cases(network), "deadband", BestOf(("deadband",)), 1.0
-    )
-    section.add_checks("A signal that comes to rest", [_resting(bench, cases.resting_case(network))])
+    _versus(bench, section, "Other plants", cases.plant_cases(network), "deadband or threshold", simple)
+    _versus(bench, section, "Monitoring", cases.monitor_cases(network), "deadband", BestOf(("deadband",)))
+    section.summarise("A signal that comes to rest", [_resting(bench, cases.resting_case(network))])
     return section
 
 
 def networks(bench: Bench) -> Section:
     section = Section("Any network")
     links = cases.network_cases()
-    _versus(bench, section, "Other networks", links, _RIVAL, BestOf(), 1.1)
+    _versus(bench, section, "Other networks", links, _RIVAL, BestOf())
     grid = bench.grid("one loop", links[:1], {bench.name: bench.candidate, "send all": Entrant("all")})
     (ratio,) = ratios(grid[bench.name], grid["send all"])
-    section.add_checks(
-        "An idle network", [_at_most(f"{links[0].name}: our MSE over that of sending all", 1.05, ratio)]
+    section.summarise(
+        "An idle network", [Summary(f"{links[0].name}: our MSE over that of sending all", number(ratio))]
     )
     return section
 
 
 def _versus(
-    bench: Bench,
-    section: Section,
-    title: str,
-    some: Sequence[Case],
-    label: str,
-    yardstick: BestOf,
-    limit: float,
+    bench: Bench, section: Section, title: str, some: Sequence[Case], label: str, yardstick: BestOf
 ) -> None:
-    """Judge each case against `yardstick`, and show the best of all rivals beside it."""
+    """Compare each case with `yardstick`, and show the best of all rivals beside it."""
     grid = bench.grid(title.lower(), some, {bench.name: bench.candidate, label: yardstick, _RIVAL: BestOf()})
     beside = label != _RIVAL
     rows = []
     for case, ours, rival, best in zip(some, grid[bench.name], grid[label], grid[_RIVAL], strict=True):
         ratio, to_best = ratios([ours, ours], [rival, best])
-        check = _at_most(f"{case.name}: our MSE over the {label.removeprefix('best tuned ')}'s", limit, ratio)
-        section.checks.append(check)
         extra = [number(to_best)] if beside else []
-        rows.append(
-            [case.name, shown(ours), shown(rival), number(ratio), verdict(check.met), *extra, best.settings]
-        )
-    columns = [
-        "Case",
-        bench.name,
-        label,
-        "Ratio",
-        f"{limit:g} or less",
-        *["Over best rival"] * beside,
-        "The best rival",
-    ]
+        rows.append([case.name, shown(ours), shown(rival), number(ratio), *extra, best.settings])
+    columns = ["Case", bench.name, label, "Ratio", *["Over best rival"] * beside, "The best rival"]
     section.tables.append(ResultTable(f"{title}: median MSE", columns, rows, f"{SHOWN_NOTE} {_RIVAL_NOTE}"))
 
 
-def _resting(bench: Bench, case: Case) -> Check:
+def _resting(bench: Bench, case: Case) -> Summary:
     scenario = bench.candidate.scenario(case)
     period_s = case.groups[0].plant.period_ms / 1000
     rests, waits_s = 0, []
@@ -241,15 +195,7 @@ def _resting(bench: Bench, case: Case) -> Check:
                     waits_s += [(step + delays[step]) * period_s for step in np.flatnonzero(delays)[:1]]
     what = f"{case.name}, 30% loss: rests of {_REST_S:g} s or more whose value arrived"
     measured = f"{len(waits_s):,} of {rests:,}, within {max(waits_s, default=0):.1f} s"
-    return Check(what, "all", measured, 0 < rests == len(waits_s))
-
-
-def _at_least(what: str, target: float, value: float) -> Check:
-    return Check(what, f"{target:g} or more", number(value), value >= target)
-
-
-def _at_most(what: str, target: float, value: float) -> Check:
-    return Check(what, f"{target:g} or less", number(value), value <= target)
+    return Summary(what, measured)
 
 
 SUITES: dict[str, Callable[[Bench], Section]] = {

@@ -119,8 +119,8 @@ def _document(bench: "Bench", method: str, sections: "list[Section]") -> dict[st
         "candidate": bench.name,
         "reference": bench.reference[0],
         "runs": bench.runs,
-        "checks": [
-            {"section": section.title, **asdict(check)} for section in sections for check in section.checks
+        "summaries": [
+            {"section": section.title, **each._asdict()} for section in sections for each in section.summaries
         ],
         "results": [
             {"table": title, "case": case.name, "loops": case.loops, "policy": label, **asdict(result)}

@@ -93,7 +93,7 @@ def test_every_suite_runs_and_reports(capsys, tmp_path, monkeypatch):
     page = tmp_path / "report.html"
     found = printed(capsys, control, ["all"], network=["testbed"], runs=2, html=page)
     assert "stand in for the authors" in found["method"]
-    assert found["checks"]
+    assert found["summaries"]
     assert {each["loops"] for each in found["results"]} >= {1, 5, 8, 10, 30}
     assert all(each["interval"][0] <= each["median_mse"] <= each["interval"][1] for each in found["results"])
     text = page.read_text()
@@ -102,8 +102,10 @@ def test_every_suite_runs_and_reports(capsys, tmp_path, monkeypatch):
     assert 'href="http' not in text
 
 
-@pytest.mark.parametrize(("ours", "runaways", "met"), [(1.0, 0, True), (3.0, 1, False)])
-def test_the_targets_follow_from_the_results(capsys, monkeypatch, ours, runaways, met):
+@pytest.mark.parametrize(
+    ("ours", "runaways", "gain", "margin"), [(1.0, 0, "2.50", "0.909"), (3.0, 1, "0.833", "2.73")]
+)
+def test_the_summaries_follow_from_the_results(capsys, monkeypatch, ours, runaways, gain, margin):
     def invented(trial):
         mse = 1.1 if isinstance(trial.who, BestOf) else 2.5 if trial.who.published else ours
         return Result(mse, (mse, mse), [mse], mse, runaways, 50, 0.2, None)
@@ -112,7 +114,8 @@ def test_the_targets_follow_from_the_results(capsys, monkeypatch, ours, runaways
     control(["headline"], RIVAL, as_json=True)
     shown = capsys.readouterr()
     found = json.loads(shown.out)
-    assert {check["met"] for check in found["checks"]} == {met}
+    of_a_network = [gain] * 3 + [f"{16 * runaways} of 800"] + [margin] * 2
+    assert [each["measured"] for each in found["summaries"]] == of_a_network * 2
     assert shown.err.count("2.50") > 1, "each cell is shown as it finishes"
 
 
