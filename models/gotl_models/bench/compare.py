@@ -106,10 +106,17 @@ def _for_daemon(spec: str, plant: str) -> str:
     return f"{spec},plant={plant}" if twin and "plant" not in parse_spec(spec)[1] else spec
 
 
-def _outcome(spec: str, tuned: bool, plant: PlantSpec, scores: Scores) -> Standing:
-    tally = scores.tally
+def count_lost(scores: Scores, plant: PlantSpec) -> int:
+    """Loops that left their limits, or came near the clip. Raises if the scores are of no use."""
     if not np.isfinite(scores.mse).all():
         raise GotlError("the plant's error overflowed; lower `clip` or `weights` in its file")
+    peaks = scores.tally["state_peak"][..., : plant.states].max(axis=-1)
+    return int(((peaks >= plant.clip / 2) | (scores.tally["violations"] > 0)).sum())
+
+
+def _outcome(spec: str, tuned: bool, plant: PlantSpec, scores: Scores) -> Standing:
+    tally = scores.tally
+    lost_loops = count_lost(scores, plant)
     peaks = tally["state_peak"][..., : plant.states]
     rms = np.sqrt(tally["state_squared_error"][..., : plant.states] / tally["steps"][..., None])
     return Standing(
@@ -120,7 +127,7 @@ def _outcome(spec: str, tuned: bool, plant: PlantSpec, scores: Scores) -> Standi
         peak_deviation=float(np.sqrt(tally["peak_squared_error"].max())),
         longest_gap_ms=float(tally["longest_gap_ms"].max()),
         limit_violations=int(tally["violations"].sum()) if plant.limits else None,
-        lost_loops=int(((peaks.max(axis=-1) >= plant.clip / 2) | (tally["violations"] > 0)).sum()),
+        lost_loops=lost_loops,
         admitted_share=float(scores.admitted_share.mean()),
         delivered_share=float(tally["delivered"].sum() / max(tally["sent"].sum(), 1)),
         states=[

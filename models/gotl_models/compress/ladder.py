@@ -6,6 +6,7 @@ import numpy as np
 
 from gotl.policies import load_model
 from gotl_models.bench.case import FIRST_TUNING_SEED, Case, Entrant
+from gotl_models.bench.compare import count_lost
 from gotl_models.compress.models import Model
 from gotl_models.compress.shrink import quantise, truncate
 from gotl_models.export.parts import deciding_part
@@ -14,7 +15,6 @@ from gotl_models.network.channel import MAX_LOOPS
 from gotl_models.progress import progress
 from gotl_models.sim.brains import GLIMPSE_EVERY, new_workspace
 from gotl_models.sim.scenario import Sender
-from gotl_protocol.errors import GotlError
 from gotl_protocol.policies.card import model_id
 
 _FEWEST_UNITS = 3
@@ -43,10 +43,8 @@ class ModelScore:
 
 def score(entrant: Entrant, case: Case, runs: int, first_seed: int = FIRST_TUNING_SEED) -> ModelScore:
     scores = entrant.scenario(case).scores(range(first_seed, first_seed + runs))
-    if not np.isfinite(scores.mse).all():
-        raise GotlError("the plant's error overflowed; lower `clip` or `weights` in its file")
-    lost = scores.tally["state_peak"].max(axis=-1) >= case.groups[0].plant.clip / 2
-    return ModelScore(scores.median_mse, float(np.percentile(scores.mse, 95)), int(lost.sum()))
+    lost = count_lost(scores, case.groups[0].plant)
+    return ModelScore(scores.median_mse, float(np.percentile(scores.mse, 95)), lost)
 
 
 def climb(model: Model, case: Case, runs: int) -> list[tuple[Model, ModelScore]]:

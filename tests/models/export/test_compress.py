@@ -3,12 +3,15 @@ import json
 import numpy as np
 import pytest
 
+from gotl.plants.spec import load_plant
 from gotl.policies import load_policy
 from gotl.policies.inference import open_model
+from gotl_models.bench.case import Case, Entrant, Group
 from gotl_models.commands.compress import advise, compress
 from gotl_models.compress import ladder
 from gotl_models.compress.shrink import quantise, truncate
 from gotl_models.mlp import Layer, Mlp, from_onnx, to_onnx
+from gotl_models.network.spec import load_radio
 from gotl_protocol.errors import GotlError, UsageError
 from gotl_protocol.policies.observation.ranked import PACED_INPUTS
 
@@ -30,6 +33,13 @@ def answer(capsys):
         return json.loads(capsys.readouterr().out)
 
     return run
+
+
+def test_a_loop_that_leaves_its_limits_is_lost_here_too(tmp_path):
+    path = tmp_path / "tight.toml"
+    path.write_text("A = 0.9\nB = 1\nnoise = 1\nlimits = [[-0.5, 0.5]]\n[controller]\nkind = 'lqg'\n")
+    case = Case("tight", load_radio("ieee802154"), (Group("tight", load_plant(str(path)), 2),), 10, 2)
+    assert ladder.score(Entrant("all"), case, runs=2).lost_loops == 4
 
 
 def test_truncation_drops_dead_and_repeated_units_at_no_cost():
