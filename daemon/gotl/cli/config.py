@@ -1,6 +1,5 @@
 """`gotl config check`."""
 
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -31,6 +30,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not TOML.")] = False,
 ) -> None:
     """Check a daemon's settings and the keys, models and codec that they name, and print them in full."""
+    from gotl.runtime.tomlfile import toml_value
     from gotl.service.config import LoopConfig, SensorConfig
 
     if file is None and config is None and socket is None:
@@ -54,7 +54,7 @@ def check(
         print(orjson.dumps(values, str, orjson.OPT_INDENT_2).decode())
     else:
         print(f"# Valid settings for gotl {'sensor' if isinstance(settings, SensorConfig) else 'receiver'}.")
-        print(*(f"{key} = {_toml(value)}" for key, value in values.items()), sep="\n")
+        print(*(f"{key} = {toml_value(value)}" for key, value in values.items()), sep="\n")
         print("# Not set:", ", ".join(key for key, value in settings if value is None) or "nothing")
 
 
@@ -88,13 +88,3 @@ def check_files(settings: "SensorConfig | ReceiverConfig") -> None:
     load_codec(settings.codec)
     if settings.socket_group is not None:
         group_id(settings.socket_group)
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps(value, default=str, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,6 +1,7 @@
 """The one reader of TOML files: daemon configs, plants, networks and tasks."""
 
 import difflib
+import json
 import re
 import tomllib
 from collections.abc import Mapping
@@ -51,6 +52,17 @@ T = TypeVar("T", bound=BaseModel)
 
 def load_toml(path: Path, table: type[T]) -> T:
     return validate(read_toml(path), table, str(path))
+
+
+def toml_value(value: Any) -> str:
+    """As it stands after a key's `=`. A string also serves as a key."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{toml_value(key)} = {toml_value(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(toml_value, value)) + "]"
+    if isinstance(value, float):
+        return repr(value)
+    return json.dumps(value, default=str, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def links(
 
     print(f"Running {', '.join(names)}", file=sys.stderr, flush=True)
     bench = BenchSetup(
-        Trials(on_done), seconds, seed, quick, thorough, trace or (), trace_scale, recording or ()
+        seconds, seed, quick, thorough, trace or (), trace_scale, recording or (), Trials(on_done)
     )
     sections, failures = asyncio.run(run_parts(bench, names))
     if as_json:

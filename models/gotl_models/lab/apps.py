@@ -54,14 +54,10 @@ class Clock:
         return self._held_s / (time.monotonic() - self._began_s)
 
 
-class App:
-    """A connection to either daemon. An error line raises."""
+class OnSocket:
+    """Can be waited on, and closes its socket when its `with` block ends."""
 
-    def __init__(self, path: Path) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(_PATIENCE_S)
-        self._socket.connect(str(path))
-        self._unfinished = b""
+    _socket: socket.socket
 
     def __enter__(self) -> Self:
         return self
@@ -71,6 +67,16 @@ class App:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+
+class App(OnSocket):
+    """A connection to either daemon. An error line raises."""
+
+    def __init__(self, path: Path) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(_PATIENCE_S)
+        self._socket.connect(str(path))
+        self._unfinished = b""
 
     def write(self, lines: Iterable[Json]) -> None:
         self._socket.sendall(b"".join(orjson.dumps(line) + b"\n" for line in lines))

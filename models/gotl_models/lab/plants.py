@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from gotl_models.lab.apps import App
 
 PERIOD_S = 0.02
-LOST_MSE = 1000.0
 
 Floats = NDArray[np.float64]
 

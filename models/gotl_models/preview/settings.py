@@ -1,6 +1,5 @@
 """From `--tolerance` and `--budget` to a sensor's settings file, and from that text to what its endpoint takes."""
 
-import json
 import math
 import tempfile
 import tomllib
@@ -8,6 +7,7 @@ from decimal import ROUND_DOWN, Context, Decimal
 from pathlib import Path
 from typing import NamedTuple
 
+from gotl.runtime.tomlfile import toml_value
 from gotl.sensor.settings import SensorFiles, load_files
 from gotl.service.config import ByteLimit, SensorConfig, load_config
 from gotl_models.preview.recording import RecordedSignal, Recording
@@ -63,16 +63,16 @@ def to_toml(recording: Recording, tolerances: Tolerances, budget: str | None) ->
         "# From gotl preview, which overwrites this file. Each table is named as the app or bridge names its loop.",
         "# gotl sensor --config THIS_FILE --socket PATH --link udp://HOST:PORT --key-file FILE",
     ]
-    lines += [f"budget = {_quoted(budget)}"] if budget else []
+    lines += [f"budget = {toml_value(budget)}"] if budget else []
     for series in recording.series:
-        lines += ["", f"[loops.{_quoted(series.name)}]", 'goal = "monitor"']
+        lines += ["", f"[loops.{toml_value(series.name)}]", 'goal = "monitor"']
         sizes = {
             signal.field: tolerances[signal.name] for signal in series.signals if tolerances[signal.name]
         }
         lines += [
-            f"tolerance{f'.{_quoted(field)}' if field else ''} = {size!r}" for field, size in sizes.items()
+            f"tolerance{f'.{toml_value(field)}' if field else ''} = {size!r}" for field, size in sizes.items()
         ]
-        lines += [f"ignore = [{', '.join(map(_quoted, series.ignore))}]"] if series.ignore else []
+        lines += [f"ignore = {toml_value(series.ignore)}"] if series.ignore else []
     return "\n".join(lines) + "\n"
 
 
@@ -87,8 +87,4 @@ def load(toml: str) -> SensorFiles:
 
 
 def read_budget(text: str) -> ByteLimit | None:
-    return load(f"budget = {_quoted(text)}").config.budget
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return load(f"budget = {toml_value(text)}").config.budget

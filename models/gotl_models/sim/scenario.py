@@ -15,6 +15,7 @@ from gotl_models.network import channel, ip
 from gotl_models.network.capacity import Capacity, capacity_of
 from gotl_models.network.ip_spec import IpNetwork
 from gotl_models.network.spec import AnyNetwork, load_network
+from gotl_models.plants import RUNAWAY_MSE
 from gotl_models.plants.dynamics import new_plant
 from gotl_models.sim import engine
 from gotl_models.sim.brains import NETWORK, PYTHON, Brain, Workspace, new_workspace, rule_brain
@@ -35,7 +36,6 @@ __all__ = ["LoopSpec", "Scenario", "Scores", "Sender", "in_parallel"]
 MAX_GATEWAYS = channel.MAX_LOOPS
 MAX_LOOPS = LOOPS - 1
 MAX_STEPS = 10_000_000
-RUNAWAY_MSE = 1000.0
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -7,7 +7,7 @@ frame costs only itself.
 """
 
 import math
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Sequence
 
 from gotl_protocol.codecs.floats import Codec, CodecError
 
@@ -40,12 +40,6 @@ def value_of(level: int, bits: int) -> float:
     side = (1 << (bits - 2)) - 1
     octaves = _EVEN_OCTAVES * math.sinh((abs(level) - side - 1) * _EDGE / side)
     return math.copysign(2.0**octaves, level)
-
-
-def round_trip(values: Sequence[float], count: int, bits: int, out: MutableSequence[float]) -> None:
-    """What the receiver gets for the first `count` values. `out` may be `values`."""
-    for i in range(count):
-        out[i] = value_of(level_of(values[i], bits), bits)
 
 
 class LogCodec(Codec):

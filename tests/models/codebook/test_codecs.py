@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from gotl.runtime.codecs import load_codec
 from gotl_protocol.codecs.floats import CodecError
-from gotl_protocol.codecs.log import round_trip
+from gotl_protocol.codecs.log import level_of, value_of
 from gotl_protocol.codecs.symbols import Encoders, SymbolCodec
 from gotl_protocol.errors import GotlError
 from support.endpoints import World
@@ -69,8 +69,7 @@ def test_a_sample_longer_than_a_frame_arrives_whole(codec):
 @seeded
 @given(st.integers(8, 16), st.lists(st.floats(-1e18, 1e18), min_size=1, max_size=48))
 def test_the_wire_carries_what_the_simulator_rounds_to(bits, values):
-    codec, rounded = load_codec(f"log{bits}"), list(values)
-    round_trip(values, len(values), bits, rounded)
+    codec, rounded = load_codec(f"log{bits}"), [value_of(level_of(each, bits), bits) for each in values]
     assert cross(codec, values) == (rounded, HEAD_BITS + len(values) * bits)
 
 

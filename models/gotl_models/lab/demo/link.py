@@ -14,8 +14,9 @@ from gotl_models.lab.apps import Clock
 from gotl_models.lab.demo import picture
 from gotl_models.lab.demo.control import DemoRun, LoopResult
 from gotl_models.lab.demo.sides import Sides, both_sides
-from gotl_models.lab.plants import LOST_MSE, PERIOD_S, Carrier, Floats, Plants, ThroughGotl
+from gotl_models.lab.plants import PERIOD_S, Carrier, Floats, Plants, ThroughGotl
 from gotl_models.network.ip_spec import IpNetwork
+from gotl_models.plants import RUNAWAY_MSE
 from gotl_protocol.errors import UsageError
 
 _RATES_KBIT_S = (384, 48, 160)  # twenty loops that send everything need 328
@@ -62,7 +63,7 @@ def run(as_json: bool, seconds: float | None, loops: int | None) -> None:
     errors = {title: each.states[1:] ** 2 for title, each in plants.items()}
     by_stage = {title: each.reshape(-1, stage_steps, loops).mean(axis=1) for title, each in errors.items()}
     mse = {title: np.median(each, axis=1).tolist() for title, each in by_stage.items()}
-    lost = {title: int(np.sum(each.max(axis=0) > LOST_MSE)) for title, each in by_stage.items()}
+    lost = {title: int(np.sum(each.max(axis=0) > RUNAWAY_MSE)) for title, each in by_stage.items()}
     if as_json:
         summary = {
             "loops": loops,

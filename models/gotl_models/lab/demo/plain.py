@@ -4,13 +4,14 @@ import socket
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Self
 from urllib.parse import urlsplit
+
+from gotl_models.lab.apps import OnSocket
 
 _HEAD = struct.Struct("<BI")  # the loop and the step
 
 
-class PlainEnd:
+class PlainEnd(OnSocket):
     """A UDP socket in a daemon's place. The end that listens answers whoever wrote last."""
 
     def __init__(self, url: str, listens: bool = False) -> None:
@@ -19,15 +20,6 @@ class PlainEnd:
         self._peer = None if listens else address
         if listens:
             self._socket.bind(address)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._socket.close()
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
 
     def send(self, datagram: bytes) -> None:
         if self._peer:

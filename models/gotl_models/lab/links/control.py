@@ -11,9 +11,10 @@ from gotl_models.lab.apps import App, Clock
 from gotl_models.lab.links import daemons
 from gotl_models.lab.links.peers import Peer, PeerEnd
 from gotl_models.lab.namespaces import Bottleneck, LabNetwork, Namespace
-from gotl_models.lab.plants import LOST_MSE, PERIOD_S, Carrier, Floats, Plants, ThroughGotl
+from gotl_models.lab.plants import PERIOD_S, Carrier, Floats, Plants, ThroughGotl
 from gotl_models.lab.rig import LabRig
 from gotl_models.lab.trials import take_precedence
+from gotl_models.plants import RUNAWAY_MSE
 
 _WARMUP_SHARE = 1 / 7
 
@@ -87,7 +88,7 @@ def drive(work: Work, network: LabNetwork, carrier: Carrier) -> ControlScore:
     to_kbit_s = 8 / 1000 / ((steps - warmup) * PERIOD_S)
     return ControlScore(
         float(np.median(mse)),
-        int(np.sum(mse > LOST_MSE)),
+        int(np.sum(mse > RUNAWAY_MSE)),
         1000 * PERIOD_S * float(np.percentile(plants.ages or [steps], 95)),
         traffic.up * to_kbit_s,
         traffic.down * to_kbit_s,

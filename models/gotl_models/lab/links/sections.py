@@ -16,7 +16,6 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class BenchSetup:
-    trials: Trials
     seconds: float
     """Of one run."""
     seed: int
@@ -26,6 +25,7 @@ class BenchSetup:
     traces: Sequence[Path] = ()
     trace_scale: float = 0.125
     recordings: Sequence[Path] = ()
+    trials: Trials = field(default_factory=Trials)
 
 
 @dataclass

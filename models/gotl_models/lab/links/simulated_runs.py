@@ -11,7 +11,8 @@ from gotl.policies import LoadedPolicy, load_model, load_policy
 from gotl_models.mlp import from_onnx
 from gotl_models.network.ip import HEADER_BYTES
 from gotl_models.network.ip_spec import IpNetwork
-from gotl_models.sim.scenario import RUNAWAY_MSE, LoopSpec, Outcome, Scenario, Scores, Sender
+from gotl_models.plants import RUNAWAY_MSE
+from gotl_models.sim.scenario import LoopSpec, Outcome, Scenario, Scores, Sender
 from gotl_models.training.genes import Genes, from_mlp, ranking_rule, to_model
 
 PERIOD_MS = 20.0

@@ -1,15 +1,13 @@
 """The simulated tables of `gotl bench links`."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gotl_models.bench.case import FIRST_REPORTED_SEED
-from gotl_models.lab.links.sections import Measured, Row
+from gotl_models.lab.links.sections import BenchSetup, Measured, Row
 from gotl_models.lab.links.simulated_runs import (
     BY_HAND,
     BY_HAND_ROUNDED,
@@ -33,13 +31,8 @@ _TOLERANCE = 0.15
 _COMPARED = {"gotl": "gotl", "ratio": "gotl / by hand", "lost": "Lost loops", "queue_ms": "95% queue, ms"}
 
 
-@dataclass(frozen=True)
-class Setup:
-    seconds: float
-    seed: int
-    quick: bool
-    traces: Sequence[Path]
-    trace_scale: float
+class Setup(BenchSetup):
+    """With what only a process that has the simulator can make of it."""
 
     def seeds(self, runs: int = _RUNS) -> range:
         first = FIRST_REPORTED_SEED + 1000 * self.seed
