@@ -16,7 +16,7 @@ from gotl.runtime.environment import prepare_environment
 from gotl_protocol.errors import GotlError, SettingsError, UsageError
 
 _EXTRA_OF = dict.fromkeys(
-    ("cma", "gymnasium", "jax", "matplotlib", "numba", "onnx", "optax", "polars", "scipy"), "train"
+    ("cma", "gymnasium", "jax", "matplotlib", "numba", "onnx", "optax", "polars", "rosbags", "scipy"), "train"
 ) | {"dask": "cluster", "distributed": "cluster", "zenoh": "peers"}
 
 
