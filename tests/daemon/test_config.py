@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gotl.sensor.settings import load_files
 from gotl.service.config import ReceiverConfig, SensorConfig, load_config
 from gotl.service.keyfile import load_key, load_keyring
 from gotl_protocol.errors import GotlError, UsageError
@@ -125,6 +126,18 @@ def test_patterns_apply_in_the_files_order_and_a_loops_own_table_last(tmp_path):
         "leg/fast": (False, 3, None),
         "arm/stop": (True, 1, "event"),
     }
+
+
+@pytest.mark.parametrize(
+    ("more", "max_frame_hz"),
+    [("", 0.1), ("[loops.arm]\nmax_rate_hz = 5", 5.1), ("[loops.arm]", math.inf)],
+)
+def test_one_loops_cap_does_not_slow_the_heartbeats_of_a_named_one(rig, more, max_frame_hz):
+    (rig.folder / "sensor.toml").write_text(f"[loops.1]\nmax_rate_hz = 0.1\n{more}")
+    flags = {"socket": "s", "link": rig.link, "key_file": rig.key_file, "policy": "all"}
+    assert (
+        load_files(load_config(SensorConfig, rig.folder / "sensor.toml", flags)).max_frame_hz == max_frame_hz
+    )
 
 
 @pytest.mark.parametrize(

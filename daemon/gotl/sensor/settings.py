@@ -64,7 +64,8 @@ def load_files(config: SensorConfig) -> SensorFiles:
     # A named loop may come at any time, and then has the top-level settings or those of a pattern.
     tables: list[LoopConfig] = [config, *map(config.for_loop, config.loops)]
     policies = {text: policy_of(text) for own in tables for text in (own.policy, own.shadow) if text}
-    served = list(map(config.for_loop, numbers)) or [config]
+    # What holds for the path must suit every loop that the settings know of.
+    served = list(map(config.for_loop, dict.fromkeys([*numbers, *config.loops]))) if numbers else [config]
     profile = Profile(
         config.gateway_name,
         claims_name=bool(config.name or config.accept or not numbers),
