@@ -82,7 +82,8 @@ def _count_bits(number):  # type: ignore[no-untyped-def]
 def lean_kernel(function: F) -> F:
     """A `kernel` that makes no arrays, and so is spared the counting of references to them.
 
-    numba has only the undocumented option `_nrt` for that. A version without it refuses to compile.
+    With the counting, five loops on `testbed` take 2.2 times as long under the shipped model, and 3.6 times under
+    a threshold. numba has only the undocumented option `_nrt` for that, so `pyproject.toml` bounds its version.
     """
     return kernel(function, allocates=False)
 
@@ -93,7 +94,7 @@ def kernel(function: F, allocates: bool = True) -> F:
     The result releases the GIL, and is cached on disk.
     """
     callees: set[Callable[..., Any]] = set()
-    sources: set[str] = set()
+    sources = {Path(__file__).read_text()}  # the overloads above go into it too
     _explore(function, callees, sources)
     for callee in callees - _registered:
         fastmath = {"reassoc", "contract"} if hasattr(callee, "any_order") else False

@@ -4,6 +4,7 @@ import time
 import numba
 import numpy as np
 
+from gotl_models import compiled
 from gotl_models.compiled import kernel
 from gotl_models.mlp import Layer, Mlp
 from gotl_models.sim.brains import NETWORK, Brain, _infer, new_workspace
@@ -24,6 +25,17 @@ def test_compiled_code_that_was_not_used_for_a_month_is_removed(tmp_path, monkey
     kernel(double)
     left = {folder.name for folder in (tmp_path / "gotl").iterdir()}
     assert "a" * 16 not in left and {"b" * 16, "bench"} <= left
+
+
+def test_an_edit_of_the_overloads_compiles_anew(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    kernel(double)
+    before = numba.config.CACHE_DIR
+    (edited := tmp_path / "compiled.py").write_text("# other overloads")
+    monkeypatch.setattr(compiled, "__file__", str(edited))
+    kernel(double)
+    assert before != numba.config.CACHE_DIR
 
 
 def test_a_remembered_answer_is_given_only_for_the_same_inputs():
