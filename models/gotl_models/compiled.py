@@ -18,14 +18,14 @@ import numpy as np
 from numba.core import event
 from numba.extending import overload, register_jitable
 
-from gotl_protocol.flat import bit_length, drop_first, sort_by
+from gotl_protocol.flat import bit_length, drop_first, sort_by, sort_first
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OURS = ("gotl_protocol", "gotl_models")
 _KEPT_S = 30 * 86_400  # compiled code that nothing has used for this long is removed
 _DIGEST_DIGITS = 16
-_registered: set[Callable[..., Any]] = {bit_length, drop_first, sort_by}
+_registered: set[Callable[..., Any]] = {bit_length, drop_first, sort_by, sort_first}
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
@@ -52,6 +52,19 @@ def _sort_in_place(items, count, keys):  # type: ignore[no-untyped-def]
         for end in range(1, count):
             item, hole = items[end], end
             while hole > 0 and keys[items[hole - 1]] > keys[item]:
+                items[hole] = items[hole - 1]
+                hole -= 1
+            items[hole] = item
+
+    return by_insertion
+
+
+@overload(sort_first)
+def _sort_plainly(items, count):  # type: ignore[no-untyped-def]
+    def by_insertion(items, count):  # type: ignore[no-untyped-def]
+        for end in range(1, count):
+            item, hole = items[end], end
+            while hole > 0 and items[hole - 1] > item:
                 items[hole] = items[hole - 1]
                 hole -= 1
             items[hole] = item

@@ -29,6 +29,10 @@ def sort_by(items: list[int], count: int, keys: list[float]) -> None:
     items[:count] = sorted(items[:count], key=keys.__getitem__)
 
 
+def sort_first(items: list[int], count: int) -> None:
+    items[:count] = sorted(items[:count])
+
+
 def drop_first(items: list[int], count: int, dropped: int) -> None:
     """Move the rest of the first `count` items up."""
     items[: count - dropped] = items[dropped:count]

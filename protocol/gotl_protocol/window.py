@@ -43,7 +43,7 @@ class Window:
     last_lost: bool = False
     delivered: int = 0
     lost: int = 0
-    # A loop whose policy needs no history has these empty.
+    remembers: bool = True  # if its policy needs no history, the lists are empty
     tick: list[int] = ints(RING)
     fate: list[int] = ints(RING)
     asked: list[int] = ints(RING)
@@ -52,7 +52,7 @@ class Window:
 
 
 def note_frame(window: Window, tick: int, asked: bool, now_ms: float) -> None:
-    if len(window.fate) > 0:
+    if window.remembers:
         slot = window.next_seq % RING
         window.tick[slot] = tick
         window.fate[slot] = IN_FLIGHT
@@ -73,7 +73,7 @@ def note_fate(window: Window, seq: int, tick: int, fate: int, rtt_ms: float) -> 
         window.lost += 1
     if seq == window.next_seq - 1:
         window.last_lost = not arrived
-    if len(window.fate) > 0 and seq >= window.next_seq - RING:
+    if window.remembers and seq >= window.next_seq - RING:
         window.fate[seq % RING] = fate
         window.rtt_ms[seq % RING] = rtt_ms
 

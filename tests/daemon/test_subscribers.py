@@ -50,10 +50,8 @@ class Site:
             self.wait(10)
 
     def wait(self, duration_ms):
-        while self.out.events:
-            if not isinstance(event := self.out.events.pop(0), Notice):
-                self.subscribers.take(event)
-        self.subscribers.flush()
+        events, self.out.events = self.out.events, []
+        self.subscribers.take(event for event in events if not isinstance(event, Notice))
         self.now_ms += duration_ms
         self.subscribers.review(self.now_ms)
 

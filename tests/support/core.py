@@ -8,6 +8,7 @@ from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.decision import REASONS, Decision
 from gotl_protocol.path import packer as packing
 from gotl_protocol.path import path as paths
+from gotl_protocol.path import pricing
 from gotl_protocol.path.seen import Seen, is_new, mark_seen
 from gotl_protocol.wire.records import Writer, size_bits
 from gotl_protocol.wire.sizes import FRAME_BYTES
@@ -35,10 +36,10 @@ class Core:
         loop, x = self.loops[index], x if isinstance(x, list) else [x]
         take_sample(loop, x, len(x), loop.signal.step + 1, self.now_ms)
         decision = ADMIT
-        if packing.needs_policy(self.path, loop):
-            packing.brief(self.path, loop)
+        if pricing.needs_policy(self.path, loop):
+            pricing.brief(self.path, loop)
             decision = policy if isinstance(policy, Decision) else policy.decide(loop, self.now_ms)
-        reason = packing.admit(self.path, self.packer, self.loops, index, decision, self.now_ms)
+        reason = pricing.admit(self.path, self.packer, self.loops, index, decision, self.now_ms)
         admitted = loop.waiting
         if poll:
             self.poll()
@@ -62,9 +63,9 @@ class Core:
 
     def poll(self):
         path, packer, loops, now_ms = self.path, self.packer, self.loops, self.now_ms
-        while packing.next_fate(path, packer, loops, now_ms) >= 0:
+        while pricing.next_fate(path, packer, loops, now_ms) >= 0:
             pass
-        packing.review(path, packer, loops, now_ms)
+        pricing.review(path, packer, loops, now_ms)
         while packing.choose(path, packer, loops, now_ms) or now_ms >= paths.bare_at_ms(path, now_ms):
             packing.write_chosen(path, packer, loops, self._writer, FRAME_BYTES, now_ms)
             size = FRAME_BYTES + math.ceil(size_bits(self._writer) / 8)

@@ -85,7 +85,9 @@ class End:
             else self.endpoint.intake
         )
         written_ms = self.now_ms if written_ms is None else written_ms
-        reply = intake.offer(loop, orjson.loads(line), app, len(line), written_ms, self.now_ms)
+        reply = intake.offer(
+            intake.source_for(loop), orjson.loads(line), app, len(line), written_ms, self.now_ms
+        )
         if poll:
             self.poll()
         return reply

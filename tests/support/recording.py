@@ -27,6 +27,7 @@ from gotl_protocol.control import receive
 from gotl_protocol.decision import REASONS, Decision
 from gotl_protocol.path import packer as packing
 from gotl_protocol.path import path as paths
+from gotl_protocol.path import pricing
 from gotl_protocol.path.seen import Seen, is_new, mark_seen
 from gotl_protocol.policies.base import ranks
 from gotl_protocol.rng import reseed
@@ -105,19 +106,19 @@ class Sensor:
             shortest_ms, min(loop.signal.period_ms, longest_ms), paths.least_heartbeat_ms(path)
         )
         decision = Decision(True)
-        if packing.needs_policy(path, loop):
-            packing.brief(path, loop)
+        if pricing.needs_policy(path, loop):
+            pricing.brief(path, loop)
             decision = self.policy.decide(loop, now_ms)
-        reason = packing.admit(*self.core, 0, decision, now_ms)
+        reason = pricing.admit(*self.core, 0, decision, now_ms)
         self.newest = self.plant.controller.step, x
         self.seen_kinds[REASONS[reason]] += 1
         self.note(TAKE, now_us, loop.waiting, reason, reference is not None, x=x, y=reference)
 
     def poll(self, channel, index, now_us):
         (path, packer, loops), now_ms = self.core, now_us * MS_PER_US
-        while packing.next_fate(*self.core, now_ms) >= 0:
+        while pricing.next_fate(*self.core, now_ms) >= 0:
             pass
-        packing.review(*self.core, now_ms)
+        pricing.review(*self.core, now_ms)
         packing.choose(*self.core, now_ms)
         packing.write_chosen(*self.core, self.writer, FRAME_BYTES, now_ms)
         kind, seq, ask, has_news = NO_FRAME, 0, False, packer.chosen > 0
@@ -137,7 +138,7 @@ class Sensor:
         self.seen_kinds[FRAME_KINDS[kind].lower()] += 1
         self.note(POLL, now_us, kind, ask, m=seq % 2**16, n=wait_us)
         if self.random.random() < 0.0005:
-            packing.resend(packer, loops, 0, now_ms)
+            pricing.resend(packer, loops, 0, now_ms)
             self.note(NEW_PEER, now_us)
             self.poll(channel, index, now_us)
 

@@ -14,7 +14,7 @@ from gotl_protocol.session.events import Receipt
 from gotl_protocol.session.intake import Intake
 from gotl_protocol.session.samples import SampleError
 from gotl_protocol.session.slots import Slots
-from gotl_protocol.wire.values import LoopId
+from gotl_protocol.session.source import Source
 
 # So that a flooding app delays neither another app nor the link. Samples of different loops belong together.
 _LINES_PER_TURN = 1024
@@ -25,7 +25,7 @@ class Host(Protocol):
     streams: bool
     """Whether an app gets every loop without asking."""
 
-    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, LoopId]:
+    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, Source]:
         """Where a sample goes. Raises `SampleError`."""
 
     def on_request(self, connection: Connection, request: dict[str, Any]) -> None:
@@ -66,25 +66,26 @@ class Desk:
     def on_lines(self, connection: Connection) -> None:
         lines, now_ms, sends = connection.lines, clock_ms(), 0
         replies: list[dict[str, Any]] = []
-        late = now_ms - connection.oldest_ms > LATE_MS
+        late, left = now_ms - connection.oldest_ms > LATE_MS, min(len(lines), _LINES_PER_TURN)
         try:
-            for _ in range(min(len(lines), _LINES_PER_TURN)):
-                request, size_bytes, written_ms = lines[0]
+            while left := self._offer_samples(connection, left, replies, late, now_ms):
+                request = lines[0][0]
                 if type(request) is not dict:
                     replies.append(self._refusal(request))
-                elif "value" not in request and "x" not in request:
-                    self._answer(connection, replies, late)
-                    if request.get("status"):
-                        self._on_status(connection, request)
-                        break
-                    self._on_request(connection, request)
-                elif not self._offer(connection, request, size_bytes, written_ms, replies, late, now_ms):
+                elif "value" in request or "x" in request:
                     self._host.pump()
                     sends, now_ms = sends + 1, clock_ms()
                     if sends == _SENDS_PER_TURN:
                         break
                     continue
+                else:
+                    self._answer(connection, replies, late)
+                    if request.get("status"):
+                        self._on_status(connection, request)
+                        break
+                    self._on_request(connection, request)
                 lines.popleft()
+                left -= 1
         except BaseException:
             lines.popleft()
             replies.append({"error": "a bug in the daemon kept it from taking this line; see its log"})
@@ -110,38 +111,55 @@ class Desk:
         optional = {"to": gateway, "reason": receipt.failure}
         receipt.app.write(json_line(line | {key: text for key, text in optional.items() if text}))
 
-    def _offer(
-        self,
-        connection: Connection,
-        request: dict[str, Any],
-        size_bytes: int,
-        written_ms: float,
-        replies: list[dict[str, Any]],
-        late: bool,
-        now_ms: float,
-    ) -> bool:
-        """False if the samples before it must be sent first, since one of them is of the same loop."""
-        shed = late and connection.newest.get(loop_of(request), request) is not request
-        intake = None
+    def _offer_samples(
+        self, connection: Connection, count: int, replies: list[dict[str, Any]], late: bool, now_ms: float
+    ) -> int:
+        """Offer up to `count` lines, and return how many of them are left.
+
+        It stops at one that is no sample, and at one whose loop has a sample that must be sent first.
+        """
+        lines, route = connection.lines, self._host.route
+        for left in range(count, 0, -1):
+            request, size_bytes, written_ms = lines[0]
+            if type(request) is not dict or ("value" not in request and "x" not in request):
+                return left
+            try:
+                intake, source = route(request, now_ms)
+                if late:
+                    reply = self._offer_late(connection, request, intake, source, now_ms)
+                elif source.round == intake.round:
+                    return left
+                else:
+                    reply = intake.offer(source, request, connection, size_bytes, written_ms, now_ms)
+            except SampleError as error:
+                replies.append(
+                    self._refusal(error) | (_about(request) if request.get("reply") is False else {})
+                )
+            else:
+                if "confirm" in request:
+                    connection.listens = True
+                if request.get("reply") is not False:
+                    replies.append(reply)
+            lines.popleft()
+        return 0
+
+    def _offer_late(
+        self, connection: Connection, request: dict[str, Any], intake: Intake, source: Source, now_ms: float
+    ) -> dict[str, Any]:
+        """The first of the connection's lines. It is shed if a newer one of its loop is waiting."""
+        _, size_bytes, written_ms = connection.lines[0]
+        shed = connection.newest.get(loop_of(request), request) is not request
         try:
-            intake, loop = self._host.route(request, now_ms)
-            if not late and intake.is_judging(loop):
-                return False
-            reply = intake.offer(loop, request, connection, size_bytes, written_ms, now_ms, shed)
-        except SampleError as error:
-            replies.append(self._refusal(error) | (_about(request) if request.get("reply") is False else {}))
-            if late and intake is not None and loop in intake.sources:
+            reply = intake.offer(source, request, connection, size_bytes, written_ms, now_ms, shed)
+        except SampleError:
+            if source.id in intake.sources:
                 # The sample before it may have been shed in its favour, and must now go after all.
-                intake.dispatch.route(intake.sources[loop])
-            return True
+                intake.dispatch.route(source)
+            raise
         if shed and not reply["admitted"]:
             self.socket.counts["lines_shed"] += 1
             self.shed_ms = now_ms
-        if "confirm" in request:
-            connection.listens = True
-        if request.get("reply") is not False:
-            replies.append(reply)
-        return True
+        return reply
 
     def _on_status(self, connection: Connection, request: dict[str, Any]) -> None:
         """The line keeps its place until the status is complete, and other apps are served meanwhile."""

@@ -3,8 +3,8 @@
 import asyncio
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Iterable
+from itertools import accumulate, chain, repeat, starmap
 from typing import Any
 
 from gotl.apps.connection import Connection
@@ -31,26 +31,20 @@ _LINES_PER_WRITE = 1024
 Item = Arrival | Change
 
 
-def sample_line(arrival: Arrival, max_age_ms: float, now_ms: float) -> dict[str, Any] | None:
-    """None for a command that has grown too old."""
-    age_ms = arrival.age_ms + now_ms - arrival.time_ms
-    if age_ms > max_age_ms:
-        return None
+def sample_line(arrival: Arrival, age_ms: float, time_ms: float) -> dict[str, Any]:
     line = {
         "loop": arrival.loop,
         "run": arrival.run,
         "step": arrival.step,
         "from": arrival.gateway,
         "value" if arrival.x is None else "x": arrival.value if arrival.x is None else arrival.x,
-        "age_ms": age_ms * 100.0 // 1.0 / 100.0,
-        "time_ms": now_ms * 100.0 // 1.0 / 100.0,
+        "age_ms": math.floor(age_ms * 100.0) / 100,
+        "time_ms": time_ms,
     }
     if arrival.gateway is None:
         del line["from"]
     if arrival.is_event:
         line["goal"] = "event"
-    if max_age_ms < math.inf:
-        line["max_age_ms"] = max_age_ms
     return line
 
 
@@ -117,14 +111,19 @@ class Subscriber:
         self.written: dict[LoopKey, Arrival] = {}
         self.stale: dict[LoopKey, str] = {}
 
-    def line(self, item: Item, max_age_ms: float, now_ms: float) -> dict[str, Any] | None:
-        if isinstance(item, Change):
-            return self._tell(item)
-        key = item.gateway, item.loop
-        if self.written.get(key) is item:
-            return None
-        self.written[key] = item
-        return sample_line(item, max_age_ms, now_ms)
+    def lines(self, items: list[Item], max_age_ms: float, now_ms: float) -> list[dict[str, Any]]:
+        """A command that has grown too old has none."""
+        lines, written, time_ms = [], self.written, math.floor(now_ms * 100.0) / 100
+        for item in items:
+            if isinstance(item, Arrival):
+                written[item.gateway, item.loop] = item
+                if (age_ms := item.age_ms + now_ms - item.time_ms) <= max_age_ms:
+                    lines.append(sample_line(item, age_ms, time_ms))
+                    if max_age_ms < math.inf:
+                        lines[-1]["max_age_ms"] = max_age_ms
+            elif line := self._tell(item):
+                lines.append(line)
+        return lines
 
     def _tell(self, change: Change) -> dict[str, Any] | None:
         if change.key[0] is not None and self.stale.get(unheard := (None, change.key[1])) == NEVER_HEARD:
@@ -148,7 +147,6 @@ class Subscribers:
         self._slots = slots
         self._of: dict[Connection, Subscriber] = {}
         self._routes: dict[LoopKey, list[Subscriber]] = {}
-        self._touched: dict[Subscriber, None] = {}
         self._untaken = Untaken(counts)
         self._pulsed_ms = -math.inf
 
@@ -166,7 +164,6 @@ class Subscribers:
     def remove(self, connection: Connection) -> None:
         if (subscriber := self._of.pop(connection, None)) is not None:
             self._routes.clear()
-            self._touched.pop(subscriber, None)
             if subscriber.timer is not None:
                 subscriber.timer.cancel()
 
@@ -189,27 +186,27 @@ class Subscribers:
             )
         self._greet(subscriber, had, with_events=True)
 
-    def take(self, item: Item) -> None:
-        """Call `flush` after the last of those that came together."""
-        key = _key_of(item)
-        listeners = self._routes.get(key)
-        if listeners is None:
-            listeners = self._routes[key] = [each for each in self._of.values() if each.wants(key)]
-        event = item if isinstance(item, Arrival) and item.is_event else None
-        for subscriber in listeners:
-            if event or not subscriber.parked:
-                subscriber.backlog.append(item)
-                self._touched[subscriber] = None
+    def take(self, items: Iterable[Item]) -> None:
+        routes, touched = self._routes, dict[Subscriber, None]()
+        for item in items:
+            if isinstance(item, Arrival):
+                key, is_event = (item.gateway, item.loop), item.is_event
+                if is_event:
+                    self._untaken.add(item)
             else:
-                self._counts["samples_skipped"] += isinstance(item, Arrival)
-        if event:
-            self._untaken.add(event)
-
-    def flush(self) -> None:
-        if self._touched:
-            touched, self._touched, now_ms = self._touched, {}, clock_ms()
-            for subscriber in touched:
-                self._write(subscriber, now_ms)
+                key, is_event = item.key, False
+            listeners = routes.get(key)
+            if listeners is None:
+                listeners = routes[key] = [each for each in self._of.values() if each.wants(key)]
+            for subscriber in listeners:
+                if is_event or not subscriber.parked:
+                    subscriber.backlog.append(item)
+                    touched[subscriber] = None
+                else:
+                    self._counts["samples_skipped"] += isinstance(item, Arrival)
+        now_ms = clock_ms()
+        for subscriber in touched:
+            self._write(subscriber, now_ms)
 
     def on_drained(self, connection: Connection) -> None:
         if subscriber := self._of.get(connection):
@@ -258,14 +255,13 @@ class Subscribers:
 
     def _write_some(self, subscriber: Subscriber, now_ms: float) -> None:
         backlog = subscriber.backlog
-        items = [backlog.popleft() for _ in range(min(len(backlog), _LINES_PER_WRITE))]
+        items = list(starmap(backlog.popleft, repeat((), min(len(backlog), _LINES_PER_WRITE))))
         subscriber.backlog_left -= len(items)
-        lines = [subscriber.line(item, self.max_age_ms, now_ms) for item in items]
-        subscriber.connection.write(json_lines(filter(None, lines)))
+        subscriber.connection.write(json_lines(subscriber.lines(items, self.max_age_ms, now_ms)))
         # An app may have hung up a moment ago, and its events are then for the next.
         if self._untaken.events and not subscriber.connection.deaf:
-            for item, line in zip(items, lines, strict=True):
-                if line and isinstance(item, Arrival):
+            for item in items:
+                if isinstance(item, Arrival) and item.age_ms + now_ms - item.time_ms <= self.max_age_ms:
                     self._untaken.remove(item)
 
     def _park(self, subscriber: Subscriber) -> None:
@@ -283,6 +279,7 @@ class Subscribers:
 
     def _queue_states(self, subscriber: Subscriber, had: Callable[[LoopKey], bool]) -> None:
         wants, written = subscriber.wants, subscriber.written
+        has = set(map(id, chain(subscriber.backlog, written.values())))
         slots = [slot for key, slot in self._slots.items() if wants(key) and not had(key) and slot.known]
         # The longest neglected first, or one that is parked again and again would never get the last loops.
         for slot in sorted(
@@ -290,7 +287,7 @@ class Subscribers:
         ):
             if slot.cause is None:
                 subscriber.backlog.append(Change(slot.key, None))
-            if slot.last is not None and not slot.last.is_event:
+            if slot.last is not None and not slot.last.is_event and id(slot.last) not in has:
                 subscriber.backlog.append(slot.last)
             subscriber.backlog.append(Change(slot.key, slot.cause))
 

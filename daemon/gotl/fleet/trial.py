@@ -38,7 +38,7 @@ class ModelTrial:
         for source, each in self._watched.items():
             tally = source.tally
             if fresh := tally.samples - each.samples:
-                each.watch.observe(fresh, tally.unjudged_deviation, loss)
+                each.watch.observe(fresh, tally.unjudged_deviation or 0.0, loss)
                 each.samples, tally.unjudged_deviation = tally.samples, 0.0
 
     def is_sampling(self, now_ms: float) -> bool:

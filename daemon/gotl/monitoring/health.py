@@ -205,10 +205,10 @@ class Summaries:
         fields = {name: described[name] for name in ("loop", "state", "model", "rtt_ms", "loss", "shadow")}
         fields |= {
             "longest_gap_ms": finite(tally.longest_gap_ms),
-            "peak_deviation": float(f"{tally.peak_deviation:.6g}"),
+            "peak_deviation": float(f"{tally.peak_squared_deviation**0.5:.6g}"),
             "mean_squared_deviation": float(f"{tally.squared_deviation / max(1, counts['samples']):.6g}"),
         }
-        tally.longest_gap_ms = tally.peak_deviation = tally.squared_deviation = 0.0
+        tally.longest_gap_ms = tally.peak_squared_deviation = tally.squared_deviation = 0.0
         return {name: each for name, each in fields.items() if name != "shadow" or each} | counts
 
     def of_slot(self, slot: Slot, heard: Reception, now_ms: float) -> dict[str, Any]:

@@ -24,8 +24,9 @@ from gotl_protocol.session.hub import Claim, Hub, Peer
 from gotl_protocol.session.intake import Intake
 from gotl_protocol.session.samples import SampleError, loop_id, numbers, read_step
 from gotl_protocol.session.slots import Slot
+from gotl_protocol.session.source import Source
 from gotl_protocol.wire.keys import Keyring
-from gotl_protocol.wire.values import LoopId, is_name
+from gotl_protocol.wire.values import is_name
 
 
 class ReceiverService(Service[ReceiverConfig, tuple[ReceiverConfig, Keyring]]):
@@ -56,11 +57,12 @@ class ReceiverService(Service[ReceiverConfig, tuple[ReceiverConfig, Keyring]]):
         config, keys = loaded
         self.hub.configure(keys, config.stale_after, config.max_delay_ms, clock_ms())
 
-    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, LoopId]:
+    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, Source]:
         if "to" not in request:
             raise SampleError(f"a sample at the receiver needs the gateway that it is for: {self.usage}")
         loop = loop_id(request.get("loop"))
-        return self.hub.intake_for(request["to"], loop, now_ms), loop
+        intake = self.hub.intake_for(request["to"], loop, now_ms)
+        return intake, intake.source_for(loop)
 
     def take_frame(self, frame: bytes, peer: Hashable, now_ms: float, waited_ms: float) -> None:
         self.hub.on_frame(frame, peer, now_ms, waited_ms)

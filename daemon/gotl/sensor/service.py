@@ -94,24 +94,13 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         for source in self.loops.values():
             self.gateway.intake.set_settings(source, self._settings_for(source.id))
 
-    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, LoopId]:
-        loop = request.get("loop")
+    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, Source]:
+        loop, intake = request.get("loop"), self.gateway.intake
         if "to" in request:
             raise SampleError('"to" is for a command at the receiver; leave it out at a sensor')
-        if (type(loop) is str or type(loop) is int) and loop in self.loops:
-            return self.gateway.intake, loop
-        numbers = self.files.numbers
-        if loop is None and len(numbers) == 1:
-            return self.gateway.intake, numbers[0]
-        if loop is None and not numbers:
-            raise SampleError(
-                'loop is missing; give the sample a name, as in {"loop": "tank/level", "value": 2.4}'
-            )
-        if loop is None or (type(loop := loop_id(loop)) is int and numbers and loop not in numbers):
-            raise SampleError(
-                f"loop must be a name, or one that this sensor serves: {', '.join(map(str, numbers)):.200}"
-            )
-        return self.gateway.intake, loop
+        if (type(loop) is str or type(loop) is int) and (source := self.loops.get(loop)):
+            return intake, source
+        return intake, intake.source_for(self._loop_id(loop))
 
     def take_frame(self, frame: bytes, peer: Hashable, now_ms: float, waited_ms: float) -> None:
         self.gateway.on_frame(frame, now_ms, waited_ms)
@@ -190,6 +179,20 @@ class SensorService(Service[SensorConfig, SensorFiles]):
         shared, sources = self._shared(now_ms), detailed(self.loops.items(), self.config.detailed_loops)
         self._summaries.keep({source.id for source in sources})
         return [partial(self._summary, source, shared) for source in sources]
+
+    def _loop_id(self, given: Any) -> LoopId:
+        numbers = self.files.numbers
+        if given is None and len(numbers) == 1:
+            return numbers[0]
+        if given is None and not numbers:
+            raise SampleError(
+                'loop is missing; give the sample a name, as in {"loop": "tank/level", "value": 2.4}'
+            )
+        if given is None or (type(loop := loop_id(given)) is int and numbers and loop not in numbers):
+            raise SampleError(
+                f"loop must be a name, or one that this sensor serves: {', '.join(map(str, numbers)):.200}"
+            )
+        return loop
 
     def _describe_all(
         self, sources: list[Source], shared: dict[str, Any], problems: list[str]

@@ -9,15 +9,16 @@ from typing import Any, Protocol
 
 from gotl.apps.connection import Connection
 from gotl.apps.desk import Desk
+from gotl.apps.subscribers import Item
 from gotl.links.base import Link
 from gotl.runtime.clock import clock_ms
 from gotl_protocol.records.trace import Arrival, Control, SensorRow, Tap
-from gotl_protocol.session.events import Change, Notice, Output
+from gotl_protocol.session.events import Change, Notice, Output, Receipt
 from gotl_protocol.session.intake import Intake
 from gotl_protocol.session.session import LinkTraits
 from gotl_protocol.session.slots import Slots
+from gotl_protocol.session.source import Source
 from gotl_protocol.wire.frames import BadFrame
-from gotl_protocol.wire.values import LoopId
 
 _LONGEST_SLEEP_MS = 1000.0
 # Frames that have waited have others behind them, and share their reports and writes. A report covers 32.
@@ -68,7 +69,7 @@ class Exchange(ABC):
         self._wake_ms = math.inf
 
     @abstractmethod
-    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, LoopId]: ...
+    def route(self, request: dict[str, Any], now_ms: float) -> tuple[Intake, Source]: ...
 
     @abstractmethod
     def take_frame(self, frame: bytes, peer: Hashable, now_ms: float, waited_ms: float) -> None: ...
@@ -112,19 +113,20 @@ class Exchange(ABC):
             self._waker = asyncio.get_running_loop().call_later(delay_s, self._wake)
 
     def _hand_out(self) -> None:
-        out, subscribers = self._endpoint.out, self.desk.subscribers
+        out = self._endpoint.out
         # Apps first, so that a command is with them, and has not expired, by the time that a report confirms it.
         if out.events:
             events, out.events = out.events, []
+            items: list[Item] = []
             for event in events:
-                if isinstance(event, (Arrival, Change)):
-                    subscribers.take(event)
+                if type(event) is Arrival or type(event) is Change:
+                    items.append(event)
                 elif isinstance(event, Notice):
                     self.on_notice(*event)
-                else:
+                elif isinstance(event, Receipt):
                     # Its line may still be waiting for the reply.
                     asyncio.get_running_loop().call_soon(self.desk.tell, event)
-            subscribers.flush()
+            self.desk.subscribers.take(items)
             if self.rows:
                 for event in events:
                     if isinstance(event, Arrival):

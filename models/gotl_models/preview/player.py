@@ -106,7 +106,9 @@ class Player:
             for owner in owners[ends[tick] : ends[tick + 1]]:
                 name, values, size_bytes = feeds[owner]
                 try:
-                    reply = intake.offer(name, {"value": next(values)}, _APP, size_bytes, now_ms, now_ms)
+                    reply = intake.offer(
+                        intake.source_for(name), {"value": next(values)}, _APP, size_bytes, now_ms, now_ms
+                    )
                     has_news |= reply["admitted"]
                 except SampleError as error:
                     self.refused[str(error)] += 1
@@ -139,7 +141,12 @@ class Player:
             now_ms = self._offered_ms = self._now_ms
             try:
                 gateway.intake.offer(
-                    series.name, {"value": series.values[0]}, _APP, _LINE_BYTES, now_ms, now_ms
+                    gateway.intake.source_for(series.name),
+                    {"value": series.values[0]},
+                    _APP,
+                    _LINE_BYTES,
+                    now_ms,
+                    now_ms,
                 )
             except SampleError as error:
                 raise GotlError(f"gotl would refuse {series.name}: {error}") from error

@@ -15,8 +15,8 @@ from gotl_models.sim.state import Member, Run, SimGateway
 from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.admission.signal import set_reference
 from gotl_protocol.decision import POLICY, Decision
-from gotl_protocol.path.packer import admit, brief, has_room, needs_policy, resend
-from gotl_protocol.path.path import on_done
+from gotl_protocol.path.path import has_room, on_done
+from gotl_protocol.path.pricing import admit, brief, needs_policy, resend
 from gotl_protocol.rng import exponential, reseed, uniform
 from gotl_protocol.window import RING, UNKNOWN
 

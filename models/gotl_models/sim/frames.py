@@ -7,17 +7,9 @@ from gotl_models.sim.medium import submit
 from gotl_models.sim.state import QUEUE_BIN_MS, QUEUE_BINS, REPORTS, Run, SimGateway
 from gotl_protocol.control import receive
 from gotl_protocol.path.flight import FRAMES
-from gotl_protocol.path.packer import (
-    ITEMS,
-    choose,
-    commit,
-    next_due_ms,
-    next_fate,
-    review,
-    wants_ack,
-    write_chosen,
-)
+from gotl_protocol.path.packer import ITEMS, choose, commit, next_due_ms, wants_ack, write_chosen
 from gotl_protocol.path.path import bare_at_ms, needs_probe, on_received, on_report, on_sent
+from gotl_protocol.path.pricing import next_fate, review
 from gotl_protocol.path.seen import is_new, mark_seen
 from gotl_protocol.session.session import DEFAULT_MAX_DELAY_MS
 from gotl_protocol.wire.records import TICKS_PER_MS

@@ -14,6 +14,7 @@ NEVER = 2**62
 _CAP_TOKENS = 2.5
 _FALLBACK_SCALES = 6.0
 _STEP_SCALES = 20.0
+_RARE_MOVES = _STEP_SCALES / 4
 
 
 @dataclass(slots=True)
@@ -53,9 +54,11 @@ def has_stepped(signal: Signal) -> bool:
     for i in range(signal.count):
         part = signal.components[i]
         move = abs(part.x - part.previous)
-        if part.absent or part.ignored or move <= part.tolerance or part.x == part.sent:
+        if move <= _RARE_MOVES * part.mean_move or move <= part.tolerance:
             continue
-        rested = part.previous == part.before_previous and move > _STEP_SCALES / 4 * part.mean_move
+        if part.absent or part.ignored or part.x == part.sent:
+            continue
+        rested = part.previous == part.before_previous
         if rested or (move > _STEP_SCALES * part.scale and move > _STEP_SCALES * part.mean_move):
             return True
     return False
@@ -68,7 +71,7 @@ def has_stayed(signal: Signal) -> bool:
         move = abs(part.previous - part.before_previous)
         if part.absent or part.ignored or move <= part.tolerance or part.x != part.previous:
             continue
-        if move > _STEP_SCALES / 4 * part.mean_move:
+        if move > _RARE_MOVES * part.mean_move:
             return True
     return False
 

@@ -25,8 +25,10 @@ URGENT = 2e6
 ADMITTED = 1e6
 
 TOLERANCE_WORTH = 2.0  # an error of one tolerance is worth about what a usual move is to a model
+_HISTORY = 0xF
 _SHARE_GAIN = 1 / 32
 _RECENT_SHARE_GAIN = 1 / 6
+_NEARLY_ALL = 0.999  # a share that is not worth raising
 _REST_PERIODS = 3.0
 _REST_MS = 200.0
 
@@ -71,6 +73,9 @@ class Loop:
     sent_step: int = -1
     newer_step: int = -1
     newer_seq: int = 0
+    leans: bool = (
+        False  # its records are written against what the far end holds; a lone exact number's are not
+    )
 
     guard: Guard = field(default_factory=Guard)
     signal: Signal = field(default_factory=Signal)
@@ -83,41 +88,21 @@ def take_sample(
 ) -> None:
     """`free`: the link has room, so no model will be asked about it."""
     signal = loop.signal
-    take(signal, x, count, taken_ms, free and loop.ranked and loop.guard.max_rate_hz == math.inf)
+    off = take(signal, x, count, taken_ms, free and loop.ranked and loop.guard.max_rate_hz == math.inf)
     signal.step = step
-    loop.sent_history = (loop.sent_history << 1) & 0xFFFF
-    off = loop.tolerances = math.inf if loop.restates else tolerances_off(signal)
+    loop.sent_history = (loop.sent_history << 1) & _HISTORY
+    off = loop.tolerances = math.inf if loop.restates else off
     loop.unsent = off > 1.0 or loop.sent_tick < 0 or loop.window.last_lost or loop.owed
-
-
-def tolerances_off(signal: Signal) -> float:
-    """The largest error that the last sample sent leaves in the far copy, of those beyond their tolerance."""
-    most = 0.0
-    for i in range(signal.count):
-        part = signal.components[i]
-        if part.number == part.mirror or part.absent or part.ignored:
-            continue
-        if part.tolerance == 0.0:
-            return math.inf
-        error = abs(part.number - part.mirror)
-        if error > part.tolerance:
-            off = error / part.tolerance + 1e-9  # over one, however it is rounded
-            most = off if off > most else most
-    return most
 
 
 def study(loop: Loop) -> None:
     """Bring `loop.response` up to date, for a model that is about to judge the newest sample."""
     signal, response = loop.signal, loop.response
     response.part = most_urgent(signal, loop.monitor) if signal.count > 1 else 0
+    period_ms = signal.period_ms
+    response.delay_steps = 1.0 + 0.5 * loop.window.srtt_ms / (period_ms if period_ms > 1e-3 else 1e-3)
     if not (loop.monitor or loop.window.last_lost or loop.sent_tick < 0):
-        learn(response, signal.components[response.part], signal.tick - loop.sent_tick, delay_steps(loop))
-
-
-def delay_steps(loop: Loop) -> float:
-    """About how many steps pass before a sample shows in the signal."""
-    period_ms = loop.signal.period_ms
-    return 1.0 + 0.5 * loop.window.srtt_ms / (period_ms if period_ms > 1e-3 else 1e-3)
+        learn(response, signal.components[response.part], signal.tick - loop.sent_tick)
 
 
 def settle(
@@ -133,9 +118,7 @@ def settle(
     if not loop.ranked or doubt == FALLBACK:
         reason, worth = FALLBACK if doubt == FALLBACK else POLICY, ADMITTED if says_yes else -math.inf
     elif loop.unsent:
-        if loop.tolerances < math.inf:  # the user has said what an error is worth
-            worth = TOLERANCE_WORTH + (2.0 * math.log(loop.tolerances) if loop.tolerances > 1.0 else 0.0)
-        worth += loop.log_priority
+        worth = (worth if loop.tolerances == math.inf else tolerance_worth(loop)) + loop.log_priority
         if worth < 0.0 and not contended:
             worth = 0.0  # the lowest price refuses nothing
     else:
@@ -161,19 +144,32 @@ def settle(
         admitted, reason, worth = True, REPLACE, max(worth, loop.worth)
     elif capped and admitted and not was_waiting and not take_token(guard, worth >= URGENT, now_ms):
         admitted, reason, worth = False, MAX_RATE, -math.inf
-    loop.replaced += was_waiting
+    if was_waiting:
+        loop.replaced += 1
+    elif admitted:
+        loop.send_at_ms = now_ms + min(delay_ms, signal.period_ms) if delay_ms > 0.0 else now_ms
     loop.waiting_ask = (was_waiting and loop.waiting_ask) or (ask_ack and admitted)
-    loop.waiting, loop.worth = admitted, worth
     if admitted:
-        loop.unsent = True
-        loop.admitted_tick = signal.tick
-        loop.sent_history |= 1
-        if not was_waiting:
-            loop.send_at_ms = now_ms + min(delay_ms, signal.period_ms) if delay_ms > 0.0 else now_ms
-    share = 1.0 if admitted else 0.0
-    loop.admitted_share += (share - loop.admitted_share) * _SHARE_GAIN
-    loop.recent_share += (share - loop.recent_share) * _RECENT_SHARE_GAIN
+        note_admitted(loop, worth)
+    else:
+        loop.waiting, loop.worth = False, worth
+        loop.admitted_share *= 1.0 - _SHARE_GAIN
+        loop.recent_share *= 1.0 - _RECENT_SHARE_GAIN
     return reason
+
+
+def tolerance_worth(loop: Loop) -> float:
+    """In the model's place, since the user has said what an error is worth."""
+    return TOLERANCE_WORTH + (2.0 * math.log(loop.tolerances) if loop.tolerances > 1.0 else 0.0)
+
+
+def note_admitted(loop: Loop, worth: float) -> None:
+    loop.unsent = loop.waiting = True
+    loop.worth, loop.admitted_tick = worth, loop.signal.tick
+    loop.sent_history |= 1
+    if loop.admitted_share < _NEARLY_ALL:
+        loop.admitted_share += (1.0 - loop.admitted_share) * _SHARE_GAIN
+        loop.recent_share += (1.0 - loop.recent_share) * _RECENT_SHARE_GAIN
 
 
 def _is_step_in_doubt(loop: Loop) -> bool:
@@ -189,24 +185,34 @@ def has_come_to_rest(loop: Loop, now_ms: float) -> bool:
 def note_sent(loop: Loop, asked: bool, now_ms: float) -> None:
     """The newest sample is on its way, and each component's `pending` is what it will arrive as."""
     signal = loop.signal
+    tick, count = signal.tick, signal.count
+    if count == 1 and signal.components[0].grain == 0.0:
+        part, loop.leans = signal.components[0], False
+        part.earlier_sent, part.sent, part.mirror = part.sent, part.x, part.pending
+    else:
+        loop.leans = True
+        _widen_ranges(signal)
+    if loop.sent_tick == tick:
+        loop.repeats += 1
+    loop.unsent = loop.waiting = loop.waiting_ask = loop.owed = False
+    loop.earlier_sent_tick, loop.sent_tick = loop.sent_tick, tick
+    loop.sent_step, loop.sent_ms = signal.step, now_ms
+    note_frame(loop.window, tick, asked, now_ms)
+
+
+def _widen_ranges(signal: Signal) -> None:
     for i in range(signal.count):
         part = signal.components[i]
-        part.earlier_sent, part.sent, part.mirror = part.sent, part.x, part.pending
-        if signal.count == 1 and part.grain == 0.0:
-            break  # its record never leans on what the far end holds
+        low = high = part.pending
+        part.earlier_sent, part.sent, part.mirror = part.sent, part.x, low
         # Minus zero equals zero, so a far end that holds it must not be told "the same".
-        unknown = part.absent or (part.mirror == 0.0 and math.copysign(1.0, part.mirror) < 0.0)
-        low, high = (-math.inf, math.inf) if unknown else (part.mirror, part.mirror)
+        if part.absent or (low == 0.0 and math.copysign(1.0, low) < 0.0):
+            low, high = -math.inf, math.inf
         if low < part.newer_least:
             part.least, part.newer_least = low if low < part.least else part.least, low
         if high > part.newer_most:
             part.most, part.newer_most = high if high > part.most else part.most, high
         part.last_least, part.last_most = low, high
-    loop.repeats += loop.sent_tick == signal.tick
-    loop.unsent = loop.waiting = loop.waiting_ask = loop.owed = False
-    loop.earlier_sent_tick, loop.sent_tick = loop.sent_tick, signal.tick
-    loop.sent_step, loop.sent_ms = signal.step, now_ms
-    note_frame(loop.window, signal.tick, asked, now_ms)
 
 
 def note_held(loop: Loop, seq: int) -> None:
@@ -214,13 +220,14 @@ def note_held(loop: Loop, seq: int) -> None:
     if seq < loop.newer_seq:
         return
     last = loop.window.next_seq - 1
-    for i in range(loop.signal.count):
-        part = loop.signal.components[i]
-        if seq == last:
-            part.least, part.most = part.last_least, part.last_most
-        else:
-            part.least, part.most = part.newer_least, part.newer_most
-        part.newer_least, part.newer_most = part.last_least, part.last_most
+    if loop.leans:
+        for i in range(loop.signal.count):
+            part = loop.signal.components[i]
+            if seq == last:
+                part.least, part.most = part.last_least, part.last_most
+            else:
+                part.least, part.most = part.newer_least, part.newer_most
+            part.newer_least, part.newer_most = part.last_least, part.last_most
     loop.least_step = loop.sent_step if seq == last else loop.newer_step
     loop.newer_step, loop.newer_seq = loop.sent_step, last
 

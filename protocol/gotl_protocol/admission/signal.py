@@ -9,11 +9,14 @@ MAX_COMPONENTS = 24
 """Of a simulated signal, and of the settings that are given for each component. A daemon sizes each loop."""
 
 _SEEDING_MOVES = 8
+_SETTLED_MOVES = 64  # until then the scale takes larger steps
+_LONG_STEPS = 256  # the means forget what is older
 # The scale settles on the 0.3 quantile of the moves. A low quantile follows the noise and not the excursions.
 _SCALE_UP = 1.006
 _SCALE_DOWN = 0.986
 # This many values in a row on one side of a statistic mean that the signal has changed its ways.
 _SHIFT_STEPS = 32
+_FALL_STEPS = 8  # the same for moves below the scale, which are the rarer
 _AT_REST = 0.003  # share of the mean move; the tail of a transient is below it
 _GLITCH_MOVES = 200.0  # a value this many usual moves away counts only if the next one bears it out
 # A tail does not keep turning round; noise does, under statistics that a wild value has spoilt.
@@ -43,7 +46,7 @@ class Component:
     last_least: float = -math.inf  # and this pair covers the last send alone
     last_most: float = math.inf
 
-    age: int = 0  # samples in its statistics
+    age: int = 0  # samples in its statistics, up to `_LONG_STEPS`
     x: float = 0.0
     previous: float = 0.0
     before_previous: float = 0.0
@@ -58,7 +61,7 @@ class Component:
     mean_move: float = 0.0  # over a long time, with rests and jumps
     usual_move: float = 0.0  # the same over a far longer time; kept only under a budget
     usual_samples: int = 0
-    moves: int = 0
+    moves: int = 0  # up to `_SETTLED_MOVES`
     trusted: float = 0.0  # the last value that the statistics took
     false_rests: int = 0
     scale_run: int = 0  # moves in a row above (+) or below (-) the scale
@@ -76,34 +79,39 @@ class Signal:
     components: list[Component] = records(MAX_COMPONENTS, Component)
 
 
-def take(signal: Signal, x: list[float], count: int, now_ms: float, at_ease: bool) -> None:
-    """Take a sample: the first `count` items of `x`, less those of absent components.
+def take(signal: Signal, x: list[float], count: int, now_ms: float, at_ease: bool) -> float:
+    """Take the first `count` items of `x`, less those of absent components.
 
+    Return the largest error that the last sample sent leaves in the far copy, in tolerances, if it is over one.
     While `at_ease` no decision rests on the statistics, so a share of the samples keeps them up to date.
     """
     tick = signal.tick = signal.tick + 1
+    gap_ms, period_ms = now_ms - signal.sample_ms, signal.period_ms
+    if gap_ms > 4.0 * period_ms + 1.0 and tick > _SEEDING_MOVES:
+        gap_ms = 4.0 * period_ms + 1.0  # a pause is not a new period
     if tick > 0:
-        gap_ms, period_ms = now_ms - signal.sample_ms, signal.period_ms
-        if gap_ms > 4.0 * period_ms + 1.0 and tick > _SEEDING_MOVES:
-            gap_ms = 4.0 * period_ms + 1.0  # a pause is not a new period
-        signal.period_ms = period_ms + (gap_ms - period_ms) / (tick if tick < 16 else 16)
+        signal.period_ms = period_ms + (gap_ms - period_ms) * (0.0625 if tick > 15 else 1.0 / tick)
     signal.sample_ms, signal.count = now_ms, count
+    most = 0.0
     for i in range(count):
         part = signal.components[i]
         if part.absent:
             continue
-        part.number = x[i]
-        value = x[i] + 0.0
-        if not -_HUGE <= value <= _HUGE:
-            value = math.copysign(_HUGE, value)
-        if part.age == 0:
-            part.x = part.previous = part.sent = part.earlier_sent = value
+        number = part.number = x[i]
+        if number != part.mirror and not part.ignored:
+            if part.tolerance == 0.0:
+                most = math.inf
+            elif abs(number - part.mirror) > part.tolerance:
+                off = abs(number - part.mirror) / part.tolerance + 1e-9  # over one, however it is rounded
+                most = off if off > most else most
+        value = number + 0.0 if abs(number) <= _HUGE else math.copysign(_HUGE, number)
         part.before_previous, part.previous, part.x = part.previous, part.x, value
         if at_ease and tick % _STUDIED_AT_EASE and part.age > _SHIFT_STEPS:
             part.trusted = value
             part.level = value - (part.reference if signal.has_reference else part.set_point)
         else:
             _study(part, signal.has_reference)
+    return most
 
 
 def set_reference(signal: Signal, reference: list[float], count: int) -> None:
@@ -141,58 +149,55 @@ def _begin(part: Component) -> None:
 
 
 def _study(part: Component, has_reference: bool) -> None:
-    if part.age == 0 or part.false_rests >= _FALSE_RESTS:
+    x, age = part.x, part.age
+    if age == 0:
+        part.before_previous = part.previous = part.sent = part.earlier_sent = x
+    if age == 0 or part.false_rests >= _FALSE_RESTS:
         _begin(part)
-    move = abs(part.x - part.trusted)
+        age = 0
+    move = abs(x - part.trusted)
     wild = move > _GLITCH_MOVES * (part.scale + part.mean_move) and part.moves > _SEEDING_MOVES
     if not wild or part.trusted != part.previous:
-        part.trusted = part.x
-        part.age += 1
-        _track_scale(part, move)
-    _track_level(part, has_reference)
+        part.trusted = x
+        if age < _LONG_STEPS:
+            age = part.age = age + 1
+        _track_scale(part, move, age)
+
+    # Excursions are cut short, so that one of them does not drag the statistics along.
+    centre, spread, run = part.centre, part.spread, part.side_run
+    usual, offset = spread + part.scale, x - centre
+    reach = 3.0 * usual
+    if offset > 0.0:
+        part.side_run = run + 1 if run > 0 else 1
+        centre += (reach if offset > reach else offset) / age if run < _SHIFT_STEPS else offset / 16.0
+    else:
+        part.side_run = run - 1 if run < 0 else -1
+        centre += (-reach if offset < -reach else offset) / age if run > -_SHIFT_STEPS else offset / 16.0
+    # Most set points are zero, and the mean of a noisy signal only wanders about it.
+    part.centre, part.set_point = centre, 0.0 if abs(centre) < usual else centre
+    part.level = x - (part.reference if has_reference else part.set_point)
+    size = abs(part.level)
+    part.spread = spread + ((size if size < reach else reach) - spread) / (age if age < 128 else 128)
 
 
-def _track_scale(part: Component, move: float) -> None:
-    age = part.age
-    part.mean_move += (move - part.mean_move) / (age if age < 256 else 256)
+def _track_scale(part: Component, move: float, age: int) -> None:
+    part.mean_move += (move - part.mean_move) / age
     # Early on, one wild reading is most of the mean.
     if move < _TINY + (_AT_REST if age > _SHIFT_STEPS else 10 * _AT_REST) * part.mean_move:
         part.false_rests += (part.x - part.previous) * (part.previous - part.before_previous) < 0.0
         return  # a resting or quantised signal says nothing about its noise
-    part.false_rests = 0
-    moves = part.moves = part.moves + 1
-    if moves > _SEEDING_MOVES:
-        run = part.scale_run = _extend(part.scale_run, move > part.scale)
-        factor = _SCALE_UP if run > 0 else _SCALE_DOWN
-        if run > _SHIFT_STEPS or run < -_SHIFT_STEPS // 4:
-            factor = 1.15 if run > 0 else 0.85
-        elif moves < 8 * _SEEDING_MOVES:
-            factor = factor**4
-        part.scale *= factor
-    elif moves > 1:
-        part.scale *= math.exp(math.log(0.7 * move / part.scale) / moves)
+    part.false_rests, moves, run = 0, part.moves, part.scale_run
+    if moves < _SETTLED_MOVES:
+        moves = part.moves = moves + 1
+        if moves <= _SEEDING_MOVES:
+            towards = math.exp(math.log(0.7 * move / part.scale) / moves) if moves > 1 else 0.0
+            part.scale = part.scale * towards if moves > 1 else 0.5 * move
+            return
+    if move > part.scale:
+        part.scale_run = run + 1 if run > 0 else 1
+        part.scale *= 1.15 if run >= _SHIFT_STEPS else _SCALE_UP if moves == _SETTLED_MOVES else _SCALE_UP**4
     else:
-        part.scale = 0.5 * move
-
-
-def _track_level(part: Component, has_reference: bool) -> None:
-    # Excursions are cut short, so that one of them does not drag the statistics along.
-    age, usual, offset = part.age, part.spread + part.scale, part.x - part.centre
-    reach = 3.0 * usual
-    run = part.side_run = _extend(part.side_run, offset > 0.0)
-    if -_SHIFT_STEPS <= run <= _SHIFT_STEPS:
-        cut = reach if offset > reach else -reach if offset < -reach else offset
-        part.centre += cut / (age if age < 256 else 256)
-    else:
-        part.centre += offset / 16.0
-    # Most set points are zero, and the mean of a noisy signal only wanders about it.
-    part.set_point = 0.0 if -usual < part.centre < usual else part.centre
-    part.level = part.x - (part.reference if has_reference else part.set_point)
-    size = abs(part.level)
-    part.spread += ((size if size < reach else reach) - part.spread) / (age if age < 128 else 128)
-
-
-def _extend(run: int, above: bool) -> int:
-    if above:
-        return run + 1 if run > 0 else 1
-    return run - 1 if run < 0 else -1
+        part.scale_run = run - 1 if run < 0 else -1
+        part.scale *= (
+            0.85 if run <= -_FALL_STEPS else _SCALE_DOWN if moves == _SETTLED_MOVES else _SCALE_DOWN**4
+        )

@@ -254,6 +254,10 @@ def on_done(path: Path, seq: int, on_air: bool, now_ms: float) -> None:
     note_done(path.radio, seq, on_air, now_ms)
 
 
+def has_room(path: Path) -> bool:
+    return path.price == FREE and not path.contended
+
+
 def show(path: Path, window: Window) -> None:
     """Let a loop's policy see the path."""
     flight, radio = path.flight, path.radio

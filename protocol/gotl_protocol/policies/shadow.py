@@ -4,8 +4,8 @@ import copy
 
 from gotl_protocol.admission.loop import Loop, note_sent, settle, take_sample
 from gotl_protocol.decision import Decision
-from gotl_protocol.path.packer import bar, brief, needs_policy
 from gotl_protocol.path.path import Path
+from gotl_protocol.path.pricing import bar, brief, needs_policy
 from gotl_protocol.policies.base import NamedPolicy, decide_together, ranks
 from gotl_protocol.window import ACKED, Window, note_fate
 

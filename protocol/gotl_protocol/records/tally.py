@@ -14,7 +14,6 @@ TRIPS = frozenset((MAX_RATE, LIMITS, OUT_OF_RANGE, FALLBACK))
 class Tally:
     """Totals since start, unless a field says otherwise."""
 
-    samples: int = 0
     admitted: list[int] = ints(len(REASONS))
     dropped: list[int] = ints(len(REASONS))
     frames: int = 0
@@ -23,10 +22,14 @@ class Tally:
     # These three are reset by each summary.
     squared_deviation: float = 0.0
     """Summed over samples and components; from the reference, or else from the estimated set point."""
-    peak_deviation: float = 0.0
+    peak_squared_deviation: float = 0.0
     longest_gap_ms: float = 0.0
-    unjudged_deviation: float = 0.0
-    """Squared, and reset by whoever judges models: after one runaway, small errors vanish in the total."""
+    unjudged_deviation: float | None = None
+    """The same sum, once a judge of models has set it to zero. After a runaway, small errors vanish in a total."""
+
+    @property
+    def samples(self) -> int:
+        return sum(self.admitted) + sum(self.dropped)
 
     @property
     def guard_trips(self) -> int:
@@ -34,14 +37,14 @@ class Tally:
 
 
 def count_sample(tally: Tally, signal: Signal, admitted: bool, reason: int) -> None:
-    tally.samples += 1
     (tally.admitted if admitted else tally.dropped)[reason] += 1
     for part in signal.components:
         squared = part.level * part.level
         tally.squared_deviation += squared
-        tally.unjudged_deviation += squared
-        if squared > tally.peak_deviation * tally.peak_deviation:
-            tally.peak_deviation = abs(part.level)
+        if tally.unjudged_deviation is not None:
+            tally.unjudged_deviation += squared
+        if squared > tally.peak_squared_deviation:
+            tally.peak_squared_deviation = squared
 
 
 def by_reason(counts: list[int]) -> dict[str, int]:

@@ -84,9 +84,10 @@ class _Stream:
     leaves: list[Any] = field(default_factory=list)
     grids: list[Grid] = field(default_factory=list)
     numbered: list[int] = field(default_factory=list)  # the leaves that are numbers
+    is_one_exact: bool = False  # its records hold one number, which is not rounded
     step: int = 0
     gap_ms: float = math.inf
-    due_ms: float = math.inf
+    heard_ms: float = math.inf
     size_bytes: int = 0
     form_bytes: int = 0
 
@@ -112,7 +113,11 @@ class Inbox:
     def review(self, due_ms: float) -> None:
         """A loop that promised a sample by then has been crowded out, however well the others are doing."""
         for stream in self._promised.values():
-            if stream.due_ms < due_ms and stream.slot is not None and stream.slot.cause is None:
+            if (
+                stream.heard_ms + stream.gap_ms < due_ms
+                and stream.slot is not None
+                and stream.slot.cause is None
+            ):
                 self._slots.mark(stream.slot, DELAYED)
 
     def doubt(self, stream_ids: Iterable[int], seq: int) -> None:
@@ -207,28 +212,19 @@ class Inbox:
             self.doubts |= slot.cause is not None
 
     def _take_record(self, stream: _Stream, reader: Reader, passage: Passage) -> None:
-        definition, leaves, slot = stream.definition, stream.leaves.copy(), stream.slot
-        if definition is None:
-            raise BadFrame("payload")
-        lone = len(leaves) == 1
-        for i in stream.numbered:
-            if definition.log:
-                leaves[i] = reader.logarithm(definition.log)
-            elif lone or reader.flag():
-                grid = stream.grids[i]
-                leaves[i] = reader.on_grid(grid, leaves[i]) if grid[0] else reader.exact()
-        if passage.seq < stream.seq:
+        leaves = [reader.exact()] if stream.is_one_exact else _read_leaves(stream, reader)
+        seq, slot = passage.seq, stream.slot
+        if seq < stream.seq:
             if slot is not None:
                 slot.dropped["overtaken"] += 1
             return
-        stream.seq, stream.leaves, stream.due_ms = passage.seq, leaves, passage.now_ms + stream.gap_ms
-        stream.step += (reader.low_step - stream.step) % (1 << reader.step_bits)
+        stream.seq, stream.leaves, stream.heard_ms = seq, leaves, passage.now_ms
+        stream.step += (reader.low_step - stream.step) & reader.step_mask
         if stream.step > MAX_STEP:
             raise BadFrame("payload")
         if slot is not None:
-            waited_ms = reader.age_ticks / TICKS_PER_MS
-            fresh = waited_ms < FRESH_MS and passage.may_revive
-            self._deliver(stream, slot, passage.transit_ms + waited_ms, fresh, passage)
+            fresh = reader.waited_ms < FRESH_MS and passage.may_revive
+            self._deliver(stream, slot, passage.transit_ms + reader.waited_ms, fresh, passage)
 
     def _take_message(self, stream: _Stream, data: bytes, parts: _Parts, passage: Passage) -> None:
         text, _, numbers = inflated(data).partition(b"\n")
@@ -240,7 +236,7 @@ class Inbox:
         if head.g is not None:
             stream.gap_ms = head.g or math.inf
             self._promised[id(stream)] = stream
-        stream.due_ms = passage.now_ms + stream.gap_ms
+        stream.heard_ms = passage.now_ms
         if head.s is not None:
             self._take_sample(stream, head, Reader(numbers))
             stream.step = head.s
@@ -275,14 +271,13 @@ class Inbox:
         stream.grids = [run[1:] for run in definition.grids for _ in range(run[0])] + [_EXACT] * (
             count - runs
         )
-        stream.numbered = list(range(count))
-        self._resize(stream)
         if stream.slot is not None and stream.slot.key[1] != definition.loop:
             self._slots.pop(stream.slot.key, None)
         key = self._key_of(definition.loop)
         stream.definition = _Shape(
             definition.loop, definition.run, definition.form, definition.x, definition.event, definition.log
         )
+        self._survey(stream)
         stream.slot = key and self._slots.open(key)
 
     def _take_sample(self, stream: _Stream, head: Head, reader: Reader) -> None:
@@ -293,13 +288,17 @@ class Inbox:
         except IndexError:
             raise BadFrame("payload") from None
         if head.p or head.n:
-            stream.numbered = [i for i, leaf in enumerate(leaves) if type(leaf) in NUMBER_TYPES]
-            self._resize(stream)
+            self._survey(stream)
         for i in stream.numbered:
             number = reader.exact()
             leaves[i] = int(number) if stream.grids[i][2] and abs(number) < 2**63 else number
 
-    def _resize(self, stream: _Stream) -> None:
+    def _survey(self, stream: _Stream) -> None:
+        """The loop's definition or its states have changed."""
+        assert stream.definition is not None
+        stream.numbered = [i for i, leaf in enumerate(stream.leaves) if type(leaf) in NUMBER_TYPES]
+        is_one = len(stream.numbered) == len(stream.leaves) == 1
+        stream.is_one_exact = is_one and not (stream.definition.log or stream.grids[0][0])
         size_bytes = stream.form_bytes + sum(len(leaf) for leaf in stream.leaves if type(leaf) is str)
         self._bytes += size_bytes - stream.size_bytes
         stream.size_bytes = size_bytes
@@ -307,18 +306,40 @@ class Inbox:
             raise BadFrame("payload")
 
     def _deliver(self, stream: _Stream, slot: Slot, age_ms: float, fresh: bool, passage: Passage) -> None:
-        definition, leaves, slots = stream.definition, stream.leaves, self._slots
-        assert definition is not None
+        shape = stream.definition
+        assert shape is not None
         if age_ms > self.lifetime_ms:
             slot.dropped["too_old"] += 1
             return
         if fresh:
             stream.fresh_seq = stream.seq
             if slot.cause is not None:
-                slots.mark(slot, None)
-        x, value = (leaves, None) if definition.x else (None, build(definition.form, leaves))
+                self._slots.mark(slot, None)
         gateway, loop = slot.key
-        run, now_ms, size = definition.run, passage.now_ms, passage.size_bytes
-        slots.deliver(
-            slot, Arrival(loop, run, stream.step, now_ms, x, age_ms, size, value, gateway, definition.event)
+        arrival = Arrival(
+            loop,
+            shape.run,
+            stream.step,
+            passage.now_ms,
+            stream.leaves if shape.x else None,
+            age_ms,
+            passage.size_bytes,
+            None if shape.x else build(shape.form, stream.leaves),
+            gateway,
+            shape.event,
         )
+        self._slots.deliver(slot, arrival)
+
+
+def _read_leaves(stream: _Stream, reader: Reader) -> list[Any]:
+    if stream.definition is None:
+        raise BadFrame("payload")
+    leaves, log_bits = stream.leaves.copy(), stream.definition.log
+    lone = len(leaves) == 1
+    for i in stream.numbered:
+        if log_bits:
+            leaves[i] = reader.logarithm(log_bits)
+        elif lone or reader.flag():
+            grid = stream.grids[i]
+            leaves[i] = reader.on_grid(grid, leaves[i]) if grid[0] else reader.exact()
+    return leaves

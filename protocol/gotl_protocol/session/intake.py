@@ -4,54 +4,40 @@ Call `offer` for each of the lines written together, and then `judge`, which com
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from gotl_protocol.admission.loop import take_sample
 from gotl_protocol.admission.signal import MAX_COMPONENTS, set_reference
 from gotl_protocol.decision import EVENT as AS_EVENT
-from gotl_protocol.decision import REASONS, SHED, STATE, Decision
-from gotl_protocol.path.packer import admit, brief, has_room, needs_policy
-from gotl_protocol.path.path import Path
+from gotl_protocol.decision import POLICY, REASONS, SHED, STATE, Decision
+from gotl_protocol.path.path import Path, has_room
+from gotl_protocol.path.pricing import admit, brief, needs_policy, wave_through
 from gotl_protocol.policies.base import decide_together
-from gotl_protocol.policies.shadow import Shadow
 from gotl_protocol.records.tally import TRIPS, count_sample
 from gotl_protocol.records.trace import OpenRows, SensorRow, Tap
-from gotl_protocol.session.dispatch import MAX_QUEUED, MAX_QUEUED_BYTES, Dispatch
+from gotl_protocol.session.dispatch import Dispatch
 from gotl_protocol.session.events import Output
-from gotl_protocol.session.life import APP_SILENT
-from gotl_protocol.session.outbox import Stream
+from gotl_protocol.session.roster import Roster
 from gotl_protocol.session.samples import (
     EVENT,
     NUMBER,
-    Content,
-    SampleError,
     Settings,
     read_content,
     read_options,
 )
-from gotl_protocol.session.source import NOBODY, Source
-from gotl_protocol.session.watch import Watch
+from gotl_protocol.session.source import Source
 from gotl_protocol.wire.handshake import RandomBytes
-from gotl_protocol.wire.messages import MAX_ALL_BYTES, MAX_ALL_LEAVES, MAX_LOOPS, MAX_RUN, MAX_STEP
+from gotl_protocol.wire.messages import MAX_STEP
 from gotl_protocol.wire.values import LoopId
 
 _LONGEST_BATCH = 128  # the loops of a longer one would no longer be in the processor's cache
-_GONE_TO_TRY = 256  # so that a refusal is quick
 _YES = Decision(True)
 _TRIP_QUIET_MS = 10_000.0
 
 
-class _Change(NamedTuple):
-    reshaped: bool
-    restated: bool
-    changed: bool
-    """In a state that is not ignored."""
-    must_arrive: bool
-
-
-class Intake:
+class Intake(Roster):
     def __init__(
         self,
         out: Output,
@@ -62,27 +48,16 @@ class Intake:
         to: str | None = None,
     ) -> None:
         """With `to`, the loops are commands for that gateway."""
-        self.sources: dict[LoopId, Source] = {}
-        self.on_new: Callable[[Source, float], None] = lambda source, now_ms: None
         self._tap = tap
         self._rows = None if tap is None else OpenRows(tap)
-        self.dispatch = Dispatch(out, path, to, self._rows)
-        self.watch = Watch(out, self.dispatch)
-        self._out = out
-        self._settings_for = settings_for
-        self._random_bytes = random_bytes
-        self._commands = to is not None
-        self._batch: list[Source] = []
-        self._round = 0
-        self._leaves = self._bytes = 0
-
-    def declare(self, loop_id: LoopId, now_ms: float) -> Source:
-        """A loop that has had no sample yet."""
-        return self.sources.get(loop_id) or self._add(self._new_source(loop_id), now_ms)
+        super().__init__(out, Dispatch(out, path, to, self._rows), settings_for, random_bytes, to is not None)
+        self._batches: dict[str, list[Source]] = defaultdict(list)  # by policy
+        self.round = 0
+        """A loop of this round has a sample that has had no chance to leave."""
 
     def offer(
         self,
-        loop_id: LoopId,
+        source: Source,
         request: dict[str, Any],
         app: Hashable,
         size_bytes: int,
@@ -94,12 +69,12 @@ class Intake:
 
         With `shed`, a newer one is already waiting. Raises `SampleError`.
         """
-        source = self.sources.get(loop_id) or self._new_source(loop_id)
         if source.reply is not None:
             self._ask_policies(now_ms)
         content = is_x, skeleton, leaves, states = read_content(request, source.settings.codec)
+        count = len(leaves)
         step, taken_ms, asked, reference = read_options(
-            request, len(leaves), source.step + 1, written_ms, source.asked, now_ms
+            request, count, source.step + 1, written_ms, source.asked, now_ms
         )
         change = None
         if not (
@@ -115,46 +90,56 @@ class Intake:
             change = self._adapt(source, content, step, asked, app, size_bytes, written_ms, now_ms)
             step %= MAX_STEP + 1
 
-        loop, path = source.loop, self.dispatch.path
+        loop, dispatch = source.loop, self.dispatch
         if reference is not None:
-            set_reference(loop.signal, reference, len(leaves))
+            set_reference(loop.signal, reference, count)
             source.reference = reference
         if source.has_tolerance and loop.unsent and loop.monitor:
             source.behind_ms = now_ms
         source.step, source.leaves = step, leaves
-        free = loop.ranked and has_room(path)
-        take_sample(loop, leaves, len(leaves), step, taken_ms, free and source.shadow is None)
+        path = dispatch.path
+        free = has_room(path)
+        take_sample(loop, leaves, count, step, taken_ms, free and source.shadow is None)
         self.watch.hear(source, written_ms, now_ms)
-        if source.gap_ms and source.review_gap():
-            self.dispatch.route(source)
+        if source.gap_ms:
+            least_ms, most_ms = source.gap_periods_ms
+            if not least_ms <= loop.signal.period_ms < most_ms and source.review_gap():
+                dispatch.route(source)
 
-        reply = {"step": step, "admitted": True, "reason": ""}
+        reply = {"step": step, "admitted": True, "reason": "policy"}
         if change is not None:
             self._follow_up(source, change, now_ms)
-        if change is not None and change.must_arrive:
-            self._post(source, reply, app, bool(request.get("confirm")), now_ms)
-        elif shed:
+            if change.must_arrive:
+                self._post(source, reply, app, bool(request.get("confirm")), now_ms)
+                return reply
+        if shed:
             self._account(source, reply, False, SHED, now_ms)
-        elif not free and needs_policy(path, loop):
+            return reply
+        source.round = self.round
+        if (
+            free
+            and source.unbound
+            and wave_through(path, dispatch.packer, dispatch.loops, source.index, now_ms)
+        ):
+            if not loop.by_host:
+                dispatch.wanted_ms = now_ms
+            count_sample(source.tally, loop.signal, True, POLICY)
+            if self._tap:
+                self._trace(source, True, "policy")
+        elif needs_policy(path, loop):
             brief(path, loop)
-            source.reply, source.round = reply, self._round
-            self._batch.append(source)
-            if len(self._batch) == _LONGEST_BATCH:
+            source.reply = reply
+            batch = self._batches[source.policy_name]
+            batch.append(source)
+            if len(batch) == _LONGEST_BATCH:
                 self._ask_policies(now_ms)
         else:
-            source.round = self._round
             self._admit(source, reply, _YES, now_ms)
         return reply
 
-    def is_judging(self, loop_id: LoopId) -> bool:
-        """Whether another sample of this loop would take the place of one that has had no chance to leave."""
-        source = self.sources.get(loop_id)
-        return source is not None and source.round == self._round
-
     def judge(self, now_ms: float) -> None:
-        self._round += 1
-        if self._batch:
-            self._ask_policies(now_ms)
+        self.round += 1
+        self._ask_policies(now_ms)
 
     def review(self, read_ms: float, now_ms: float) -> None:
         """Call it many times a second. Every line written before `read_ms` has been offered."""
@@ -162,126 +147,9 @@ class Intake:
         if self._rows is not None:
             self._rows.release(now_ms)
 
-    def reconfigure(self) -> None:
-        for source in self.sources.values():
-            self.set_settings(source, self._settings_for(source.id))
-            source.shadow = source.settings.shadow and Shadow(source.settings.shadow)
-
-    def set_settings(self, source: Source, settings: Settings) -> None:
-        """A policy of the same name goes on as it is."""
-        source.settings, source.regular = settings, NOBODY
-        if settings.policy.name != source.policy_name:
-            self._out.notice(
-                "policy_changed", loop=source.id, model=settings.policy.name, previous=source.policy_name
-            )
-            source.set_policy(settings.policy)
-        if source.skeleton:
-            source.reshape(source.is_x, source.skeleton, source.leaves, self._commands)
-            self.dispatch.route(source)
-
     def close(self) -> None:
         if self._rows is not None:
             self._rows.release(math.inf)
-
-    def _new_source(self, loop_id: LoopId) -> Source:
-        """At the limit it is to take the place of the loop whose app has been gone the longest."""
-        stream: Stream | None = Stream(len(self.dispatch.sources) + 1)
-        if len(self.sources) >= MAX_LOOPS:
-            stream = next(
-                (each.stream for each in islice(self.watch.gone, _GONE_TO_TRY) if not len(each.stream)), None
-            )
-        if stream is None:
-            raise SampleError(
-                f"a gateway has at most {MAX_LOOPS:,} loops that are in use or have samples still to send"
-            )
-        return Source(
-            loop_id, stream, int.from_bytes(self._random_bytes(4)) & MAX_RUN, self._settings_for(loop_id)
-        )
-
-    def _add(self, source: Source, now_ms: float) -> Source:
-        if source.index < len(self.dispatch.sources):
-            old = self.dispatch.sources[source.index]
-            del self.sources[old.id], self.watch.gone[old]
-            self._leaves, self._bytes = self._leaves - len(old.leaves), self._bytes - old.size_bytes
-            source.loop, source.told.gap_ms = old.loop, old.told.gap_ms
-            source.begin_run(source.run)
-        self.sources[source.id] = source
-        self.dispatch.place(source)
-        self.on_new(source, now_ms)
-        return source
-
-    def _adapt(
-        self,
-        source: Source,
-        content: Content,
-        step: int,
-        asked: dict[str, Any],
-        app: Hashable,
-        size_bytes: int,
-        written_ms: float,
-        now_ms: float,
-    ) -> _Change:
-        """Make a loop ready for a sample in which more is new than numbers, or else raise `SampleError`."""
-        is_x, skeleton, leaves, states = content
-        new_run = step <= source.step or step > MAX_STEP
-        same = skeleton == source.skeleton and is_x == source.is_x and not new_run
-        is_event = (asked.get("goal") or source.settings.aims.goal) == EVENT
-        # The first sample counts as a change only if it has a state, so that just the newest waits for the link.
-        changed = (
-            source.changes_state(states)
-            if same
-            else states is not None or not leaves or (source.step >= 0 and not new_run)
-        )
-        must_arrive = is_event or (changed and not is_x)
-        if not is_event:
-            self.watch.check_writer(source, app, written_ms)
-        if not same or asked is not source.asked:
-            self._check_shape(source, is_x, len(leaves), asked, new_run and app not in source.life.writers)
-        self._check_room(source, size_bytes, must_arrive, is_event)
-
-        if source.id not in self.sources:
-            self._add(source, now_ms)
-        if new_run:
-            source.begin_run((source.run + 1) & MAX_RUN)
-            self.dispatch.place(source)
-            self._out.notice("run_started", loop=source.id, run=source.run, step=step % (MAX_STEP + 1))
-        self._leaves += len(leaves) - len(source.leaves)
-        self._bytes += size_bytes - source.size_bytes
-        source.size_bytes = size_bytes
-        reshaped, restated = (
-            not same or asked is not source.asked or source.has_turned(leaves),
-            states != source.states,
-        )
-        if reshaped:
-            source.asked = asked
-            source.reshape(is_x, skeleton, leaves, self._commands)
-        elif restated:
-            source.set_states(states)
-        if source.shadow is not None:
-            source.shadow.follow(source.loop)
-        self.watch.note_writer(source, app)
-        return _Change(reshaped, restated, changed, must_arrive)
-
-    def _follow_up(self, source: Source, change: _Change, now_ms: float) -> None:
-        """The loop has taken the sample that `_adapt` made it ready for."""
-        loop, life = source.loop, source.life
-        # A line that has lain unread for long does not show that its app is writing now.
-        was_trusted, life.cause = (
-            life.cause is None,
-            None if now_ms < life.silent_at_ms() else life.cause and APP_SILENT,
-        )
-        revived = not was_trusted and life.cause is None
-        if change.reshaped or change.restated or revived:
-            # A change among the ignored states alone is no news.
-            loop.owed = loop.owed or change.reshaped or change.changed or not was_trusted
-            loop.unsent = loop.unsent or loop.owed
-        if source.review_gap() or change.reshaped or change.restated or revived:
-            self.dispatch.route(source)
-        if self._commands:
-            source.unsettled_step, source.withdrawn = -1 if change.must_arrive else source.step, False
-            self.watch.look_again(source, loop.signal.sample_ms + self.dispatch.lifetime_ms)
-        is_special = self._commands or source.goal == EVENT or life.cause or source.shadow
-        source.regular = NOBODY if is_special else life.writer
 
     def _post(
         self, source: Source, reply: dict[str, Any], app: Hashable, confirm: bool, now_ms: float
@@ -293,44 +161,9 @@ class Intake:
         if now_ms - loop.signal.sample_ms >= self.dispatch.lifetime_ms:
             self.dispatch.expire(source, now_ms)
 
-    def _check_shape(
-        self, source: Source, is_x: bool, count: int, asked: dict[str, Any], afresh: bool
-    ) -> None:
-        limits, tolerance = source.settings.limits, asked.get("tolerance", source.settings.aims.tolerance)
-        if is_x and limits and count != len(limits):
-            raise SampleError(f"x has {count} components, but the loop's limits are for {len(limits)}")
-        if is_x and type(tolerance) is list and count != len(tolerance):
-            raise SampleError(f"x has {count} components, but the loop's tolerance is for {len(tolerance)}")
-        if is_x and source.is_x and count != len(source.leaves) and not afresh:
-            raise SampleError(
-                f"x has {count} components, but this run has {len(source.leaves)}; "
-                "to change that, reconnect and start again at step 0"
-            )
-        if self._leaves + count - len(source.leaves) > MAX_ALL_LEAVES:
-            raise SampleError(
-                f"a gateway's loops have at most {MAX_ALL_LEAVES:,} fields and components in all"
-            )
-
-    def _check_room(self, source: Source, size_bytes: int, must_arrive: bool, is_event: bool) -> None:
-        if self._bytes + size_bytes - source.size_bytes > MAX_ALL_BYTES:
-            raise SampleError(
-                f"the newest lines of a gateway's loops may have {MAX_ALL_BYTES >> 20} MiB in all"
-            )
-        # States may fill only half, so that they never keep an event out.
-        share = 1.0 if is_event else 0.5
-        full = len(source.stream) >= MAX_QUEUED or self.dispatch.queued_bytes > share * MAX_QUEUED_BYTES
-        if must_arrive and full and is_event:
-            raise SampleError("the queue of events is full, as the link is down or too slow; try again later")
-        if must_arrive and full:
-            raise SampleError(
-                "the queue of changes of state is full, as the link is down or too slow; "
-                'name a field that changes all the time in "ignore"'
-            )
-
     def _ask_policies(self, now_ms: float) -> None:
-        batch, self._batch = self._batch, []
-        for name in dict.fromkeys(source.policy_name for source in batch):
-            group = [source for source in batch if source.policy_name == name]
+        while self._batches:
+            group = self._batches.pop(next(iter(self._batches)))
             answers = decide_together([each.policy for each in group], [each.loop for each in group], now_ms)
             for source, (decision, error) in zip(group, answers, strict=True):
                 if error is not None:
@@ -362,8 +195,10 @@ class Intake:
                 x = source.leaves[:MAX_COMPONENTS]
                 self._out.notice("guard_tripped", loop=source.id, reason=why, step=source.step, x=x, **detail)
             source.tripped_ms[why] = now_ms
-        if not self._tap or self._rows is None:
-            return None
+        return self._trace(source, admitted, why) if self._tap else None
+
+    def _trace(self, source: Source, admitted: bool, why: str) -> SensorRow:
+        assert self._rows is not None
         x, states = source.leaves, source.states
         if states is not None:
             x = [leaf if state is NUMBER else math.nan for leaf, state in zip(x, states, strict=True)]

@@ -11,7 +11,8 @@ GAPS_TO_KNOW = 3
 # is several times the mean, so it is hardly ever taken for silent.
 _SILENT_GAPS = 5.0
 _GAP_MEMORY = 0.96
-_LEAST_SILENCE_MS = 250.0  # a healthy app on a busy host pauses for less
+LEAST_SILENCE_MS = 250.0  # a healthy app on a busy host pauses for less
+_LEAST_GAP_MS = LEAST_SILENCE_MS / _SILENT_GAPS  # shorter gaps make no difference
 _FIRST_SILENCE_MS = 2000.0
 
 
@@ -22,25 +23,26 @@ class Life:
     heard_ms: float = -math.inf
     left_ms: float = math.inf
     longest_gap_ms: float = 0.0
-    gaps: int = 0
+    gaps: int = 0  # up to `GAPS_TO_KNOW`
     gaps_to_watch: float = 0  # before that many, no silence counts
     cause: str | None = None
 
     def hear(self, heard_ms: float) -> None:
-        gap_ms = heard_ms - self.heard_ms
-        if gap_ms < math.inf:
-            if gap_ms > self.longest_gap_ms and self.gaps >= GAPS_TO_KNOW:
-                # A pause raises it by degrees, so that one outage does not hide the next.
-                gap_ms = min(gap_ms, 2 * max(self.longest_gap_ms, _LEAST_SILENCE_MS / _SILENT_GAPS))
-            faded_ms = self.longest_gap_ms * _GAP_MEMORY
-            self.longest_gap_ms = gap_ms if gap_ms > faded_ms else faded_ms
-            self.gaps += 1
+        gap_ms, longest_ms = heard_ms - self.heard_ms, self.longest_gap_ms
         if gap_ms > 0.0:
             self.heard_ms = heard_ms
+        if self.gaps < GAPS_TO_KNOW:
+            if gap_ms < math.inf:
+                self.longest_gap_ms, self.gaps = max(gap_ms, longest_ms * _GAP_MEMORY), self.gaps + 1
+        elif gap_ms > _LEAST_GAP_MS or longest_ms > _LEAST_GAP_MS:
+            # A pause raises it by degrees, so that one outage does not hide the next.
+            most_ms = 2.0 * (longest_ms if longest_ms > _LEAST_GAP_MS else _LEAST_GAP_MS)
+            gap_ms, faded_ms = gap_ms if gap_ms < most_ms else most_ms, longest_ms * _GAP_MEMORY
+            self.longest_gap_ms = gap_ms if gap_ms > faded_ms else faded_ms
 
     def silent_at_ms(self) -> float:
         if self.gaps < self.gaps_to_watch:
             return math.inf
         known_ms = _SILENT_GAPS * self.longest_gap_ms
-        least_ms = _LEAST_SILENCE_MS if self.gaps >= GAPS_TO_KNOW else _FIRST_SILENCE_MS
+        least_ms = LEAST_SILENCE_MS if self.gaps >= GAPS_TO_KNOW else _FIRST_SILENCE_MS
         return self.heard_ms + (known_ms if known_ms > least_ms else least_ms)

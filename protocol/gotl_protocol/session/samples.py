@@ -31,6 +31,7 @@ States = list[Any] | None
 Content = tuple[bool, Skeleton, list[Any], States]
 """Whether a sample is an `x`, its skeleton, its leaves and their states."""
 
+_ONE_COMPONENT: Skeleton = [-1]
 _X_TYPES = NUMBER_TYPES | {type(None)}
 # Apps on one host share a clock, but may round it.
 _CLOCK_SLACK_MS = 5.0
@@ -105,8 +106,9 @@ def read_content(request: dict[str, Any], codec: Codec) -> Content:
         return False, skeleton, leaves, states_of(leaves)
     x = request["x"]
     leaves = x if type(x) is list else [x]
-    lone = len(leaves) == 1 and type(leaves[0]) is float
-    if not (lone or (leaves and _X_TYPES.issuperset(map(type, leaves)))):
+    if len(leaves) == 1 and type(leaves[0]) is float and codec is FLOAT64 and "value" not in request:
+        return True, _ONE_COMPONENT, leaves, None
+    if not (leaves and _X_TYPES.issuperset(map(type, leaves))):
         raise SampleError(
             'x must be a number or a list of them, null where one is missing; send others as "value"'
         )
@@ -120,7 +122,7 @@ def read_content(request: dict[str, Any], codec: Codec) -> Content:
         except CodecError as error:
             raise SampleError(str(error)) from None
         leaves = [each if each is None else next(rounded) for each in leaves]
-    return True, [-len(leaves)], leaves, states_of(leaves) if not lone and None in leaves else None
+    return True, [-len(leaves)], leaves, states_of(leaves) if None in leaves else None
 
 
 def read_options(

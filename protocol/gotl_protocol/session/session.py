@@ -10,7 +10,7 @@ import orjson
 from gotl_protocol.path import budget as budgets
 from gotl_protocol.path import packer as packing
 from gotl_protocol.path import path as paths
-from gotl_protocol.path import turns
+from gotl_protocol.path import pricing, turns
 from gotl_protocol.path.budget import Budget
 from gotl_protocol.path.flight import FRAMES, next_timeout_ms
 from gotl_protocol.path.path import Path
@@ -244,7 +244,7 @@ class Session:
         if self._untold and self._telling is None:
             self._begin_telling(now_ms)
         if dispatch.loops or path.price > paths.FREE:
-            packing.review(path, dispatch.packer, dispatch.loops, now_ms)
+            pricing.review(path, dispatch.packer, dispatch.loops, now_ms)
         for _ in range(_FRAMES_PER_POLL):
             if not self._send_one(now_ms, mute):
                 break

@@ -95,6 +95,10 @@ class Source:
     periodic: bool = True
     gap_ms: float = 0.0
     """The longest that the far end should have to wait for a sample; zero if there is no such promise."""
+    gap_periods_ms: tuple[float, float] = (0.0, 0.0)
+    """The periods for which that promise stands."""
+    unbound: bool = False
+    """Whether only the price can hold its samples back: its policy ranks, and it has no limit, cap or shadow."""
     has_tolerance: bool = False
     integers: list[int] = field(default_factory=list)  # rounded leaves that have only ever been integers
     definition: dict[str, Any] = field(default_factory=dict)
@@ -110,12 +114,12 @@ class Source:
         guard, before_ms = self.loop.guard, self.gap_ms
         if guard.max_silence == NEVER or self.goal == EVENT or not (guard.enabled and self.periodic):
             self.gap_ms = 0.0
-        else:
-            needed_ms = guard.max_silence * self.loop.signal.period_ms
-            if guard.max_rate_hz < math.inf:
-                needed_ms = max(needed_ms, 3000 / guard.max_rate_hz)
-            if needed_ms >= before_ms or _LEAST_GAP_MS < before_ms > 4.0 * needed_ms:
-                self.gap_ms = float(round(max(1.5 * needed_ms, _LEAST_GAP_MS)))
+            return before_ms != 0.0
+        needed_ms = max(guard.max_silence * self.loop.signal.period_ms, 3000 / guard.max_rate_hz)
+        if needed_ms >= before_ms or _LEAST_GAP_MS < before_ms > 4.0 * needed_ms:
+            self.gap_ms = float(round(max(1.5 * needed_ms, _LEAST_GAP_MS)))
+        most_ms = self.gap_ms / guard.max_silence
+        self.gap_periods_ms = most_ms / 4.0 if self.gap_ms > _LEAST_GAP_MS else -math.inf, most_ms
         return self.gap_ms != before_ms
 
     def changes_state(self, states: States) -> bool:
@@ -169,6 +173,10 @@ class Source:
             leaves, 0.0 if self.goal == EVENT or loop.log_bits else aims.tolerance, aims.ignore
         )
         self.set_states(states_of(leaves))
+        self.gap_periods_ms = (0.0, 0.0)
+        self.unbound = (
+            loop.ranked and settings.max_rate_hz == math.inf and not (settings.limits or settings.shadow)
+        )
         if self.shadow is not None:
             self.shadow.forget()
         definition = self._define()
@@ -189,7 +197,7 @@ class Source:
     def _fit_window(self) -> None:
         """Only a policy that says yes or no looks back on the loop's frames."""
         window, self.loop.ranked = self.loop.window, ranks(self.policy)
-        length = 0 if self.loop.ranked else RING
+        window.remembers, length = not self.loop.ranked, 0 if self.loop.ranked else RING
         if len(window.fate) != length:
             window.tick, window.fate, window.asked = [_LONG_AGO] * length, [UNKNOWN] * length, [0] * length
             window.sent_ms, window.rtt_ms = [0.0] * length, [0.0] * length
@@ -260,9 +268,8 @@ def encode_message(
 
 
 def _new_loop(first_seq: int) -> Loop:
-    window = Window(
-        next_seq=first_seq, confirmed_seq=first_seq - 1, tick=[], fate=[], asked=[], sent_ms=[], rtt_ms=[]
-    )
+    window = Window(remembers=False, tick=[], fate=[], asked=[], sent_ms=[], rtt_ms=[])
+    window.next_seq, window.confirmed_seq = first_seq, first_seq - 1
     return Loop(
         guard=Guard(low=[], high=[]), signal=Signal(components=[]), window=window, newer_seq=first_seq
     )

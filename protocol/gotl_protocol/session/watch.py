@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from gotl_protocol.path.path import DEFAULT_HEARTBEAT_MS, LONGEST_HEARTBEAT_MS
 from gotl_protocol.session.dispatch import Dispatch
 from gotl_protocol.session.events import Output
-from gotl_protocol.session.life import APP_GONE, APP_SILENT
+from gotl_protocol.session.life import APP_GONE, APP_SILENT, LEAST_SILENCE_MS
 from gotl_protocol.session.samples import EVENT, SampleError
 from gotl_protocol.session.source import NOBODY, Source
 
@@ -56,13 +56,18 @@ class Watch:
 
     def hear(self, source: Source, written_ms: float, now_ms: float) -> None:
         """The loop has taken a sample."""
-        life, signal, self._busy_ms = source.life, source.loop.signal, now_ms
-        heard_ms = written_ms if written_ms > signal.sample_ms else signal.sample_ms
-        latest_ms = signal.sample_ms + _OLDEST_FRESH_MS
-        life.hear(heard_ms if heard_ms < latest_ms else latest_ms)
-        if (silent_ms := life.silent_at_ms()) < source.watch_ms:
-            self.look_again(source, silent_ms)
-        if DEFAULT_HEARTBEAT_MS < self.heartbeat_ms > _HEARTBEAT_PERIODS * signal.period_ms:
+        taken_ms, self._busy_ms = source.loop.signal.sample_ms, now_ms
+        if written_ms - taken_ms > _OLDEST_FRESH_MS:
+            heard_ms = taken_ms + _OLDEST_FRESH_MS
+        else:
+            heard_ms = written_ms if written_ms > taken_ms else taken_ms
+        source.life.hear(heard_ms)
+        if heard_ms + LEAST_SILENCE_MS < source.watch_ms:
+            self.look_again(source, source.life.silent_at_ms())
+        if (
+            self.heartbeat_ms > DEFAULT_HEARTBEAT_MS
+            and self.heartbeat_ms > _HEARTBEAT_PERIODS * source.loop.signal.period_ms
+        ):
             self.heartbeat_ms = min(self.heartbeat_ms, _in_range(_heartbeat_for(source, now_ms)))
 
     def look_again(self, source: Source, due_ms: float) -> None:

@@ -5,10 +5,20 @@ import struct
 
 from gotl_protocol.codecs.log import value_of
 from gotl_protocol.wire.frames import BadFrame
-from gotl_protocol.wire.records import DECIMAL, DECIMAL_PLACES, SINGLE, STEP_BITS, WHOLE, Writer, level_on
+from gotl_protocol.wire.records import (
+    DECIMAL,
+    DECIMAL_PLACES,
+    SINGLE,
+    STEP_BITS,
+    TICKS_PER_MS,
+    WHOLE,
+    Writer,
+    level_on,
+)
 
 _DOUBLE = struct.Struct(">d")
 _LONGEST_NUMBER_BITS = 64
+_LOW_BITS = {"100": 0, "101": 1, "110": 2, "111": 3}
 
 Grid = tuple[float, float, bool]
 """A component's grain and per, and whether it is an integer."""
@@ -22,7 +32,7 @@ def to_bytes(writer: Writer) -> bytes:
 
 
 class Reader:
-    __slots__ = ("_at", "_bits", "_data", "_end", "age_ticks", "index", "low_step", "step_bits")
+    __slots__ = ("_at", "_bits", "_data", "_end", "index", "low_step", "step_mask", "waited_ms")
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -30,13 +40,12 @@ class Reader:
         self._bits = bin(int.from_bytes(b"\x01" + data))[3:]
         self._at, self._end = 0, len(self._bits)
         self.index = -1
-        self.step_bits = self.low_step = self.age_ticks = 0
+        self.step_mask = self.low_step = 0
+        self.waited_ms = 0.0
 
     def next_record(self) -> bool:
         """Read a record's head into the fields. False at the end."""
-        if self.step_bits and self._bits.startswith(
-            "11", self._at, self._end
-        ):  # the next loop, and "as before"
+        if self.step_mask and self._bits.startswith("11", self._at, self._end):  # the next loop, "as before"
             self._at += 2
             self.index += 1
             return True
@@ -44,10 +53,10 @@ class Reader:
             return False
         self.index += self._gamma()
         if not self.flag():
-            self.step_bits = STEP_BITS[self.take(2)]
-            self.low_step = self.take(self.step_bits)
-            self.age_ticks = self._gamma() - 1
-        elif not self.step_bits:
+            step_bits = STEP_BITS[self.take(2)]
+            self.low_step, self.step_mask = self.take(step_bits), (1 << step_bits) - 1
+            self.waited_ms = (self._gamma() - 1) / TICKS_PER_MS
+        elif not self.step_mask:
             raise BadFrame("payload")
         return True
 
@@ -85,14 +94,14 @@ class Reader:
         return int(number) if whole and abs(number) < 2**63 else number
 
     def exact(self) -> float:
-        if not self.flag():
+        at = self._at
+        if at + 64 < self._end and self._bits[at] == "0":
+            self._at = at + 1
             self._end -= 64
-            number: float = (
-                _DOUBLE.unpack_from(self._data, self._end // 8)[0] if self._at <= self._end else math.nan
-            )
+            number: float = _DOUBLE.unpack_from(self._data, self._end >> 3)[0]
             if math.isfinite(number):
                 return number
-        elif (form := self.take(2)) == WHOLE:
+        elif (form := self.take(3) - 4) == WHOLE:
             if (whole := self._signed()) >= -(2**63):
                 return whole
         elif form == DECIMAL:
@@ -103,19 +112,18 @@ class Reader:
             return math.ldexp((self.take(23) + (1 << 23)) * (-1.0 if negative else 1.0), exponent - 24)
         raise BadFrame("payload")
 
-    def _zeros(self) -> int:
+    def _gamma(self) -> int:
         zeros = self._bits.find("1", self._at, self._at + _LONGEST_NUMBER_BITS) - self._at
         if zeros < 0:
             raise BadFrame("payload")
         self._at += zeros
-        return zeros
-
-    def _gamma(self) -> int:
-        return self.take(self._zeros() + 1)
+        return self.take(zeros + 1)
 
     def _rice(self) -> int:
-        number = 4 * self._zeros() + self.take(3) - 4
-        if number > _LONGEST_NUMBER_BITS:
+        start, bits = self._at, self._bits
+        one = bits.find("1", start, self._end - 2)
+        self._at = one + 3
+        if one < 0 or (number := 4 * (one - start) + _LOW_BITS[bits[one : one + 3]]) > _LONGEST_NUMBER_BITS:
             raise BadFrame("payload")
         return number
 

@@ -1,5 +1,6 @@
 """The guard's promises and the waiting slot, on virtual time."""
 
+import copy
 import math
 import random
 
@@ -7,9 +8,10 @@ import pytest
 
 from gotl.policies import load_policy
 from gotl_protocol.admission.guard import NEVER, Guard
-from gotl_protocol.admission.loop import Loop
-from gotl_protocol.decision import OUT_OF_RANGE, Decision
+from gotl_protocol.admission.loop import Loop, take_sample
+from gotl_protocol.decision import OUT_OF_RANGE, POLICY, Decision
 from gotl_protocol.path.path import least_heartbeat_ms, on_done
+from gotl_protocol.path.pricing import admit, wave_through
 from gotl_protocol.path.radio import crowd_cap_hz
 from gotl_protocol.policies.base import decide_safely
 from support.core import ADMIT, DROP, Core
@@ -202,3 +204,25 @@ def test_on_a_radio_a_monitors_step_goes_twice_and_then_no_more(contended):
     assert answers[1] == ((True, "step") if contended else (False, "unchanged"))
     assert [values for _, _, values in core.frames_since(1000) if values] == [{0: [1.0]}] * 2
     assert (core.arrivals[-1][0] < 1015) == contended
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_short_way_on_a_free_link_ends_where_the_long_way_does(seed):
+    rng = random.Random(seed)
+    loop = monitor(ranked=True) if seed % 2 else Loop(restates=True, ranked=True)
+    loop.log_priority, loop.signal.components[0].tolerance = rng.uniform(-3, 3), seed // 2 * 0.3
+    core, x, waved = Core(loop), 0.0, 0
+    core.delay = lambda seq: None if rng.random() < 0.1 else 1.0
+    for _ in range(60):
+        x += rng.choice([0.0, rng.gauss(), 50.0])
+        short = path, packer, loops = copy.deepcopy((core.path, core.packer, core.loops))
+        take_sample(loops[0], [x], 1, loop.signal.step + 1, core.now_ms)
+        take_sample(loop, [x], 1, loop.signal.step + 1, core.now_ms)
+        reason = admit(core.path, core.packer, core.loops, 0, ADMIT, core.now_ms)
+        if wave_through(path, packer, loops, 0, core.now_ms):
+            assert (reason, short) == (POLICY, (core.path, core.packer, core.loops))
+            waved += 1
+        if rng.random() < 0.8:
+            core.poll()
+            core.run(rng.choice([5.0, 40.0]))
+    assert 15 < waved < 60

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from gotl_protocol.session import intake
+from gotl_protocol.session import roster
 from gotl_protocol.session.samples import SampleError
 from support.endpoints import World, default_policy
 
@@ -58,7 +58,8 @@ def test_what_a_shed_line_owed_is_sent_with_the_next(then):
     if then == [1.5]:
         gateway.hang_up()
         world.run(1000)
-    gateway.endpoint.intake.offer("a", {"x": then}, "app", 20, gateway.now_ms, gateway.now_ms, shed=True)
+    intake = gateway.endpoint.intake
+    intake.offer(intake.source_for("a"), {"x": then}, "app", 20, gateway.now_ms, gateway.now_ms, shed=True)
     rest(world, gateway, 1, x=then)
     assert (world.hub.cause("a", "gw"), world.hub.values("a")[-1]) == (None, then)
 
@@ -88,7 +89,7 @@ def test_a_pulse_away_from_an_empty_value_arrives(empty):
 
 
 def test_a_loop_takes_over_no_promise_from_the_one_whose_place_it_has(monkeypatch):
-    monkeypatch.setattr(intake, "MAX_LOOPS", 1)
+    monkeypatch.setattr(roster, "MAX_LOOPS", 1)
     world = World()
     gateway = world.connected(policy=default_policy())
     gateway.offer("old", x=[1.5])
@@ -97,6 +98,7 @@ def test_a_loop_takes_over_no_promise_from_the_one_whose_place_it_has(monkeypatc
     world.run(1000)
     rest(world, gateway, 10, value=2.5)
     assert world.hub.cause("a", "gw") is None
+    assert gateway.endpoint.intake.sources["a"].loop.window.delivered == len(world.hub.values("a"))
 
 
 @pytest.mark.parametrize("field", ["x", "value"])

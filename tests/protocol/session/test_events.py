@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from gotl_protocol.session.dispatch import MAX_QUEUED
+from gotl_protocol.session.mail import MAX_QUEUED
 from gotl_protocol.session.samples import SampleError
 from gotl_protocol.wire.keys import Keyring
 from support.endpoints import KEY, OTHER_KEY, World, default_policy

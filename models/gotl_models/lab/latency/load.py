@@ -86,7 +86,7 @@ def _connect(link: socket.socket, key: Key, loop: int) -> Session:
     """A real gateway shakes hands and defines its loop. After that, frames are made by hand to keep up."""
     profile = Profile(f"gateway{loop}", claims_name=False, heartbeat_ms=_HEARTBEAT_MS)
     gateway, began_ms = Gateway(profile, key, LinkTraits(), lambda _: _SETTINGS, os.urandom), clock_ms()
-    gateway.intake.offer(loop, {"x": 0.5}, None, 0, began_ms, began_ms)
+    gateway.intake.offer(gateway.intake.source_for(loop), {"x": 0.5}, None, 0, began_ms, began_ms)
     while clock_ms() - began_ms < 1000 * _PATIENCE_S:
         gateway.poll(clock_ms())
         while gateway.out.frames:

@@ -52,30 +52,31 @@ def observe_extended(loop: Loop, now_ms: float, inputs: list[float]) -> float:
 def unit_of(part: Component) -> float:
     """What a value is multiplied by to count it in scales."""
     # For a signal that mostly rests, a usual move is news, so the scale is cut towards the mean over all steps.
-    scale, least = part.scale if part.scale < part.mean_move else part.mean_move, part.scale * _RESTING_SCALE
-    scale = scale if scale > least else least
+    scale = part.scale
+    if part.mean_move < scale:
+        scale = max(part.mean_move, scale * _RESTING_SCALE)
     return 1.0 / scale if scale > 0.0 else 0.0
 
 
 def observe_signal(loop: Loop, part: Component, per_scale: float, inputs: list[float]) -> float:
-    x = part.x
-    change = abs(x - part.sent) * per_scale
+    x, sent, previous, monitor = part.x, part.sent, part.previous, loop.monitor
+    change = abs(x - sent) * per_scale
     # A monitor has no set point: what counts is the distance from the receiver's last value.
-    origin = part.sent if loop.monitor else x - part.level
+    origin = sent if monitor else x - part.level
     mirror = per_scale if x >= origin else -per_scale
-    inputs[0] = squash((x - origin) * mirror) - 1.5
-    inputs[1] = squash((part.previous - origin) * mirror) * 0.5
+    inputs[4] = math.log1p(change if change < _LARGEST_RATIO else _LARGEST_RATIO) - 1.5
+    inputs[0] = inputs[4] if monitor else squash((x - origin) * mirror) - 1.5
+    inputs[1] = squash((previous - origin) * mirror) * 0.5
     inputs[2] = squash((part.before_previous - origin) * mirror) * 0.5
-    inputs[3] = squash((part.sent - origin) * mirror) * 0.5
-    inputs[4] = squash(change) - 1.5
-    inputs[5] = squash((x - part.previous) * mirror) * 0.5
+    inputs[3] = 0.0 if monitor else squash((sent - origin) * mirror) * 0.5
+    inputs[5] = squash((x - previous) * mirror) * 0.5
 
     # The constants only bring each input near the range -1 to 1.
     run, spread, jumpiness = abs(part.side_run), part.spread * per_scale, part.mean_move * per_scale
     inputs[6] = (run if run < 32 else 32) / 12 - 0.5
     inputs[7] = (math.log1p(spread) if spread < _SQUASHED_TO_4 else 4.0) - 1.5
     inputs[8] = (math.log1p(jumpiness) if jumpiness < _SQUASHED_TO_4 else 4.0) - 1.2
-    inputs[9] = 1.0 if loop.monitor else 0.0
+    inputs[9] = 1.0 if monitor else 0.0
     inputs[10] = 1.0 if loop.signal.count > 1 else 0.0
     return change
 

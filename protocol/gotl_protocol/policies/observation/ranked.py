@@ -6,8 +6,8 @@ stands for the load, so most inputs stay zero and the network gives only a worth
 
 import math
 
-from gotl_protocol.admission.loop import Loop, delay_steps
-from gotl_protocol.admission.response import kept, within
+from gotl_protocol.admission.loop import Loop
+from gotl_protocol.admission.response import kept
 from gotl_protocol.policies.observation import extended
 from gotl_protocol.policies.observation.extended import observe_link, observe_signal, squash, unit_of
 
@@ -28,22 +28,24 @@ def observe_ranked(loop: Loop, now_ms: float, inputs: list[float]) -> float:
     change = observe_signal(loop, part, per_scale, inputs)
     if window.contended:
         observe_link(loop, part, per_scale, now_ms, inputs)
-    delay, age = delay_steps(loop), signal.tick - loop.sent_tick
-    share, origin = 1.0 if loop.monitor else kept(response, age, delay), part.x - part.level
-    inputs[32] = squash(abs(part.level - share * (part.sent - origin)) * per_scale) - 1.5
+    delay, age, origin = response.delay_steps, signal.tick - loop.sent_tick, part.x - part.level
+    if loop.monitor:
+        inputs[32], inputs[34] = inputs[4], 1.0
+    else:
+        share = kept(response, age)
+        inputs[32] = squash(abs(part.level - share * (part.sent - origin)) * per_scale) - 1.5
+        inputs[34] = share if abs(share) < 2.0 else math.copysign(2.0, share)
     risk = 0.0 if window.confirmed_tick >= loop.sent_tick else math.sqrt(window.loss) * 2.0
     if risk > 0.0 or window.last_lost:
-        earlier_share = 1.0 if loop.monitor else kept(response, signal.tick - loop.earlier_sent_tick, delay)
+        earlier_share = 1.0 if loop.monitor else kept(response, signal.tick - loop.earlier_sent_tick)
         if_lost = squash(abs(part.level - earlier_share * (part.earlier_sent - origin)) * per_scale) - 1.5
         if window.last_lost:
             inputs[32] = if_lost
         # How much more news there would be if the last send failed, by the chance of that.
         inputs[33] = risk * (if_lost - inputs[32])
-    else:
-        inputs[33] = 0.0
-    inputs[34] = within(share, 2.0)
-    inputs[35] = within(response.pull * 6.0, 2.0)
-    inputs[36] = math.log1p(39.0 if age > 40 else age - 1.0 if age > 1 else 0.0) - 1.0
+    pull = response.pull * 6.0
+    inputs[35] = pull if abs(pull) < 2.0 else math.copysign(2.0, pull)
+    inputs[36] = math.log1p(39.0 if age > 40 else age - 1.0) - 1.0 if age > 1 else -1.0
     inputs[37] = math.log1p(delay - 1.0 if delay < 40.0 else 39.0) - 0.7
     inputs[38] = risk
     return change
