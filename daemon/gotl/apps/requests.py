@@ -13,6 +13,7 @@ from gotl_protocol.session.samples import SampleError
 Request = dict[str, Any] | SampleError
 """A line, or what is wrong with it."""
 
+_SIZED = frozenset([str, list, dict])
 _OBJECT = frozenset([dict])
 _DIGITS_ALIKE = bytes(
     48 if chr(byte) in "0123456789" else byte if chr(byte) == "." else 32 for byte in range(256)
@@ -68,7 +69,7 @@ def json_lines(values: Iterable[object]) -> bytearray:
 
 def weight_bytes(x: Sequence[object] | None, value: object) -> int:
     """Roughly the line that a sample makes, for queues that are bounded in bytes."""
-    return 100 + 16 * len(x or ()) + (len(orjson.dumps(value)) if isinstance(value, str | list | dict) else 0)
+    return 100 + 16 * len(x or ()) + (len(orjson.dumps(value)) if type(value) in _SIZED else 0)
 
 
 def _has_long_digits(text: bytes) -> bool:

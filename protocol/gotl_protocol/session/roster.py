@@ -78,12 +78,13 @@ class Roster:
             self.dispatch.route(source)
 
     def _new_source(self, loop_id: LoopId) -> Source:
-        """At the limit it is to take the place of the loop whose app has been gone the longest."""
-        stream: Stream | None = Stream(len(self.dispatch.sources) + 1)
-        if len(self.sources) >= MAX_LOOPS:
-            stream = next(
-                (each.stream for each in islice(self.watch.gone, _GONE_TO_TRY) if not len(each.stream)), None
-            )
+        """Where room is short, it is to take the place of the loop whose app has been gone the longest."""
+        stream: Stream | None = (
+            Stream(len(self.dispatch.sources) + 1) if len(self.sources) < MAX_LOOPS else None
+        )
+        if stream is None or 2 * self._leaves > MAX_ALL_LEAVES or 2 * self._bytes > MAX_ALL_BYTES:
+            gone = (each.stream for each in islice(self.watch.gone, _GONE_TO_TRY) if not len(each.stream))
+            stream = next(gone, stream)
         if stream is None:
             raise SampleError(
                 f"a gateway has at most {MAX_LOOPS:,} loops that are in use or have samples still to send"

@@ -180,7 +180,7 @@ def put_exact(writer: Writer, number: float) -> None:
 
 def _put_decimal(writer: Writer, digits: int, places: int) -> None:
     for zeros in (8, 4, 2, 1):
-        while places >= zeros and digits % _WHOLE_POWERS[zeros] == 0:
+        if places >= zeros and digits % _WHOLE_POWERS[zeros] == 0:
             digits, places = digits // _WHOLE_POWERS[zeros], places - zeros
     # The form, and the places in Rice's code.
     _put(writer, (4 | DECIMAL) << 3 + (places >> 2) | 4 | places & 3, 6 + (places >> 2))

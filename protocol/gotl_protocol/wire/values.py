@@ -28,6 +28,8 @@ def flatten(value: Any) -> tuple[Skeleton, list[Any]]:
     """Raises `ValueError` for one that is nested too deeply."""
     if type(value) in _LEAF_TYPES:
         return SCALAR, [value]
+    if type(value) is dict and _LEAF_TYPES.issuperset(map(type, value.values())):
+        return [list(value), *SCALAR * len(value)], list(value.values())
     skeleton: Skeleton = []
     leaves: list[Any] = []
     _flatten(value, skeleton, leaves, 0)
@@ -38,6 +40,8 @@ def build(skeleton: Skeleton, leaves: Sequence[Any]) -> Any:
     """The value again. A skeleton that is cut short or too deep raises `ValueError`."""
     if skeleton == SCALAR:
         return leaves[0]
+    if skeleton and type(keys := skeleton[0]) is list and skeleton[1:] == SCALAR * len(keys):
+        return dict(zip(keys, leaves, strict=True))
     try:
         return _build(next(nodes := iter(skeleton)), nodes, iter(leaves), 0)
     except StopIteration:

@@ -101,6 +101,18 @@ def test_a_loop_takes_over_no_promise_from_the_one_whose_place_it_has(monkeypatc
     assert gateway.endpoint.intake.sources["a"].loop.window.delivered == len(world.hub.values("a"))
 
 
+@pytest.mark.parametrize(("limit", "most"), [("MAX_ALL_LEAVES", 100), ("MAX_ALL_BYTES", 600)])
+def test_loops_that_have_gone_give_up_their_share_of_every_limit(monkeypatch, limit, most):
+    monkeypatch.setattr(roster, limit, most)
+    world = World()
+    gateway = world.connected(policy=default_policy())
+    for job in range(30):
+        gateway.offer(f"job/{job}", value=[job] * 20)
+        gateway.hang_up()
+        world.run(500)
+        assert world.hub.values(f"job/{job}") == [[job] * 20]
+
+
 @pytest.mark.parametrize("field", ["x", "value"])
 def test_an_integer_is_not_taken_for_the_float_beside_it(field):
     world = World()
