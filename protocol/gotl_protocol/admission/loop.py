@@ -88,6 +88,8 @@ def take_sample(
 ) -> None:
     """`free`: the link has room, so no model will be asked about it."""
     signal = loop.signal
+    if loop.waiting and loop.sent_tick < loop.admitted_tick == signal.tick:
+        loop.replaced += 1  # and not a repeat, nor one that was refused at first
     off = take(signal, x, count, taken_ms, free and loop.ranked and loop.guard.max_rate_hz == math.inf)
     signal.step = step
     loop.sent_history = (loop.sent_history << 1) & _HISTORY
@@ -144,9 +146,7 @@ def settle(
         admitted, reason, worth = True, REPLACE, max(worth, loop.worth)
     elif capped and admitted and not was_waiting and not take_token(guard, worth >= URGENT, now_ms):
         admitted, reason, worth = False, MAX_RATE, -math.inf
-    if was_waiting:
-        loop.replaced += 1
-    elif admitted:
+    if admitted and not was_waiting:
         loop.send_at_ms = now_ms + min(delay_ms, signal.period_ms) if delay_ms > 0.0 else now_ms
     loop.waiting_ask = (was_waiting and loop.waiting_ask) or (ask_ack and admitted)
     if admitted:

@@ -161,9 +161,9 @@ def put_exact(writer: Writer, number: float) -> None:
     places = 8 - ((exponent - 1) * 1233 >> 12)
     if places >= 0 and places <= DECIMAL_PLACES:
         power = _POWERS[places]
-        digits = (number * power + 0.5) // 1.0
+        digits = math.floor(number * power + 0.5)
         if digits / power == number and not _is_minus_zero(number):
-            _put_decimal(writer, int(digits), places)
+            _put_decimal(writer, digits, places)
             return
     split = fraction * _SPLITTER
     if split - (split - fraction) == fraction and number != 0.0 and -128 <= exponent < 128:

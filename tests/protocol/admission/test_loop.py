@@ -11,7 +11,7 @@ from gotl_protocol.admission.guard import NEVER, Guard
 from gotl_protocol.admission.loop import Loop, take_sample
 from gotl_protocol.decision import OUT_OF_RANGE, POLICY, Decision
 from gotl_protocol.path.path import least_heartbeat_ms, on_done
-from gotl_protocol.path.pricing import admit, wave_through
+from gotl_protocol.path.pricing import admit, resend, wave_through
 from gotl_protocol.path.radio import crowd_cap_hz
 from gotl_protocol.policies.base import decide_safely
 from support.core import ADMIT, DROP, Core
@@ -97,6 +97,8 @@ def test_a_newer_sample_replaces_the_one_that_waits_for_the_radio():
     on_done(core.path, 0, True, core.now_ms)
     core.poll()
     assert ([samples for *_, samples in core.frames], core.loop.replaced) == ([{0: [1.0]}, {0: [3.0]}], 1)
+    resend(core.packer, core.loops, 0, core.now_ms)
+    assert (core.offer(4.0, DROP), core.loop.replaced) == ((True, "replace"), 1)
 
 
 def test_a_policy_chooses_when_in_the_tick_to_send():
