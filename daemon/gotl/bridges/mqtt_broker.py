@@ -87,13 +87,8 @@ class Broker:
     ) -> None:
         """Reads the password and the certificates now, so that a fault in them stops the start."""
         self.connections = 0
-        self._login, self._name, self._will, self._link, self._on_message = (
-            login,
-            name,
-            will,
-            link,
-            on_message,
-        )
+        self._login, self._name, self._will = login, name, will
+        self._link, self._on_message = link, on_message
         self._subscriptions: list[Subscription] = []
         # Only the reading thread touches the client while there is no backlog, and either needs the lock.
         self._lock = threading.RLock()
@@ -268,9 +263,8 @@ class Broker:
             self._link.problem("refused", self._login.broker, f"it refuses an event: {reason}")
         self._unconfirmed.discard(number)
         if not self._unconfirmed:
-            client.on_publish = (
-                None  # paho calls it at QoS 0 too, and its arguments cost more than the message
-            )
+            # paho calls it at QoS 0 too, and its arguments cost more than the message.
+            client.on_publish = None
 
     def _set_tcp(self, option: int, on: bool) -> None:
         if isinstance(opened := self._client.socket(), socket.socket):

@@ -11,19 +11,18 @@ if TYPE_CHECKING:
 
 
 def extensions_for(service: "SensorService | ReceiverService") -> list[Extension]:
-    extensions: list[Extension] = []
-    if service.config.metrics:
+    config, extensions = service.config, list[Extension]()
+    if config.metrics:
         from gotl.monitoring.metrics import Metrics
 
-        extensions.append(Metrics(service.config.metrics, service.survey, service.config.detailed_loops))
-    if service.config.record_dir:
+        extensions.append(Metrics(config.metrics, service.survey, config.detailed_loops))
+    if config.record_dir:
         from gotl.fleet.recorder import Recorder
 
-        extensions.append(Recorder(service, service.config.record_dir))
-    config = service.config
+        extensions.append(Recorder(service, config.record_dir))
     on_budget = isinstance(config, SensorConfig) and config.budget is not None and not config.fleet_off_budget
-    if service.config.fleet and not on_budget:
+    if config.fleet and not on_budget:
         from gotl.fleet.uplink import Uplink
 
-        extensions.append(Uplink(service, service.config.fleet))
+        extensions.append(Uplink(service, config.fleet))
     return extensions

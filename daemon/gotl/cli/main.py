@@ -23,9 +23,8 @@ _EXTRA_OF = dict.fromkeys(
 def main() -> None:
     prepare_environment()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # users' names, on a terminal that lacks their letters
+        # For users' names, on a terminal that lacks their letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run()
     except SystemExit as end:

@@ -3,8 +3,7 @@
 import asyncio
 import dataclasses
 import os
-import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
@@ -15,6 +14,7 @@ from gotl.links.base import Link
 from gotl.links.dispatch import open_link
 from gotl.monitoring.health import REFUSALS
 from gotl.runtime.clock import clock_ms
+from gotl.runtime.tasks import until
 from gotl.sensor.settings import SensorFiles, load_files, radio_address
 from gotl.service.config import ReceiverConfig, SensorConfig
 from gotl.service.exchange import traits_of
@@ -74,7 +74,7 @@ async def _try_link(settings: SensorConfig | ReceiverConfig, greet: bool) -> lis
     link = open_link(settings.link, radio_address(settings) if isinstance(settings, SensorConfig) else None)
     await link.start(visitor := _Visitor(link))
     try:
-        up = await _until(lambda: link.describe()["up"], _LINK_S)
+        up = await until(lambda: link.describe()["up"], _LINK_S)
         findings = [Finding(OK if up else FAIL, "link", str(link.describe()["detail"]))]
         if up and greet and isinstance(settings, SensorConfig):
             # A fault in a policy is reported by itself, and is no reason to leave the receiver unasked.
@@ -110,7 +110,7 @@ class _Visitor:
             self._flush(gateway)
             return gateway.state == UP
 
-        if not await _until(answered, _MODEM_PEER_S if self._link.half_duplex else _PEER_S):
+        if not await until(answered, _MODEM_PEER_S if self._link.half_duplex else _PEER_S):
             return [Finding(FAIL, "peer", await self._why_silent(files, gateway.handshakes > 0))]
         assert gateway.session is not None
         rtt_ms, refusals = gateway.session.path.flight.srtt_ms, dict(gateway.refusals)
@@ -138,7 +138,7 @@ class _Visitor:
         for _ in range(_KNOCKS):
             for knock in (_KNOCK, old_knock):
                 self._link.send(knock, NO_FRAME_TOKEN)
-                await _until(
+                await until(
                     lambda: self._heard & {nudge, _OLD_NUDGE}, _KNOCK_S / 2 * (1 + 4 * self._link.half_duplex)
                 )
             if nudge in self._heard:
@@ -169,12 +169,3 @@ class _Visitor:
 
     def on_link(self, up: bool, detail: str) -> None:
         return
-
-
-async def _until(condition: Callable[[], object], patience_s: float) -> bool:
-    deadline_s = time.monotonic() + patience_s
-    while not condition():
-        if time.monotonic() > deadline_s:
-            return False
-        await asyncio.sleep(0.01)
-    return True

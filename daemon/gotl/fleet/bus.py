@@ -15,10 +15,10 @@ from typing import Any
 import aiomqtt
 
 from gotl.fleet.keys import read_public_key
-from gotl.fleet.tasks import first_of
 from gotl.monitoring.events import Report
 from gotl.runtime.credentials import readable
 from gotl.runtime.files import why_unreadable
+from gotl.runtime.tasks import first_of
 from gotl.service.fleet_config import BrokerConfig, FleetConfig, parse_broker
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.messages import BadMessage, Order, open_signed

@@ -9,18 +9,17 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import structlog
-
 from gotl.fleet.batcher import Batcher
 from gotl.fleet.bus import BrokerSession, Bus
 from gotl.fleet.keys import read_public_key
 from gotl.fleet.recorder import daemon_name, origin_of, settings_of
 from gotl.fleet.spool import Spool
 from gotl.fleet.store import ModelStore
-from gotl.fleet.tasks import first_of, nap, stop
 from gotl.fleet.updater import Updater
+from gotl.monitoring.logs import log
 from gotl.receiver.service import ReceiverService
 from gotl.runtime import systemd
+from gotl.runtime.tasks import first_of, nap, stop, until
 from gotl.sensor.service import SensorService
 from gotl.service.fleet_config import FleetConfig
 from gotl_protocol.errors import GotlError
@@ -151,18 +150,15 @@ class Uplink:
             await asyncio.sleep(_LOOK_S)
         # A broker sends the will only for a connection that breaks.
         await session.retain(topic, self._presence(online=False))
-        until_s = time.monotonic() + _FAREWELL_S
-        while len(self._spool) and not self._unanswered and time.monotonic() < until_s:
-            await asyncio.sleep(0.02)
+        await until(lambda: self._unanswered or not len(self._spool), _FAREWELL_S)
 
     async def _fetch(self, session: BrokerSession) -> None:
         """A model is retained at the broker, so subscribing asks for it."""
-        while self._updater:
-            if wanted := self._updater.wanted:
-                topic, until_s = model_topic(self._config.site, wanted), time.monotonic() + _FETCH_AGAIN_S
+        while updater := self._updater:
+            if wanted := updater.wanted:
+                topic = model_topic(self._config.site, wanted)
                 await session.subscribe([topic])
-                while self._updater.wanted == wanted and time.monotonic() < until_s:
-                    await asyncio.sleep(_LOOK_S)
+                await until(lambda: updater.wanted != wanted, _FETCH_AGAIN_S, _LOOK_S)
                 await session.unsubscribe(topic)
             await asyncio.sleep(_LOOK_S)
         await asyncio.Future()
@@ -203,4 +199,4 @@ class Uplink:
 
 def _log_fault(task: asyncio.Task[None]) -> None:
     if not task.cancelled() and task.exception():
-        structlog.get_logger().error("internal_error", detail="a fleet task ended", exc_info=task.exception())
+        log.error("internal_error", detail="a fleet task ended", exc_info=task.exception())

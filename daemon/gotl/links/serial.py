@@ -5,7 +5,6 @@ One task owns opening and reopening. The port is never reopened for a quiet radi
 
 import asyncio
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
 from dataclasses import asdict
 from typing import cast
 
@@ -13,6 +12,7 @@ from gotl.links.base import LinkListener
 from gotl.links.serial_port import Port, PortError, open_device
 from gotl.links.serial_url import BridgeSettings, ModemSettings
 from gotl.runtime.clock import clock_ms
+from gotl.runtime.tasks import is_set_within
 from gotl_protocol.radio import bridge
 from gotl_protocol.radio.host import BridgeHost
 from gotl_protocol.radio.line import TICK_MS, Arrived, Finished, SerialConversation
@@ -71,7 +71,7 @@ class SerialLink:
                     await asyncio.to_thread(device.release)
             except PortError as error:
                 self._set_state(error.state, str(error))
-            await _wait(self._closing, _REOPEN_S)
+            await is_set_within(self._closing, _REOPEN_S)
         self._set_state("closed", f"closed {path}")
 
     async def _serve(self, port: Port) -> None:
@@ -80,7 +80,7 @@ class SerialLink:
             if not self._closing.is_set():
                 self._conversation.on_open(port, clock_ms())
                 self._tell()
-                while not await _wait(port.lost, TICK_MS / 1000):
+                while not await is_set_within(port.lost, TICK_MS / 1000):
                     self._conversation.on_tick(clock_ms())
                     self._tell()
         finally:
@@ -131,10 +131,3 @@ class BridgeLink(SerialLink):
         super().__init__(
             settings, BridgeHost(settings.device, wanted, settings.peer), bridge.BOOT_BAUD, False
         )
-
-
-async def _wait(event: asyncio.Event, timeout_s: float) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            await event.wait()
-    return event.is_set()

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from gotl.runtime.tomlfile import Table, load_toml
+from gotl.runtime.tomlfile import ANY_CASE, Table, load_toml
 from gotl_protocol.control import MAX_INPUTS, MAX_STATES
 from gotl_protocol.errors import GotlError
 
@@ -26,10 +26,6 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _lowered(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 # A bare number stands for a vector or a matrix of one item.
 Vector = Annotated[tuple[float, ...], BeforeValidator(_listed)]
 Sizes = Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_listed)]
@@ -37,9 +33,9 @@ Matrix = Annotated[tuple[Vector, ...], BeforeValidator(_listed)]
 
 
 class ControllerSpec(Table):
-    kind: Annotated[Literal["lqg", "pid"], BeforeValidator(_lowered)]
-    estimator: Annotated[Literal["predict", "hold"], BeforeValidator(_lowered)] = "predict"
-    commands: Annotated[Literal["direct", "link"], BeforeValidator(_lowered)] = "direct"
+    kind: Annotated[Literal["lqg", "pid"], ANY_CASE]
+    estimator: Annotated[Literal["predict", "hold"], ANY_CASE] = "predict"
+    commands: Annotated[Literal["direct", "link"], ANY_CASE] = "direct"
     Q: Sizes = (1.0,)
     R: Sizes = (1.0,)
     Kp: Matrix | None = None

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from gotl.runtime.files import why_unreadable
 from gotl_protocol.errors import GotlError
@@ -20,6 +20,8 @@ _MAX_INTEGER_BITS = 1023  # still a float
 _LONG_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{{0,200}}+"|'[^'\n]{{0,200}}+')[ \t]*+){{{MAX_DEPTH}}}"""
 )
+ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+"""For a key whose value is one of a few words."""
 
 
 class Table(BaseModel):

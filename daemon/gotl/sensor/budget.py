@@ -32,9 +32,8 @@ _RESERVE = 0.02
 _CLAIM_S, _CLAIM_SHARE, _CLAIM_BYTES = 600.0, 1e-3, (6_000, 64_000)
 # A loop's name and shape cross once a session. At the pace, a few hundred would take many minutes to appear.
 _INTRODUCTION_BYTES = 200
-_FRAME_DEBT_BYTES = (
-    3000.0  # the largest frame, with a heartbeat and their reports, is always paid for by waiting
-)
+# The largest frame, with a heartbeat and their reports, is always paid for by waiting.
+_FRAME_DEBT_BYTES = 3000.0
 
 
 def month_of(wall_s: float) -> tuple[str, float]:

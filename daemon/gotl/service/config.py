@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from gotl.links.dispatch import check_link_url, split_address
-from gotl.runtime.tomlfile import Table, fold_key, read_toml, validate
+from gotl.runtime.tomlfile import ANY_CASE, Table, fold_key, read_toml, validate
 from gotl.service.fleet_config import FleetConfig
 from gotl_protocol.admission.signal import MAX_COMPONENTS
 from gotl_protocol.errors import GotlError, UsageError
@@ -43,10 +43,6 @@ def _not_bool(value: Any) -> Any:
 def _as_list(value: Any) -> Any:
     values = value if isinstance(value, list) else [value]
     return [part for each in values for part in (each.split(",") if isinstance(each, str) else [each])]
-
-
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _as_pairs(value: Any) -> Any:
@@ -157,7 +153,7 @@ class DaemonConfig(Table):
     max_apps: Annotated[int, _Number, Field(ge=1, le=16384)] = 256
     metrics: Annotated[str, BeforeValidator(_as_address)] | None = None
     incident_dir: Path | None = None
-    log_level: Annotated[Literal["info", "warning", "error"], BeforeValidator(_lower)] = "info"
+    log_level: Annotated[Literal["info", "warning", "error"], ANY_CASE] = "info"
     summary_s: Annotated[float, _Number, Field(ge=0.1)] = 60.0
     detailed_loops: Annotated[int, _Number, Field(ge=0)] = 32
     stale_after: Annotated[float, _Number, Field(ge=2, le=1000)] = DEFAULT_STALE_AFTER
@@ -171,7 +167,7 @@ class DaemonConfig(Table):
 class LoopConfig(Table):
     policy: str = "default"
     shadow: str | None = None
-    goal: Annotated[Literal["control", "monitor", "event"], BeforeValidator(_lower)] | None = None
+    goal: Annotated[Literal["control", "monitor", "event"], ANY_CASE] | None = None
     tolerance: Annotated[Any, BeforeValidator(_as_tolerance)] = 0.0
     priority: Annotated[float, _Number, Field(ge=1e-6, le=1e6)] = 1.0
     ignore: _Names = Field(default_factory=list)

@@ -17,10 +17,10 @@ from pydantic import BaseModel, ValidationError
 
 from gotl.apps.listener import claim
 from gotl.fleet.bus import BrokerSession, Bus
-from gotl.fleet.tasks import first_of
 from gotl.monitoring.logs import LogWriter
 from gotl.policies import load_model
 from gotl.runtime import systemd
+from gotl.runtime.tasks import first_of
 from gotl_models.fleet.config import TrainerConfig
 from gotl_models.fleet.intake import BatchIntake
 from gotl_models.fleet.learner import Learner

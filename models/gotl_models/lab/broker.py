@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Self
 
+from gotl_models.lab.process import free_port
 from gotl_models.lab.rig import when_orphaned
 from gotl_protocol.errors import GotlError
 
@@ -21,9 +22,7 @@ class Mosquitto:
         program = shutil.which("mosquitto", path=os.environ.get("PATH", "") + ":/usr/sbin:/usr/local/sbin")
         if program is None:
             raise GotlError("this needs the Mosquitto broker; install it, as with: apt install mosquitto")
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port: int = probe.getsockname()[1]
+        self.port = free_port(socket.SOCK_STREAM)
         self.url = f"mqtt://127.0.0.1:{self.port}"
         self.settings = settings
         self.log_file = folder / "mosquitto.log"

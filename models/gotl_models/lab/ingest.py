@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from gotl.fleet.bus import BrokerSession, Bus
 from gotl.fleet.keys import read_public_key
-from gotl.fleet.tasks import stop
+from gotl.runtime.tasks import stop, until
 from gotl.service.fleet_config import BrokerConfig
 from gotl_models.fleet.control import ask_trainer
 from gotl_models.lab.broker import Mosquitto
@@ -112,12 +112,12 @@ async def _run(
             bus = Bus(config, daemon.address.gateway, daemon.address.gateway, lambda event, **_: None, 64)
             tasks.append(asyncio.create_task(bus.run(daemon.serve, daemon.on_receipt)))
             await asyncio.sleep(0.002)
-        if not await _until(lambda: all(daemon.session for daemon in daemons), _CONNECT_S):
+        if not await until(lambda: all(daemon.session for daemon in daemons), _CONNECT_S, 0.05):
             raise GotlError("the broker did not take all the connections; try fewer --sensors")
         before_s = [_cpu_s(pid) for pid in pids]
         with progress("Sending traces", rounds * len(daemons)) as advance:
             await asyncio.gather(*(daemon.send(rounds, advance) for daemon in daemons))
-        await _until(lambda: not any(daemon.sent_s for daemon in daemons), _DRAIN_S)
+        await until(lambda: not any(daemon.sent_s for daemon in daemons), _DRAIN_S, 0.05)
         trainer_s, broker_s = (_cpu_s(pid) - began_s for pid, began_s in zip(pids, before_s, strict=True))
     finally:
         await stop(*tasks)
@@ -164,13 +164,6 @@ def _batches(rate_hz: int) -> tuple[list[bytes], list[bytes]]:
         [each.encode(BatchId(b"", 0), Origin(""), 0.0) for each in side] for side in (sensor, receiver)
     )
     return of_sensor, of_receiver
-
-
-async def _until(condition: Callable[[], bool], longest_s: float) -> bool:
-    deadline_s = time.monotonic() + longest_s
-    while not (met := condition()) and time.monotonic() < deadline_s:
-        await asyncio.sleep(0.05)
-    return met
 
 
 def _cpu_s(pid: int) -> float:

@@ -77,9 +77,7 @@ class Player:
         self._offered_ms = self._sent_ms = 0.0
         self._ahead_ms = 0.0  # of the endpoints' clock, the recording's is
         self._arrivals: dict[Any, tuple[list[float], list[Any]]] = {}
-        self._beat: tuple[float, float] | None = (
-            None  # the time of the last idle heartbeat, and the bytes by then
-        )
+        self._beat: tuple[float, float] | None = None  # the last idle heartbeat's time, and the bytes by then
         self._beats, self._beats_ms, self._beats_bytes = 0, 0.0, 0.0
         self._month: Month | None = None
         self._skipped_ms = 0.0

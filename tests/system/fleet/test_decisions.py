@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from gotl.fleet.tasks import first_of
 from gotl.plants.spec import load_plant
 from gotl.policies import load_policy
+from gotl.runtime.tasks import first_of
 from gotl_models.fleet import work
 from gotl_models.fleet.config import TrainerConfig
 from gotl_models.fleet.learner import Learner, has_drifted

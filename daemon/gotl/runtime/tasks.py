@@ -1,8 +1,9 @@
-"""Running coroutines side by side, and making sure that they end."""
+"""Running coroutines side by side, making sure that they end, and waiting for a limited time."""
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 
@@ -28,9 +29,21 @@ async def stop(*tasks: asyncio.Task[Any]) -> None:
             task.exception()
 
 
-async def nap(event: asyncio.Event, longest_s: float) -> None:
-    """Wait until `event` is set or the time is up, and clear it."""
+async def is_set_within(event: asyncio.Event, longest_s: float) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(longest_s):
             await event.wait()
+    return event.is_set()
+
+
+async def nap(event: asyncio.Event, longest_s: float) -> None:
+    """Wait until `event` is set or the time is up, and clear it."""
+    await is_set_within(event, longest_s)
     event.clear()
+
+
+async def until(condition: Callable[[], object], longest_s: float, every_s: float = 0.01) -> bool:
+    deadline_s = time.monotonic() + longest_s
+    while not (met := condition()) and time.monotonic() < deadline_s:
+        await asyncio.sleep(every_s)
+    return bool(met)
