@@ -99,6 +99,8 @@ class Exchange(ABC):
         self._endpoint.judge(clock_ms())
 
     def pump(self, late: bool = False) -> None:
+        if self._endpoint.out.events:
+            self._hand_out()  # a sample need not wait for its report to be made
         now_ms, self._unpumped = clock_ms(), 0
         # More may be waiting in other sockets, and only the newest of each loop is to be sent.
         due_ms = now_ms if late else self._endpoint.poll(now_ms)

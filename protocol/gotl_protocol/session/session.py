@@ -260,6 +260,7 @@ class Session:
             self._send([frames.section(frames.BYE, b"")], b"", False, False, now_ms)
 
     def _send_one(self, now_ms: float, mute: bool) -> bool:
+        """Return whether another frame may be due."""
         path, seen, dispatch = self.path, self._seen, self.dispatch
         sections, size_bytes = [], FRAME_BYTES
         if seen.owes_report and path.budget.left_bytes > path.max_frame_bytes:
@@ -290,7 +291,7 @@ class Session:
             ask = paths.needs_probe(path) or self._heartbeat_asks(size_bytes, now_ms)
         ask, self.must_ask = ask or self.must_ask, False
         self._send(sections, records, has_news, ask, now_ms)
-        return has_news
+        return has_messages or (has_news and (dispatch.packer.ready_count > 0 or not self.outbox.is_idle))
 
     def _tell_overdue(self, now_ms: float) -> None:
         patience_ms = FRESH_MS + DEFAULT_STALE_AFTER * self.path.heartbeat_ms
