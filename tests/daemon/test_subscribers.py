@@ -153,3 +153,11 @@ async def test_a_named_loop_that_was_never_heard_is_told_live(site):
     site.slots.mark(site.slots.open(("robot7", "odom")), None)
     site.wait(0)
     assert controller.got == [("odom", "stale"), ("odom", "live")]
+
+
+async def test_a_sample_that_a_greeting_overtakes_comes_once(site):
+    site.mark(1, None)
+    site.slots.deliver(site.slots[None, 1], Arrival(1, 7, 3, site.now_ms, None, 1.0, 25))
+    controller = site.join([1])
+    site.wait(10)
+    assert controller.got == [(1, 3)]

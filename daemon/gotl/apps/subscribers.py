@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
-from itertools import accumulate, chain, repeat, starmap
+from itertools import accumulate, repeat, starmap
 from typing import Any
 
 from gotl.apps.connection import Connection
@@ -116,7 +116,9 @@ class Subscriber:
         lines, written, time_ms = [], self.written, math.floor(now_ms * 100.0) / 100
         for item in items:
             if isinstance(item, Arrival):
-                written[item.gateway, item.loop] = item
+                if written.get(key := (item.gateway, item.loop)) is item:
+                    continue  # a greeting has had it
+                written[key] = item
                 if (age_ms := item.age_ms + now_ms - item.time_ms) <= max_age_ms:
                     lines.append(sample_line(item, age_ms, time_ms))
                     if max_age_ms < math.inf:
@@ -279,7 +281,6 @@ class Subscribers:
 
     def _queue_states(self, subscriber: Subscriber, had: Callable[[LoopKey], bool]) -> None:
         wants, written = subscriber.wants, subscriber.written
-        has = set(map(id, chain(subscriber.backlog, written.values())))
         slots = [slot for key, slot in self._slots.items() if wants(key) and not had(key) and slot.known]
         # The longest neglected first, or one that is parked again and again would never get the last loops.
         for slot in sorted(
@@ -287,7 +288,7 @@ class Subscribers:
         ):
             if slot.cause is None:
                 subscriber.backlog.append(Change(slot.key, None))
-            if slot.last is not None and not slot.last.is_event and id(slot.last) not in has:
+            if slot.last is not None and not slot.last.is_event:
                 subscriber.backlog.append(slot.last)
             subscriber.backlog.append(Change(slot.key, slot.cause))
 

@@ -28,7 +28,7 @@ TOLERANCE_WORTH = 2.0  # an error of one tolerance is worth about what a usual m
 _HISTORY = 0xF
 _SHARE_GAIN = 1 / 32
 _RECENT_SHARE_GAIN = 1 / 6
-_NEARLY_ALL = 0.999  # a share that is not worth raising
+_NEARLY_ALL = 1 - 1e-6  # a model, which counts in float32, sees no higher share
 _REST_PERIODS = 3.0
 _REST_MS = 200.0
 
@@ -73,9 +73,7 @@ class Loop:
     sent_step: int = -1
     newer_step: int = -1
     newer_seq: int = 0
-    leans: bool = (
-        False  # its records are written against what the far end holds; a lone exact number's are not
-    )
+    leans: bool = False  # its records count on those ranges, which a lone exact number's do not
 
     guard: Guard = field(default_factory=Guard)
     signal: Signal = field(default_factory=Signal)

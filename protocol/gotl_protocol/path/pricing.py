@@ -68,7 +68,7 @@ def admit(
     path: Path, packer: Packer, loops: list[Loop], index: int, decision: Decision, now_ms: float
 ) -> int:
     """Return the reason. The loop's `waiting` says whether the sample is admitted."""
-    loop, overdue, price = loops[index], False, bar(path) if path.contended else path.price
+    loop, overdue, price = loops[index], False, bar(path)
     if path.budget.bytes_per_ms < math.inf and counts_moves(path, loop):
         decision = Decision(True, False, 0.0, POLICY, monitor_worth(loop.signal))
     if price > FREE and loop.ranked:

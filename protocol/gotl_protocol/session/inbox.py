@@ -271,7 +271,12 @@ class Inbox:
         stream.grids = [run[1:] for run in definition.grids for _ in range(run[0])] + [_EXACT] * (
             count - runs
         )
-        if stream.slot is not None and stream.slot.key[1] != definition.loop:
+        # The loop that had this stream is forgotten, unless it has come back on another.
+        if (
+            stream.slot is not None
+            and stream.slot.key[1] != definition.loop
+            and stream.slot.cause is not None
+        ):
             self._slots.pop(stream.slot.key, None)
         key = self._key_of(definition.loop)
         stream.definition = _Shape(

@@ -22,6 +22,7 @@ from gotl_protocol.wire.handshake import RandomBytes
 from gotl_protocol.wire.messages import MAX_ALL_BYTES, MAX_ALL_LEAVES, MAX_LOOPS, MAX_RUN, MAX_STEP
 from gotl_protocol.wire.values import LoopId
 
+_NEARLY_FULL = 7 / 8  # which leaves room for the largest sample
 _GONE_TO_TRY = 256  # so that a refusal is quick
 
 
@@ -78,31 +79,32 @@ class Roster:
             self.dispatch.route(source)
 
     def _new_source(self, loop_id: LoopId) -> Source:
-        """Where room is short, it is to take the place of the loop whose app has been gone the longest."""
-        stream: Stream | None = (
-            Stream(len(self.dispatch.sources) + 1) if len(self.sources) < MAX_LOOPS else None
-        )
-        if stream is None or 2 * self._leaves > MAX_ALL_LEAVES or 2 * self._bytes > MAX_ALL_BYTES:
-            gone = (each.stream for each in islice(self.watch.gone, _GONE_TO_TRY) if not len(each.stream))
-            stream = next(gone, stream)
-        if stream is None:
-            raise SampleError(
-                f"a gateway has at most {MAX_LOOPS:,} loops that are in use or have samples still to send"
-            )
-        return Source(
-            loop_id, stream, int.from_bytes(self._random_bytes(4)) & MAX_RUN, self._settings_for(loop_id)
-        )
+        """Where room is short, it is to take the place of a loop whose app has gone."""
+        gone = (each for each in islice(self.watch.gone, _GONE_TO_TRY) if not len(each.stream))
+        if len(self.sources) >= MAX_LOOPS:
+            if (old := next(gone, None)) is None:
+                raise SampleError(
+                    f"a gateway has at most {MAX_LOOPS:,} loops that are in use or have samples still to send"
+                )
+        elif _share(self._leaves, self._bytes) > _NEARLY_FULL:
+            # One that is not granted has yet to send its last sample.
+            told = (each for each in gone if each.granted)
+            old = max(told, key=lambda each: _share(len(each.leaves), each.size_bytes), default=None)
+        else:
+            old = None
+        stream = old.stream if old else Stream(len(self.dispatch.sources) + 1)
+        run = int.from_bytes(self._random_bytes(4)) & MAX_RUN
+        return Source(loop_id, stream, run, self._settings_for(loop_id))
+
+    def _holder(self, source: Source) -> Source:
+        """The loop that has this one's place now: itself, unless it is to succeed another."""
+        return self.dispatch.sources[source.index] if source.index < len(self.dispatch.sources) else source
 
     def _add(self, source: Source, now_ms: float) -> Source:
-        if source.index < len(self.dispatch.sources):
-            old = self.dispatch.sources[source.index]
+        if (old := self._holder(source)) is not source:
             del self.sources[old.id], self.watch.gone[old]
             self._leaves, self._bytes = self._leaves - len(old.leaves), self._bytes - old.size_bytes
-            source.loop, source.told.gap_ms = old.loop, old.told.gap_ms
-            source.begin_run(source.run)
-            source.loop.replaced = source.loop.repeats = source.loop.window.delivered = (
-                source.loop.window.lost
-            ) = 0
+            source.succeed(old)
         self.sources[source.id] = source
         self.dispatch.place(source)
         self.on_new(source, now_ms)
@@ -194,13 +196,13 @@ class Roster:
                 f"x has {count} components, but this run has {len(source.leaves)}; "
                 "to change that, reconnect and start again at step 0"
             )
-        if self._leaves + count - len(source.leaves) > MAX_ALL_LEAVES:
+        if self._leaves + count - len(self._holder(source).leaves) > MAX_ALL_LEAVES:
             raise SampleError(
                 f"a gateway's loops have at most {MAX_ALL_LEAVES:,} fields and components in all"
             )
 
     def _check_room(self, source: Source, size_bytes: int, must_arrive: bool, is_event: bool) -> None:
-        if self._bytes + size_bytes - source.size_bytes > MAX_ALL_BYTES:
+        if self._bytes + size_bytes - self._holder(source).size_bytes > MAX_ALL_BYTES:
             raise SampleError(
                 f"the newest lines of a gateway's loops may have {MAX_ALL_BYTES >> 20} MiB in all"
             )
@@ -214,3 +216,7 @@ class Roster:
                 "the queue of changes of state is full, as the link is down or too slow; "
                 'name a field that changes all the time in "ignore"'
             )
+
+
+def _share(leaves: int, size_bytes: int) -> float:
+    return max(leaves / MAX_ALL_LEAVES, size_bytes / MAX_ALL_BYTES)

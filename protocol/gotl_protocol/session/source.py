@@ -119,7 +119,7 @@ class Source:
         if needed_ms >= before_ms or _LEAST_GAP_MS < before_ms > 4.0 * needed_ms:
             self.gap_ms = float(round(max(1.5 * needed_ms, _LEAST_GAP_MS)))
         most_ms = self.gap_ms / guard.max_silence
-        self.gap_periods_ms = most_ms / 4.0 if self.gap_ms > _LEAST_GAP_MS else -math.inf, most_ms
+        self.gap_periods_ms = (most_ms / 4.0 if self.gap_ms > _LEAST_GAP_MS else -math.inf), most_ms
         return self.gap_ms != before_ms
 
     def changes_state(self, states: States) -> bool:
@@ -142,6 +142,13 @@ class Source:
     def set_policy(self, policy: NamedPolicy) -> None:
         self.policy, self.policy_name, self.policy_error = policy.make(), policy.name, ""
         self._fit_window()
+
+    def succeed(self, gone: "Source") -> None:
+        """Take the place of a loop whose stream this one has."""
+        self.loop, self.told.gap_ms = gone.loop, gone.told.gap_ms
+        self.begin_run(self.run)
+        loop = self.loop
+        loop.replaced = loop.repeats = loop.window.delivered = loop.window.lost = 0
 
     def begin_run(self, run: int) -> None:
         """As if the loop were new, but for its count of frames: the fates of the old run's are still to come."""

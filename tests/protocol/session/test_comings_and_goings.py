@@ -101,7 +101,7 @@ def test_a_loop_takes_over_no_promise_from_the_one_whose_place_it_has(monkeypatc
     assert gateway.endpoint.intake.sources["a"].loop.window.delivered == len(world.hub.values("a"))
 
 
-@pytest.mark.parametrize(("limit", "most"), [("MAX_ALL_LEAVES", 100), ("MAX_ALL_BYTES", 600)])
+@pytest.mark.parametrize(("limit", "most"), [("MAX_ALL_LEAVES", 101), ("MAX_ALL_BYTES", 600)])
 def test_loops_that_have_gone_give_up_their_share_of_every_limit(monkeypatch, limit, most):
     monkeypatch.setattr(roster, limit, most)
     world = World()
@@ -111,6 +111,37 @@ def test_loops_that_have_gone_give_up_their_share_of_every_limit(monkeypatch, li
         gateway.hang_up()
         world.run(500)
         assert world.hub.values(f"job/{job}") == [[job] * 20]
+
+
+def nearly_full(monkeypatch, gateway):
+    """One loop fills most of the limit, and the app of loop `a` leaves after one sample."""
+    monkeypatch.setattr(roster, "MAX_ALL_LEAVES", 9000)
+    gateway.offer("large", app="stays", value=[0] * 7900)
+    gateway.offer("a", app="leaves", value=42)
+    gateway.hang_up("leaves")
+    gateway.world.run(1000)
+
+
+def test_a_loop_that_comes_back_is_not_forgotten_for_the_one_that_took_its_place(monkeypatch):
+    world = World()
+    gateway = world.connected(policy=default_policy())
+    nearly_full(monkeypatch, gateway)
+    gateway.offer("b", app="new", poll=False, value=[0.37 * i for i in range(1000)])
+    gateway.offer("a", app="back", value=43)
+    world.run(5000)
+    assert gateway.endpoint.intake.sources["b"].index == 1
+    assert (world.hub.cause("a", "gw"), world.hub.values("a")) == (None, [42, 43])
+
+
+def test_a_loop_keeps_its_place_until_its_last_sample_has_gone_out(monkeypatch):
+    world = World()
+    world.lose(1)
+    gateway = world.gateway(policy=default_policy())
+    nearly_full(monkeypatch, gateway)
+    gateway.offer("b", app="new", value=1)
+    world.lose(0)
+    world.run(10_000)
+    assert (world.hub.values("a"), world.hub.values("b")) == ([42], [1])
 
 
 @pytest.mark.parametrize("field", ["x", "value"])
