@@ -16,6 +16,7 @@ from gotl_protocol.flat import floats, ints
 
 RING = 256
 
+# The order matters: those that arrived follow IN_FLIGHT, up to CONFIRMED.
 IN_FLIGHT, ACKED, CONFIRMED, TIMED_OUT, LOST, UNKNOWN = range(6)
 
 

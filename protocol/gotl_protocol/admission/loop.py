@@ -206,6 +206,8 @@ def _widen_ranges(signal: Signal) -> None:
         # Minus zero equals zero, so a far end that holds it must not be told "the same".
         if part.absent or (low == 0.0 and math.copysign(1.0, low) < 0.0):
             low, high = -math.inf, math.inf
+        elif low == part.least == part.most:
+            continue  # the other ranges lie within this one
         if low < part.newer_least:
             part.least, part.newer_least = low if low < part.least else part.least, low
         if high > part.newer_most:
@@ -221,6 +223,8 @@ def note_held(loop: Loop, seq: int) -> None:
     if loop.leans:
         for i in range(loop.signal.count):
             part = loop.signal.components[i]
+            if part.least == part.most:
+                continue
             if seq == last:
                 part.least, part.most = part.last_least, part.last_most
             else:

@@ -92,7 +92,7 @@ def take(signal: Signal, x: list[float], count: int, now_ms: float, at_ease: boo
     if tick > 0:
         signal.period_ms = period_ms + (gap_ms - period_ms) * (0.0625 if tick > 15 else 1.0 / tick)
     signal.sample_ms, signal.count = now_ms, count
-    most = 0.0
+    most, skims = 0.0, at_ease and tick % _STUDIED_AT_EASE > 0
     for i in range(count):
         part = signal.components[i]
         if part.absent:
@@ -106,7 +106,7 @@ def take(signal: Signal, x: list[float], count: int, now_ms: float, at_ease: boo
                 most = off if off > most else most
         value = number + 0.0 if abs(number) <= _HUGE else math.copysign(_HUGE, number)
         part.before_previous, part.previous, part.x = part.previous, part.x, value
-        if at_ease and tick % _STUDIED_AT_EASE and part.age > _SHIFT_STEPS:
+        if skims and part.age > _SHIFT_STEPS:
             part.trusted = value
             part.level = value - (part.reference if signal.has_reference else part.set_point)
         else:

@@ -38,13 +38,15 @@ class Tally:
 
 def count_sample(tally: Tally, signal: Signal, admitted: bool, reason: int) -> None:
     (tally.admitted if admitted else tally.dropped)[reason] += 1
+    total = 0.0
     for part in signal.components:
         squared = part.level * part.level
-        tally.squared_deviation += squared
-        if tally.unjudged_deviation is not None:
-            tally.unjudged_deviation += squared
+        total += squared
         if squared > tally.peak_squared_deviation:
             tally.peak_squared_deviation = squared
+    tally.squared_deviation += total
+    if tally.unjudged_deviation is not None:
+        tally.unjudged_deviation += total
 
 
 def by_reason(counts: list[int]) -> dict[str, int]:

@@ -339,12 +339,11 @@ class Inbox:
 def _read_leaves(stream: _Stream, reader: Reader) -> list[Any]:
     if stream.definition is None:
         raise BadFrame("payload")
-    leaves, log_bits = stream.leaves.copy(), stream.definition.log
-    lone = len(leaves) == 1
-    for i in stream.numbered:
+    leaves, numbered, log_bits = stream.leaves.copy(), stream.numbered, stream.definition.log
+    for i in numbered if log_bits or len(leaves) == 1 else reader.changed(numbered):
+        grid = stream.grids[i]
         if log_bits:
             leaves[i] = reader.logarithm(log_bits)
-        elif lone or reader.flag():
-            grid = stream.grids[i]
+        else:
             leaves[i] = reader.on_grid(grid, leaves[i]) if grid[0] else reader.exact()
     return leaves

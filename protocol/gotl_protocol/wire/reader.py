@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterator
 
 from gotl_protocol.codecs.log import value_of
 from gotl_protocol.wire.frames import BadFrame
@@ -52,7 +53,7 @@ class Reader:
         if self._bits.find("1", self._at, self._end) < 0:
             return False
         self.index += self._gamma()
-        if not self.flag():
+        if not self.take(1):
             step_bits = STEP_BITS[self.take(2)]
             self.low_step, self.step_mask = self.take(step_bits), (1 << step_bits) - 1
             self.waited_ms = (self._gamma() - 1) / TICKS_PER_MS
@@ -60,12 +61,16 @@ class Reader:
             raise BadFrame("payload")
         return True
 
-    def flag(self) -> bool:
-        at = self._at
-        if at >= self._end:
-            raise BadFrame("payload")
-        self._at = at + 1
-        return self._bits[at] == "1"
+    def changed(self, components: list[int]) -> Iterator[int]:
+        """Each has a bit that says whether its number follows. Read that before asking for the next."""
+        bits = self._bits
+        for component in components:
+            at = self._at
+            if at >= self._end:
+                raise BadFrame("payload")
+            self._at = at + 1
+            if bits[at] == "1":
+                yield component
 
     def take(self, bits: int) -> int:
         start = self._at

@@ -114,20 +114,19 @@ def _put_components(writer: Writer, loop: Loop) -> None:
             level = level_of(number, log_bits)
             part.pending = value_of(level, log_bits)
             _put(writer, level % (1 << log_bits), log_bits)
-        elif (
-            (abs(number - least) <= part.tolerance if part.tolerance else number == least)
-            and least == part.most
-            and not _is_minus_zero(number)
-        ):
+            continue
+        near = abs(number - least) <= part.tolerance if part.tolerance > 0.0 else number == least
+        writer.bits += 1
+        if near and least == part.most and (number != 0.0 or not _is_minus_zero(number)):
             # A component that is within its tolerance stays as it is, and costs one bit.
             part.pending = least
-            _put(writer, 0, 1)
-        elif part.grain == 0.0:
+            writer.word <<= 1
+            continue
+        writer.word = writer.word << 1 | 1
+        if part.grain == 0.0:
             part.pending = number
-            _put(writer, 1, 1)
             put_exact(writer, number)
         else:
-            _put(writer, 1, 1)
             _put_rounded(writer, part)
 
 
