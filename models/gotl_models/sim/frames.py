@@ -12,7 +12,7 @@ from gotl_protocol.path.path import bare_at_ms, needs_probe, on_received, on_rep
 from gotl_protocol.path.pricing import next_fate, review
 from gotl_protocol.path.seen import is_new, mark_seen
 from gotl_protocol.session.session import DEFAULT_MAX_DELAY_MS
-from gotl_protocol.wire.records import TICKS_PER_MS
+from gotl_protocol.wire.records import QUARTERS_PER_MS
 from gotl_protocol.wire.sizes import FRAME_BYTES
 
 COMMANDS = 1 << 50
@@ -122,7 +122,7 @@ def take_frame(run: Run, index: int, token: int, now_ms: float) -> None:
         seen.owes_report = False
         report = gateway.reports[gateway.report_count % REPORTS]
         report.seq, report.taken, report.held_ms = seen.newest_seq, seen.taken, now_ms - seen.newest_ms
-        report.arrival_ms = math.floor(seen.newest_ms * run.far_clock * TICKS_PER_MS) / TICKS_PER_MS
+        report.arrival_ms = math.floor(seen.newest_ms * run.far_clock * QUARTERS_PER_MS) / QUARTERS_PER_MS
         token = _token(gateway, gateway.report_count)
         submit(run.medium, now_ms, gateway.node, not gateway.uplink, gateway.report_bytes, token)
         gateway.report_count += 1

@@ -29,7 +29,7 @@ from gotl_protocol.wire.messages import (
     parse,
 )
 from gotl_protocol.wire.reader import Grid, Reader
-from gotl_protocol.wire.records import TICKS_PER_MS
+from gotl_protocol.wire.records import QUARTERS_PER_MS
 from gotl_protocol.wire.values import NUMBER_TYPES, LoopId, Skeleton, build, leaf_count
 
 _PIECE_BYTES = 64  # what holding a piece costs beside its data
@@ -161,8 +161,8 @@ class Inbox:
         if piece in parts.pieces:
             return
         if not piece:
-            age_ticks, at = read_varint(body, at)
-            parts.taken_ms = passage.now_ms - passage.transit_ms - age_ticks / TICKS_PER_MS
+            age_quarters, at = read_varint(body, at)
+            parts.taken_ms = passage.now_ms - passage.transit_ms - age_quarters / QUARTERS_PER_MS
         if place & LAST:
             parts.count = piece + 1
         parts.pieces[piece] = body[at:]

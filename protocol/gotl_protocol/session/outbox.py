@@ -11,7 +11,7 @@ from gotl_protocol.path.path import Path, open_at_ms, room_bytes
 from gotl_protocol.session.clock import FarClock
 from gotl_protocol.wire.frames import PIECE, section, varint
 from gotl_protocol.wire.messages import FLAG_BITS, LAST, VOUCHED
-from gotl_protocol.wire.records import TICKS_PER_MS
+from gotl_protocol.wire.records import QUARTERS_PER_MS
 from gotl_protocol.wire.sizes import FRAME_BYTES
 
 MAX_UNFINISHED_BYTES = 2 * 2**20
@@ -241,7 +241,7 @@ class Outbox:
         if not number:
             age_ms = max(now_ms - begun.message.taken_ms, 0.0)
             begun.far_taken_ms = min(begun.far_taken_ms, self._clock.read(now_ms) - age_ms - 1.0)
-            head += varint(int(age_ms * TICKS_PER_MS + 0.5))
+            head += varint(int(age_ms * QUARTERS_PER_MS + 0.5))
         return section(PIECE, head + piece.data)
 
     def _to_cut(self, stream: Stream) -> _Begun | None:

@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESCCM
 
-from gotl_protocol.wire.records import TICKS_PER_MS
+from gotl_protocol.wire.records import QUARTERS_PER_MS
 from gotl_protocol.wire.sizes import FRAME_BYTES, HEADER_BYTES, TAG_BYTES
 
 VERSION = 2
@@ -35,11 +35,11 @@ _MORE: Final = 0x80
 _HEADER = struct.Struct("<BHHH")  # version, flags and kind; session; counter; stamp
 _NONCE = struct.Struct("<4xQ")
 _STAMP = struct.Struct("<q")
-LONGEST_HELD_MS = 255 / TICKS_PER_MS
+LONGEST_HELD_MS = 255 / QUARTERS_PER_MS
 _REPORT = struct.Struct("<HIHB")  # counter, bitmap, arrival, time held
 _LOW = 0xFFFF
 # A frame can be much later than expected, but earlier only by the error in the clock offset.
-_EARLY_TICKS = 2000 * TICKS_PER_MS
+_EARLY_QUARTERS = 2000 * QUARTERS_PER_MS
 
 
 class BadFrame(ValueError):
@@ -83,8 +83,8 @@ def nudge(frame: bytes) -> bytes:
     return first_byte(NUDGE) + frame[-TAG_BYTES:]
 
 
-def ticks(time_ms: float) -> int:
-    return math.floor(time_ms * TICKS_PER_MS)
+def quarters(time_ms: float) -> int:
+    return math.floor(time_ms * QUARTERS_PER_MS)
 
 
 def widen(low: int, top: int) -> int:
@@ -102,7 +102,7 @@ class Channel:
         self._receiving = AESCCM(receiving, TAG_BYTES)
 
     def seal(self, seq: int, ask: bool, far_ms: float, sections: list[bytes], records: bytes) -> bytes:
-        stamp = ticks(far_ms)
+        stamp = quarters(far_ms)
         first = VERSION << 5 | DATA | (_ASK if ask else 0) | (_SECTIONS if sections else 0)
         head = _HEADER.pack(first, self.id, seq & _LOW, stamp & _LOW)
         if sections:
@@ -117,7 +117,7 @@ class Channel:
         first, _, low_seq, low_stamp = _HEADER.unpack_from(frame)
         # Far more frames can be lost in a row than can overtake one.
         seq = widen(low_seq, max(newest_seq + _LOW - 1024, _LOW))
-        stamp = widen(low_stamp, ticks(now_ms) + _EARLY_TICKS)
+        stamp = widen(low_stamp, quarters(now_ms) + _EARLY_QUARTERS)
         try:
             body = self._receiving.decrypt(
                 _NONCE.pack(seq), frame[HEADER_BYTES:], frame[:HEADER_BYTES] + _STAMP.pack(stamp)
@@ -131,7 +131,7 @@ class Channel:
                 raise BadFrame("payload")
             sections.append((body[at] & ~_MORE, body[start : start + length]))
             more, at = body[at] & _MORE, start + length
-        return Opened(seq, bool(first & _ASK), stamp / TICKS_PER_MS, sections, body[at:], len(frame))
+        return Opened(seq, bool(first & _ASK), stamp / QUARTERS_PER_MS, sections, body[at:], len(frame))
 
 
 def section(kind: int, body: bytes) -> bytes:
@@ -139,8 +139,8 @@ def section(kind: int, body: bytes) -> bytes:
 
 
 def report(seq: int, bitmap: int, arrival_ms: float, held_ms: float) -> bytes:
-    held = ticks(min(max(held_ms, 0.0), LONGEST_HELD_MS))
-    return section(REPORT, _REPORT.pack(seq & _LOW, bitmap, ticks(arrival_ms) & _LOW, held))
+    held = quarters(min(max(held_ms, 0.0), LONGEST_HELD_MS))
+    return section(REPORT, _REPORT.pack(seq & _LOW, bitmap, quarters(arrival_ms) & _LOW, held))
 
 
 def read_report(body: bytes, newest_seq: int) -> tuple[int, int, int, float]:
@@ -148,11 +148,11 @@ def read_report(body: bytes, newest_seq: int) -> tuple[int, int, int, float]:
     if len(body) < _REPORT.size:
         raise BadFrame("payload")
     low_seq, bitmap, low_arrival, held = _REPORT.unpack_from(body)
-    return widen(low_seq, newest_seq), bitmap, low_arrival, held / TICKS_PER_MS
+    return widen(low_seq, newest_seq), bitmap, low_arrival, held / QUARTERS_PER_MS
 
 
 def arrival_of(low: int, far_sent_ms: float) -> float:
-    return widen(low, ticks(far_sent_ms) + _LOW - _EARLY_TICKS) / TICKS_PER_MS
+    return widen(low, quarters(far_sent_ms) + _LOW - _EARLY_QUARTERS) / QUARTERS_PER_MS
 
 
 def varint(number: int) -> bytes:

@@ -9,9 +9,9 @@ from gotl_protocol.wire.frames import BadFrame
 from gotl_protocol.wire.records import (
     DECIMAL,
     DECIMAL_PLACES,
+    QUARTERS_PER_MS,
     SINGLE,
     STEP_BITS,
-    TICKS_PER_MS,
     WHOLE,
     Writer,
     level_on,
@@ -56,7 +56,7 @@ class Reader:
         if not self.take(1):
             step_bits = STEP_BITS[self.take(2)]
             self.low_step, self.step_mask = self.take(step_bits), (1 << step_bits) - 1
-            self.waited_ms = (self._gamma() - 1) / TICKS_PER_MS
+            self.waited_ms = (self._gamma() - 1) / QUARTERS_PER_MS
         elif not self.step_mask:
             raise BadFrame("payload")
         return True

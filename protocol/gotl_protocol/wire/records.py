@@ -12,7 +12,7 @@ from gotl_protocol.admission.signal import Component
 from gotl_protocol.codecs.log import level_of, value_of
 from gotl_protocol.flat import bit_length, floats
 
-TICKS_PER_MS = 4
+QUARTERS_PER_MS = 4
 STEP_BITS = (4, 8, 16, 48)
 MAX_DOUBLES = 160
 MAX_LEVEL = 2.0**44  # of a rounded number; a larger one goes exactly
@@ -36,7 +36,7 @@ class Writer:
     index: int = -1
     step_bits: int = 0
     low_step: int = 0
-    age_ticks: int = -1
+    age_quarters: int = -1
     # What those came from. Samples that were written together have the same.
     sample_ms: float = math.inf
     step: int = 0
@@ -45,7 +45,7 @@ class Writer:
 
 def clear(writer: Writer) -> None:
     writer.word = writer.bits = writer.double_count = writer.step_bits = 0
-    writer.index = writer.age_ticks = -1
+    writer.index = writer.age_quarters = -1
     writer.sample_ms = math.inf
 
 
@@ -89,18 +89,18 @@ def write_record(writer: Writer, loop: Loop, index: int, now_ms: float) -> None:
 def _put_head(writer: Writer, loop: Loop, rise: int, now_ms: float) -> None:
     step, sample_ms = loop.signal.step, loop.signal.sample_ms
     writer.sample_ms, writer.step, writer.least_step = sample_ms, step, loop.least_step
-    age_ticks = int((now_ms - sample_ms) * TICKS_PER_MS + 0.5) if now_ms > sample_ms else 0
+    age_quarters = int((now_ms - sample_ms) * QUARTERS_PER_MS + 0.5) if now_ms > sample_ms else 0
     ahead = step - loop.least_step if loop.least_step >= 0 else 1 << 47
     span = 1 << writer.step_bits
-    if age_ticks == writer.age_ticks and ahead < span and step % span == writer.low_step:
+    if age_quarters == writer.age_quarters and ahead < span and step % span == writer.low_step:
         _put(writer, 2 * rise + 1, 2 * bit_length(rise))  # its gamma code, and "as before"
         return
     kind = 0 if ahead < 1 << 4 else 1 if ahead < 1 << 8 else 2 if ahead < 1 << 16 else 3
-    writer.step_bits, writer.age_ticks = STEP_BITS[kind], age_ticks
+    writer.step_bits, writer.age_quarters = STEP_BITS[kind], age_quarters
     writer.low_step = step % (1 << writer.step_bits)
     _put_gamma(writer, rise)
     _put(writer, kind << writer.step_bits | writer.low_step, 3 + writer.step_bits)
-    _put_gamma(writer, age_ticks + 1)
+    _put_gamma(writer, age_quarters + 1)
 
 
 def _put_components(writer: Writer, loop: Loop) -> None:
