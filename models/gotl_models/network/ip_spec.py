@@ -1,11 +1,10 @@
 """What the file of an IP link holds."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gotl.runtime.tomlfile import Table, validate
+from gotl.runtime.tomlfile import Table, toml_value, validate
 
 FORMAT = 2
 MAX_BULK_FLOWS = 8
@@ -82,7 +81,7 @@ class IpNetwork(Table):
     def to_toml(self) -> str:
         """A complete file, which needs no base."""
         values = self.model_dump(exclude_none=True).items()
-        return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values)
+        return "".join(f"{key} = {toml_value(value)}\n" for key, value in values)
 
 
 def overridden(base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """What a network file holds, and the networks that ship with gotl."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from gotl.runtime.tomlfile import Table, fold_key, read_toml, validate
+from gotl.runtime.tomlfile import Table, fold_key, read_toml, toml_value, validate
 from gotl_models.network import ip_spec
 from gotl_models.network.capacity import capacity_of
 from gotl_models.network.ip_spec import IpNetwork
@@ -95,7 +94,7 @@ class Network(Table):
     def to_toml(self) -> str:
         """A complete file, which needs no base."""
         values = self.model_dump().items()
-        return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values)
+        return "".join(f"{key} = {toml_value(value)}\n" for key, value in values)
 
 
 AnyNetwork = Network | IpNetwork
