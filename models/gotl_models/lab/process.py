@@ -1,10 +1,18 @@
 """What the kernel knows of a process, and starting the daemons that are measured."""
 
+import itertools
+import random
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from gotl_models.lab.rig import LabRig
+from gotl_protocol.errors import GotlError
+
+# Below the kernel's own choices, one of which another socket could get before a daemon starts or restarts.
+_PORTS = range(20_000, 32_768)
+_ports = itertools.cycle(random.sample(_PORTS, len(_PORTS)))
 
 
 def cpu_s(pid: int) -> float:
@@ -23,10 +31,12 @@ def descriptors(pid: int) -> int:
 
 
 def free_port(kind: socket.SocketKind = socket.SOCK_DGRAM) -> int:
-    with socket.socket(socket.AF_INET, kind) as probe:
-        probe.bind(("127.0.0.1", 0))
-        port: int = probe.getsockname()[1]
-        return port
+    """Of loopback, and not one of those that this process was given lately."""
+    for port in itertools.islice(_ports, len(_PORTS)):
+        with socket.socket(socket.AF_INET, kind) as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise GotlError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free")
 
 
 def udp_url(port: int) -> str:
