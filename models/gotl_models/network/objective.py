@@ -62,6 +62,10 @@ class Batch:
     idle: Ints
     seeds: list[int]  # a small table is replayed several times, to steady the model's side
 
+    @property
+    def frames(self) -> int:
+        return len(self.situation) * len(self.seeds)
+
 
 class Objective:
     def __init__(self, sends: Sends, chosen: pl.Series) -> None:
@@ -133,7 +137,8 @@ class Objective:
                 _DELIVERY_WEIGHT * _mean_square(a - b, weight) + _delay_distance(real, model)
             )
         if self._idle_rtt_ms > 0 and len(batch.idle):
-            total += 3.0 * math.log(max(_median(outcomes[0][2, batch.idle]), 0.01) / self._idle_rtt_ms) ** 2
+            rtt_ms = _median(np.concatenate([outcome[2, batch.idle] for outcome in outcomes]))
+            total += 3.0 * math.log(max(rtt_ms, 0.01) / self._idle_rtt_ms) ** 2
         return total
 
     def _delivery_distance(self, model: Floats) -> float:

@@ -30,6 +30,7 @@ _MIN_RUNS_TO_HOLD_OUT = 3
 _POPULATION = 16
 _GENERATIONS = 260
 _BATCH_FRAMES = (15_000, 90_000)  # the search starts on small batches and settles on large ones
+_DECIDING_FRAMES = 360_000
 
 # Key: (unit, lowest, highest). The search moves in asinh(value / unit): in steps of about `unit` near zero,
 # and by factors above it.
@@ -116,12 +117,18 @@ def fit_radio(
                 search.step(frames)
                 advance(frames / work)
     # A warm start that was already right is not traded for the noise of a short search.
-    batch = objective.batch(4 * _BATCH_FRAMES[1], rng)
+    batches = [objective.batch(_DECIDING_FRAMES, rng)]
+    # One batch of short traces is so small that chance alone would pass the margin.
+    batches += [
+        objective.batch(_DECIDING_FRAMES, rng) for _ in range(_DECIDING_FRAMES // batches[0].frames - 1)
+    ]
     found = search.best()
     steady = found.changed(
         burst_share=0, loss=round(found.loss + (1 - found.loss) * found.burst_share * found.burst_loss, 3)
     )
-    network = min(steady, found, search.start, key=lambda network: _doubt(network, objective, batch))
+    network = min(
+        steady, found, search.start, key=lambda each: sum(_doubt(each, objective, batch) for batch in batches)
+    )
     loads = f"loads of {low:.2f} to {high:.2f} frames a step"
     network = network.changed(description=f"Fitted to {len(sends) - held.sum():,} frames, at {loads}")
     return network, compare(sends, outcome_of(network, sends, seed), held), part
