@@ -19,6 +19,10 @@ PATIENCE_S = 600
 ENDS = ("model_discarded", "learning_failed", "canaries_passed", "rolled_back")
 
 
+def is_an_end(event):
+    return event["event"] in ENDS and not event.get("tries_again")
+
+
 def run_plants(sensor_socket, receiver_socket, done):
     """Drifting plants, under a controller that acts and reports only when a sample comes."""
     rng, x, u = random.Random(0), dict.fromkeys(LOOPS, 0.0), dict.fromkeys(LOOPS, 0.0)
@@ -45,10 +49,11 @@ def main(policy="default"):
         receiver = fleet.receiver(*fleet.config(), "--link", line.receiver_url())
         own = "--link", line.sensor_url(1), "--max-silence", 40
         sensor = fleet.gateway("arm", *fleet.config("arm", policy), *own).wait_up()
-        run_plants(sensor.socket, receiver.socket, lambda: any(map(trainer.events, ENDS)))
+        run_plants(sensor.socket, receiver.socket, lambda: any(map(is_an_end, trainer.events())))
         print(trainer.log_file.read_text(), end="")
         print("The sensor runs", *{loop["model"] for loop in sensor.status()["loops"]})
-        return not (trainer.events("model_discarded") or trainer.events("canaries_passed"))
+        ends = [event["event"] for event in trainer.events() if is_an_end(event)]
+        return ends[:1] not in (["model_discarded"], ["canaries_passed"])
 
 
 if __name__ == "__main__":

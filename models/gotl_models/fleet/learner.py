@@ -14,12 +14,13 @@ from gotl.monitoring.events import Report
 from gotl.policies import load_model
 from gotl_models.fleet.config import TrainerConfig
 from gotl_models.fleet.registry import Registry
-from gotl_models.fleet.site import Errors, Site
+from gotl_models.fleet.site import Errors, Retrained, Site
 from gotl_models.network.spec import load_network
 from gotl_models.traces.archive import FILE_NAME
 from gotl_protocol.errors import GotlError
 
 _MARGINS = Errors(delivery=0.06, delay=0.2, round_trip=0.4)
+_MOST_TRIES = 3  # for one change of the network
 
 
 def has_drifted(errors: Errors, at_fit: Errors) -> bool:
@@ -35,6 +36,8 @@ class Learner:
         self._first_id = newest_id
         self._checked_id: dict[str, int] = {}
         self._suspect: set[str] = set()
+        self._undecided: dict[str, tuple[int, int]] = {}
+        """For each site that is to be trained again: where its traces begin, and the tries so far."""
         self._pool: ProcessPoolExecutor | None = None
 
     async def run(self) -> None:
@@ -46,6 +49,7 @@ class Learner:
                         await self._attend(site)
                     except Exception as error:  # one site's odd traces must not stop the others' learning
                         text = str(error) if isinstance(error, GotlError) else repr(error)
+                        self._undecided.pop(site.name, None)
                         site.learning = f"failed: {text}"
                         self._report("learning_failed", site=site.name, error=text)
         finally:
@@ -67,7 +71,8 @@ class Learner:
     async def _check(self, site: Site) -> None:
         record, after_id = site.record, self._checked_id.get(site.name, self._first_id)
         network = record.network or self._assumed
-        found = await self._in_child("check", site, after_id, network, site.name in self._suspect)
+        for_fit = site.name in self._suspect or site.name in self._undecided
+        found = await self._in_child("check", site, after_id, network, for_fit)
         if found is None:
             return
         self._checked_id[site.name], errors = found
@@ -76,6 +81,9 @@ class Learner:
             self._suspect.discard(site.name)
             site.learning = "the network matches its fit"
             self._report("network_checked", site=site.name, matches=True, **figures)
+            if site.name in self._undecided:
+                site.learning = "the last verdict was open: refitting on longer traces"
+                await self._refit(site, self._undecided[site.name][0], network)
         elif site.name not in self._suspect:
             # It may pass; and if it does not, the next window holds only the new network.
             self._suspect.add(site.name)
@@ -85,12 +93,16 @@ class Learner:
             self._suspect.discard(site.name)
             site.learning = "the network has changed: refitting"
             self._report("network_changed", site=site.name, **figures)
-            start = network if record.network or self._config.network else None
-            fit = await self._in_child("refit", site, after_id, start, self._config.effort)
-            (record.network, record.fit_errors), record.train_after_id = fit, after_id
-            self._registry.save(site)
-            figures = {name: round(value, 3) for name, value in record.fit_errors}
-            self._report("network_refitted", site=site.name, **figures)
+            self._undecided.pop(site.name, None)
+            await self._refit(site, after_id, network if record.network or self._config.network else None)
+
+    async def _refit(self, site: Site, after_id: int, start: dict[str, Any] | None) -> None:
+        record = site.record
+        fit = await self._in_child("refit", site, after_id, start, self._config.effort)
+        (record.network, record.fit_errors), record.train_after_id = fit, after_id
+        self._registry.save(site)
+        figures = {name: round(value, 3) for name, value in record.fit_errors}
+        self._report("network_refitted", site=site.name, **figures)
 
     async def _train(self, site: Site, running: str) -> None:
         config, record = self._config, site.record
@@ -100,26 +112,20 @@ class Learner:
             str(self._registry.model_path(each.sha256)) for each in record.versions if each.name == running
         ]
         settings = own + config.policy, config.plant, config.effort, config.cluster
-        model, gain, better, verdict = await self._in_child(
-            "train", site, record.train_after_id, record.network, running, *settings
-        )
-        if not better:
-            site.learning = f"retrained. {verdict}"
-            self._report(
-                "model_discarded", site=site.name, rival=running, gain=round(gain, 3), verdict=verdict
-            )
+        after_id = record.train_after_id or 0
+        tries = 1 + self._undecided.pop(site.name, (after_id, 0))[1]
+        new: Retrained = await self._in_child("train", site, after_id, record.network, running, *settings)
+        facts = {"site": site.name, "rival": running, "gain": round(new.gain, 3), "verdict": new.verdict}
+        if not new.better:
+            if again := new.undecided and tries < _MOST_TRIES:
+                self._undecided[site.name] = after_id, tries
+            site.learning = f"retrained. {new.verdict}" + again * " It will try again on longer traces."
+            self._report("model_discarded", **facts, tries_again=again)
             return
-        policy = await asyncio.to_thread(load_model, model, "just trained")
-        version = self._registry.add(site, policy, gain, f"against {running}")
+        policy = await asyncio.to_thread(load_model, new.model, "just trained")
+        version = self._registry.add(site, policy, new.gain, f"against {running}")
         site.learning = f"retrained, and offered version {version.number}"
-        self._report(
-            "model_offered",
-            site=site.name,
-            version=version.number,
-            rival=running,
-            gain=round(gain, 3),
-            verdict=verdict,
-        )
+        self._report("model_offered", **facts, version=version.number)
         if config.auto_promote:
             self._registry.promote(site, version.number)
 

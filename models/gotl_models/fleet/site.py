@@ -8,7 +8,7 @@ offered -> canary -> fleet -> retired
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field, JsonValue
 
@@ -38,6 +38,16 @@ class Errors(BaseModel):
     delivery: float = 0.0
     delay: float = 0.0
     round_trip: float = 0.0
+
+
+class Retrained(NamedTuple):
+    """A model, and its verdict against the running policy."""
+
+    model: bytes
+    gain: float
+    better: bool
+    undecided: bool
+    verdict: str
 
 
 class SiteRecord(BaseModel):

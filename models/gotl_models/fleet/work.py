@@ -8,7 +8,7 @@ import polars as pl
 
 from gotl.plants.spec import load_plant
 from gotl.policies import LoadedPolicy, load_policy
-from gotl_models.fleet.site import Errors
+from gotl_models.fleet.site import Errors, Retrained
 from gotl_models.mlp import from_onnx
 from gotl_models.network.fit import MIN_FRAMES, fit_network
 from gotl_models.network.ip_spec import IpNetwork
@@ -21,6 +21,7 @@ from gotl_models.traces.recordings import join_batches
 from gotl_models.training.custom import train_custom
 from gotl_models.training.deployment import policy_named
 from gotl_models.training.genes import from_mlp
+from gotl_models.training.identify import with_true_delays
 from gotl_protocol.errors import GotlError
 
 _MAX_WINDOW_BYTES = 16 * 2**20
@@ -44,8 +45,8 @@ def refit(
 ) -> tuple[dict[str, Any], Errors]:
     first = _network(start) if start else None
     table = _table(archive, site, after_id)
-    network = fit_network(table, start=first, effort=effort, any_load=True).network
-    # On the whole window, as later checks are: the held-out part can be too short to show every error.
+    network = fit_network(with_true_delays(table), start=first, effort=effort, any_load=True).network
+    # On the whole window as recorded, as later checks are: the held-out part can be too short to show every error.
     return network.model_dump(mode="json"), _errors(score_network(network, table))
 
 
@@ -59,8 +60,7 @@ def train(
     plants: list[str],
     effort: float,
     cluster: str | None,
-) -> tuple[bytes, float, bool, str]:
-    """Return a model, its gain over the running policy, whether that gain can be relied on, and both in words."""
+) -> Retrained:
     rival = find_policy(running, known)
     start = rival if rival.model and from_mlp(from_onnx(rival.model)) is not None else None
     with jobs(cluster) as mapper:
@@ -76,7 +76,7 @@ def train(
             mapper=mapper,
         )
     verdict = trained.verdict
-    return trained.model, verdict.gain, verdict.better, verdict.text(running)
+    return Retrained(trained.model, verdict.gain, verdict.better, verdict.undecided, verdict.text(running))
 
 
 def find_policy(name: str, known: list[str]) -> LoadedPolicy:

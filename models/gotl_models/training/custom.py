@@ -21,6 +21,7 @@ from gotl_models.training.deployment import Deployment
 from gotl_models.training.evolution import EvolutionSettings, evolve
 from gotl_models.training.family import TrainingCase, core_cases, paced_cases, radio_cases
 from gotl_models.training.genes import Genes, first_genes, from_mlp, to_model
+from gotl_models.training.identify import with_true_delays
 from gotl_models.training.verdict import Verdict, likely_cases, measure
 from gotl_protocol.errors import GotlError
 
@@ -69,6 +70,7 @@ def train_custom(
     genes = from_mlp(from_onnx(start.model)) if start.model else None
     if genes is None:
         raise GotlError(f"cannot train on from {start.name}; start from default or a model trained from it")
+    table = with_true_delays(table)
     deployment = Deployment(table, plants, [rival, start])
     if network is None:
         with progress("Fitting the network", 1.0) as advance:

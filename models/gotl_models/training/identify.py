@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from gotl.plants.spec import PlantSpec
 from gotl_models.plants.dynamics import new_plant, squared_error, step_plant
+from gotl_models.traces.table import signals_of
 from gotl_protocol.control import MAX_INPUTS, MAX_STATES, receive
 
 _MOST_STRETCHES = 24
@@ -24,8 +25,9 @@ _MOST_KURTOSIS = 5.0
 _LEAST_STEPS, _MOST_STEPS = 300, 5000
 _LARGEST_UNEXPLAINED = 0.1  # share of the input's variance
 _LARGEST_UNEXPLAINED_BY_CHOICE = 0.01
-_EXACT = 1e-5
+_CLOSE, _EXACT = 2e-3, 1e-5
 _SHIFTS = (0, -1, 1, 2)  # steps by which a recorded delay may be off
+_MOST_EXCESS_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,53 @@ class Identified:
 
 def identify_plants(table: pl.DataFrame) -> list[Identified]:
     """The distinct plants among some loops spread over the table; empty if none can be recovered."""
+    groups: list[list[_Stretch]] = []
+    for stretch in _stretches(table):
+        group = next((group for group in groups if _same_plant(stretch, group[0])), None)
+        if group is None:
+            groups.append([stretch])
+        else:
+            group.append(stretch)
+    return [_with_doubt(plant, group) for group in groups if (plant := _identify(group))]
+
+
+def with_true_delays(table: pl.DataFrame) -> pl.DataFrame:
+    """Shorten a gateway's delays by as many steps as its controllers acted before the samples are said to come.
+
+    A daemon never understates an age. So once the way back has become slower, it counts that as the way out.
+    """
+    gateway = pl.coalesce(-1 - pl.col("sender"), "loop").alias("gateway")
+    found = [
+        each.rows.head(1).select("run", gateway, excess=_excess_steps(each))
+        for each in _stretches(signals_of(table))
+        if each.u.size
+    ]
+    if not found:
+        return table
+    excess = pl.concat(found).group_by("run", "gateway").agg(pl.col("excess").quantile(0.5, "lower"))
+    own = table.select("run", gateway).join(excess, ("run", "gateway"), "left", maintain_order="left")
+    delays = table["delay_steps"]
+    return table.with_columns((delays - own["excess"].fill_null(0)).clip(1).cast(delays.dtype))
+
+
+def _excess_steps(stretch: _Stretch) -> int:
+    a, b = np.hsplit(_dynamics([stretch]), [stretch.x.shape[1]])
+    told = stretch.rows["reference"].null_count() == 0
+    reference = np.array(stretch.rows["reference"].to_list()) if told else 0.0
+    unexplained = [
+        min(
+            _law(_estimates(stretch, a, b, how, -excess) - reference, stretch.u, stretch.calm, how)[0]
+            for how in ("predict", "hold")
+        )
+        for excess in range(_MOST_EXCESS_STEPS + 1)
+    ]
+    if min(unexplained) > _LARGEST_UNEXPLAINED:
+        return 0
+    # The least that will do, since a derivative term can make up for a sample that is taken a step too early.
+    return next(excess for excess, each in enumerate(unexplained) if each <= 2 * min(unexplained) + _EXACT)
+
+
+def _stretches(table: pl.DataFrame) -> list[_Stretch]:
     loop, u = ("run", "loop"), pl.col("u")
     # A controller that acts only when a sample comes reports only then, and its input holds in between.
     reported = pl.when(u.is_not_null()).then("step")
@@ -83,14 +132,7 @@ def identify_plants(table: pl.DataFrame) -> list[Identified]:
         .partition_by(*loop, "stretch")
     )
     chosen = stretches[:: max(1, math.ceil(len(stretches) / _MOST_STRETCHES))]
-    groups: list[list[_Stretch]] = []
-    for stretch in filter(None, (_stretch(rows.tail(_MOST_STEPS)) for rows in chosen)):
-        group = next((group for group in groups if _same_plant(stretch, group[0])), None)
-        if group is None:
-            groups.append([stretch])
-        else:
-            group.append(stretch)
-    return [_with_doubt(plant, group) for group in groups if (plant := _identify(group))]
+    return list(filter(None, (_stretch(rows.tail(_MOST_STEPS)) for rows in chosen)))
 
 
 def _with_doubt(plant: PlantSpec, group: list[_Stretch]) -> Identified:
@@ -179,11 +221,14 @@ def _identify(group: list[_Stretch]) -> PlantSpec | None:
     # Feedback on a held sample fits exactly or not at all. A prediction has the error of A in it.
     unexplained, controller = feedback("hold")
     if unexplained > _EXACT:
-        laws = (_law(errors(how), u, calm, how) for how in ("predict", "hold"))
-        unexplained, controller = min(laws, key=itemgetter(0))
-    if unexplained > _LARGEST_UNEXPLAINED:
         unexplained, controller = feedback("predict")
-        if unexplained > _LARGEST_UNEXPLAINED_BY_CHOICE:
+    # A PID law comes second. Between samples a prediction only decays, so there it can trade Kp for Ki.
+    if unexplained > _CLOSE:
+        laws = (_law(errors(how), u, calm, how) for how in ("predict", "hold"))
+        missed, pid = min(laws, key=itemgetter(0))
+        if missed <= _LARGEST_UNEXPLAINED:
+            controller = pid
+        elif unexplained > _LARGEST_UNEXPLAINED_BY_CHOICE:
             return None
     centre = np.median(reference if told else x, axis=0)
     if not told:

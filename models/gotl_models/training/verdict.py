@@ -6,10 +6,12 @@ what counts is the least gain among them. An interval for their mean would shrin
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from scipy.stats import t as student
 
 from gotl.policies import LoadedPolicy
 from gotl_models.network.figures import Judge, recorded
@@ -30,13 +32,18 @@ _JUDGED_FRAMES = 20_000
 _CASE_STEPS = 120_000  # over the loops and runs of one case, under one policy
 _STEPS, _LEAST_STEPS = 5000, 2000  # of one loop in one run
 _LEAST_RUNS, _MOST_RUNS = 2, 10
+_MOST_REPEATS = 3  # of a case's runs, on average
+_SURE = 0.975
+_RUNS_TO_REFUSE = 16
 _LOST = math.log(100)  # a lost plant counts as this, and not as wherever it happened to be clipped
-# How far a simulation of the recorded policy may be from the traces, as a factor.
+# How far a simulation of the recorded policy may be below and above the traces, as factors.
 _FIGURES = {
-    "the share of samples sent": 1.25,
-    "the share delivered": 1.15,
-    "the mean delay in steps": 1.3,
-    "the usual deviation of x": 1.6,
+    "the share of samples sent": (1.25, 1.25),
+    "the share delivered": (1.15, 1.15),
+    "the mean delay in steps": (1.3, 1.3),
+    "the usual deviation of x": (1.6, 1.6),
+    # A site that nearly loses its plants is not one that kept them. A real one also has its host's stalls.
+    "the 99th percentile of the deviation of x": (math.inf, 1.6),
 }
 
 
@@ -54,6 +61,11 @@ class Verdict:
     @property
     def better(self) -> bool:
         return not self.doubt and min(self.gains) > 1.0 and self.gain >= _WORTH_A_SWAP
+
+    @property
+    def undecided(self) -> bool:
+        """Whether longer traces, and so a closer fit, might yet show a gain."""
+        return not self.better and (bool(self.doubt) or self.gain >= _WORTH_A_SWAP)
 
     def text(self, rival: str) -> str:
         if self.doubt:
@@ -98,16 +110,44 @@ def measure(
     model: LoadedPolicy, rival: LoadedPolicy, cases: list[TrainingCase], rng: np.random.Generator
 ) -> tuple[float, ...]:
     """The gain in each case."""
-    gains = []
-    with progress("Comparing", len(cases)) as advance:
-        for case in cases:
-            runs = np.clip(_CASE_STEPS // (len(case.plants) * _STEPS), _LEAST_RUNS, _MOST_RUNS)
-            seeds = rng.integers(FIRST_TRAINING_SEED, size=runs).tolist()
-            seconds = _seconds(case, _CASE_STEPS / runs)
-            ours, theirs = (team_error(case.scenario(p, seconds).scores(seeds)) for p in (model, rival))
-            gains.append(math.exp(np.clip(theirs - ours, -_LOST, _LOST).mean()))
+
+    def paired_runs(index: int) -> np.ndarray:
+        case = cases[index]
+        runs = np.clip(_CASE_STEPS // (len(case.plants) * _STEPS), _LEAST_RUNS, _MOST_RUNS)
+        seeds = rng.integers(FIRST_TRAINING_SEED, size=runs).tolist()
+        seconds = _seconds(case, _CASE_STEPS / runs)
+        ours, theirs = (team_error(case.scenario(p, seconds).scores(seeds)) for p in (model, rival))
+        return np.asarray(np.clip(theirs - ours, -_LOST, _LOST))
+
+    return settled_gains(paired_runs, len(cases))
+
+
+def settled_gains(paired_runs: Callable[[int], np.ndarray], cases: int) -> tuple[float, ...]:
+    """`paired_runs` gives a few more log gains of a case. The case whose gain is least sure gets more.
+
+    Where plants are nearly lost, one run can differ from the next by a factor of a hundred, and the least of
+    twenty short measurements is then chance. A lucky one is repeated just as an unlucky one is.
+    """
+    logs = []
+    with progress("Comparing", cases) as advance:
+        for index in range(cases):
+            logs.append(paired_runs(index))
             advance(1)
-    return tuple(gains)
+    # A few runs may agree by chance, so the usual scatter counts as one more of each case's own.
+    usual = np.median([each.var(ddof=1) for each in logs]) + 1e-12
+    with progress("Repeating the doubtful comparisons", _MOST_REPEATS * cases) as advance:
+        for _ in range(_MOST_REPEATS * cases):
+            means, runs = np.array([(each.mean(), len(each)) for each in logs]).T
+            sureness = means * runs / np.sqrt(runs * [each.var() for each in logs] + usual)
+            doubtful = np.abs(sureness) < student.ppf(_SURE, runs)
+            is_worse = (sureness < 0) & ~doubtful & (runs >= _RUNS_TO_REFUSE)
+            doubtful |= sureness < 0
+            if np.median(means) < math.log(_WORTH_A_SWAP) or is_worse.any() or not doubtful.any():
+                break
+            index = int(np.where(doubtful, sureness, np.inf).argmin())
+            logs[index] = np.concatenate([logs[index], paired_runs(index)])
+            advance(1)
+    return tuple(math.exp(each.mean()) for each in logs)
 
 
 def _seconds(case: TrainingCase, loop_steps: float) -> float:
@@ -129,8 +169,8 @@ def _miss(case: TrainingCase, policy: LoadedPolicy, seen: np.ndarray, rng: np.ra
     """How a run of `case` under the recorded policy differs from the traces; empty if it does not."""
     scenario = case.scenario(policy, _seconds(case, 0))
     simulated = _figures(simulated_traces(scenario, [int(rng.integers(FIRST_TRAINING_SEED))]))
-    for (name, factor), there, here in zip(_FIGURES.items(), seen, simulated, strict=True):
-        if not (np.isnan(there) or there / factor <= here <= there * factor):
+    for (name, (below, above)), there, here in zip(_FIGURES.items(), seen, simulated, strict=True):
+        if not (np.isnan(there) or there / below <= here <= there * above):
             return f"{name} is {there:.3g} in the traces, and {here:.3g} in simulation"
     return ""
 
@@ -143,6 +183,9 @@ def _figures(rows: pl.DataFrame) -> np.ndarray:
     # A monitored signal moves alike under any policy.
     controlled = rows.filter(pl.col("u").is_not_null().any().over("loop"))
     parts = controlled.select("loop", "x", part=pl.int_ranges(pl.col("x").list.len())).explode("x", "part")
-    spreads = parts.group_by("loop", "part").agg((pl.col("x") - pl.col("x").median()).abs().median())["x"]
-    spread = spreads.filter(spreads > 0).log().mean()
-    return np.array([*shares.row(0), math.exp(spread) if isinstance(spread, float) else None], float)
+    deviation = (pl.col("x") - pl.col("x").median()).abs()
+    spreads = parts.group_by("loop", "part").agg(usual=deviation.median(), rare=deviation.quantile(0.99))
+    means = spreads.select(
+        pl.col(name).filter(pl.col(name) > 0).log().mean().exp() for name in ("usual", "rare")
+    )
+    return np.array([*shares.row(0), *means.row(0)], float)

@@ -37,7 +37,7 @@ def test_plants_and_controllers_are_recovered_from_x_and_u():
     assert np.ravel([lqg.A, lqg.B, lqg.controller.Kp]) == pytest.approx([1.2, 1.0, 0.7935], rel=0.05)
     law = pid.controller
     assert np.ravel([pid.B, law.Kp, law.Ki]) == pytest.approx([0.5, 2.3, 1.2], rel=0.05)
-    assert (lqg.controller.Ki, law.estimator) == (((0.0,),), "predict")
+    assert (lqg.controller.Ki, law.estimator) == (None, "predict")
 
 
 def test_copies_of_a_four_state_plant_are_one_plant():

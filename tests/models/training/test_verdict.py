@@ -20,8 +20,8 @@ from gotl_models.training.deployment import Deployment
 from gotl_models.training.evolution import team_error
 from gotl_models.training.family import TrainingCase
 from gotl_models.training.genes import Genes, first_genes, ranking_rule, to_model
-from gotl_models.training.identify import identify_plants
-from gotl_models.training.verdict import Verdict, likely_cases
+from gotl_models.training.identify import identify_plants, with_true_delays
+from gotl_models.training.verdict import Verdict, _figures, _miss, likely_cases, settled_gains
 from gotl_protocol.errors import GotlError
 from gotl_protocol.fleet.batch import LoopSettings
 from support.verdict_trials import gain_on, recording
@@ -60,6 +60,35 @@ def test_an_announced_gain_holds_on_the_network_and_plant_that_made_the_traces()
 )
 def test_a_gain_that_one_likely_site_lacks_or_that_is_slight_or_in_doubt_is_none(verdict):
     assert not verdict.better and verdict.text("it").startswith("No gain over it")
+
+
+def test_only_a_clear_lack_of_gain_is_final():
+    verdicts = (0.97, 1.2, 1.2), (0.97, 1.0, 1.02), (1.2,) * 3
+    assert [Verdict(gains).undecided for gains in verdicts] == [True, False, False]
+    assert Verdict((1.0,), "a doubt").undecided
+
+
+@pytest.mark.parametrize(("worst_gain", "least", "most"), [(2.5, 196, 200), (0.5, 0, 4)])
+def test_chance_in_a_few_runs_neither_hides_a_gain_nor_makes_one(worst_gain, least, most):
+    # In three of the cases plants are nearly lost. Two runs of each would mislead in one verdict in four.
+    gains, scatters = [worst_gain] + [2.5] * 19, [1.0] * 3 + [0.2] * 17
+    draws = rng()
+
+    def paired_runs(case):
+        return draws.normal(np.log(gains[case]), scatters[case], 2)
+
+    assert least <= sum(Verdict(settled_gains(paired_runs, 20)).better for _ in range(200)) <= most
+
+
+def test_a_site_that_nearly_loses_its_plants_does_not_stand_for_one_that_kept_them():
+    slow = TESTBED.changed(loss=0.1, delay_ms=10)
+    truth = site(slow, load_plant("lqg"), (1,) * 3)
+    seen, draws = _figures(recording(truth, DEFAULT, 30)), rng()
+    bursty = replace(truth, network=slow.changed(loss=0.05, burst_share=0.05, burst_ms=150))
+    assert [_miss(truth, DEFAULT, seen, draws) for _ in range(10)].count("") >= 9
+    misses = [_miss(bursty, DEFAULT, seen, draws) for _ in range(20)]
+    # The first figure that misses is named, so these pass all the others.
+    assert sum("99th percentile" in miss for miss in misses) >= 10 and misses.count("") <= 5
 
 
 def test_a_plant_that_overflows_counts_against_its_team_and_one_that_never_ran_does_not():
@@ -121,6 +150,25 @@ def test_state_feedback_is_identified_though_jitter_has_put_most_delays_a_step_o
     [found] = identify_plants(table.with_columns(pl.col("delay_steps") + jitter))
     law = found.plant.controller
     assert (law.estimator, law.Kp[0][0]) == (plant.controller.estimator, pytest.approx(gain, rel=0.03))
+
+
+@pytest.mark.parametrize("share_off", [0.1, 0.2, 0.4])
+def test_a_predicting_controller_keeps_its_gain_when_samples_are_rare_and_some_delays_are_off(share_off):
+    case = site(TESTBED.changed(loss=0.1, delay_ms=10), load_plant("lqg"), (1,) * 5)
+    table = recording(case, load_policy("paper-lqg"), 15)
+    off = pl.Series(rng().choice((-1, 0, 1), len(table), p=(share_off / 2, 1 - share_off, share_off / 2)))
+    [found] = identify_plants(table.with_columns(pl.col("delay_steps") + off))
+    assert found.plant.controller.Kp[0][0] == pytest.approx(0.7935, rel=0.02)
+
+
+@pytest.mark.parametrize("plant", [HOLDING, load_plant("lqg")])
+def test_delays_that_a_gateway_overstates_are_set_right_by_when_its_controller_acted(plant):
+    table = recording(site(TESTBED.changed(delay_ms=10), plant, (1,) * 4), load_policy("rate,every=6"), 12)
+    # A controller that takes a step to act shows no fault of the record.
+    excess = pl.col("sender").replace_strict({0: 0, 1: 1, 2: 2, 3: -1})
+    corrected = with_true_delays(table.with_columns(pl.col("delay_steps") + excess))
+    expected = table.select(pl.col("delay_steps") + excess.clip(upper_bound=0)).to_series()
+    assert corrected["delay_steps"].to_list() == expected.to_list()
 
 
 def test_a_line_is_known_to_be_full_by_the_samples_that_found_no_room_though_jitter_hides_its_queue():

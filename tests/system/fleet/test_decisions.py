@@ -12,7 +12,7 @@ from gotl_models.fleet import work
 from gotl_models.fleet.config import TrainerConfig
 from gotl_models.fleet.learner import Learner, has_drifted
 from gotl_models.fleet.registry import Registry
-from gotl_models.fleet.site import Errors, Site, SiteRecord
+from gotl_models.fleet.site import Errors, Retrained, Site, SiteRecord
 from gotl_models.lab.demo.fleet import constant_model
 from gotl_models.network.spec import load_network
 from gotl_models.sim.scenario import LoopSpec, Scenario, Sender
@@ -166,6 +166,44 @@ def test_drift_is_noticed_in_stored_traces(tmp_path, change, drifted):
     assert work.check(tmp_path / "traces.db", "default", newest_id, TESTBED.model_dump(), False) is None
 
 
+def retrained(better=False, undecided=False):
+    return "train", Retrained(constant_model("m", True), 1.5, better, undecided, "in words")
+
+
+def checked(newest_id, error):
+    return "check", (newest_id, Errors(delivery=error))
+
+
+REFITTED = "refit", (TESTBED.model_dump(), Errors(delivery=0.18))
+
+
+async def learn(folder, script, auto_promote=False):
+    """Check that the learner asks for just these results. Return its record, events, and where it read from."""
+    config = TrainerConfig(broker="mqtt://localhost", state_dir=folder, auto_promote=auto_promote)
+    registry = Registry(config, lambda event, **_: None)
+    presence = Presence(online=True, role="sensor", loops=[1], policy="all", sampling=True)
+    registry.site("default").hear("gw/sensor-1", presence, time.time())
+    calls, events, done = [], [], asyncio.Event()
+
+    class Scripted(Learner):
+        async def _in_child(self, function, site, after_id, *arguments):
+            if len(calls) == len(script):
+                done.set()
+                await asyncio.Future()
+            calls.append((function, after_id))
+            return script[len(calls) - 1][1]
+
+    def report(event, **fields):
+        events.append({"event": event, **fields})
+
+    await first_of(
+        Scripted(config.model_copy(update={"check_s": 0.001}), registry, report, 0).run(), done.wait()
+    )
+    assert [function for function, _ in calls] == [function for function, _ in script]
+    read_from = [after_id for function, after_id in calls if function != "check"]
+    return Registry(config, print).sites["default"].record, events, read_from
+
+
 @pytest.mark.parametrize(
     ("better", "auto_promote", "states"),
     [(False, True, []), (True, False, ["offered"]), (True, True, ["canary"])],
@@ -173,35 +211,29 @@ def test_drift_is_noticed_in_stored_traces(tmp_path, change, drifted):
 async def test_only_a_lasting_change_retrains_and_only_a_better_model_is_offered(
     tmp_path, better, auto_promote, states
 ):
-    config = TrainerConfig(broker="mqtt://localhost", state_dir=tmp_path, auto_promote=auto_promote)
-    registry = Registry(config, lambda event, **_: None)
-    site = registry.site("default")
-    site.hear(
-        "gw/sensor-1",
-        Presence(online=True, role="sensor", loops=[1], policy="all", sampling=True),
-        time.time(),
-    )
-    script = [("check", (i, Errors(delivery=error))) for i, error in enumerate((0.2, 0.0, 0.2, 0.2))]
-    script += [
-        ("refit", (TESTBED.model_dump(), Errors(delivery=0.18))),
-        ("train", (constant_model("m", True), 1.5, better, "in words")),
-    ]
+    script = [*map(checked, range(4), (0.2, 0.0, 0.2, 0.2)), REFITTED, retrained(better)]
     # The fit's own error is no drift.
-    script += [("check", (9, Errors(delivery=0.2)))] * 3
-    calls, done = [], asyncio.Event()
-
-    class Scripted(Learner):
-        async def _in_child(self, function, site, *arguments):
-            calls.append(function)
-            if len(calls) == len(script):
-                done.set()
-            return script[len(calls) - 1][1]
-
-    learner = Scripted(config.model_copy(update={"check_s": 0.001}), registry, lambda event, **_: None, 0)
-    await first_of(learner.run(), done.wait())
-    assert calls[: len(script)] == [function for function, _ in script]
-    stored = Registry(config, print).sites["default"].record
+    stored, _, _ = await learn(tmp_path, script + [checked(9, 0.2)] * 3, auto_promote)
     assert [version.state for version in stored.versions] == states and stored.train_after_id is None
+
+
+@pytest.mark.parametrize("better_at_last", [False, True])
+async def test_an_open_verdict_gets_two_more_tries_on_all_the_traces_since_the_change(
+    tmp_path, better_at_last
+):
+    script = [checked(1, 0.2)]
+    for newest_id, better in enumerate((False, False, better_at_last), 2):
+        script += [checked(newest_id, 0.2), REFITTED, retrained(better, undecided=not better)]
+    stored, events, read_from = await learn(tmp_path, script + [checked(9, 0.2)] * 3)
+    assert read_from == [1] * 6 and len(stored.versions) == better_at_last
+    again = [event["tries_again"] for event in events if event["event"] == "model_discarded"]
+    assert again == [True, True, False][: 3 - better_at_last]
+
+
+async def test_a_second_change_leaves_the_traces_of_an_open_verdict_behind(tmp_path):
+    script = [checked(1, 0.2), checked(2, 0.2), REFITTED, retrained(undecided=True)]
+    script += [checked(3, 0.5), checked(4, 0.5), REFITTED, retrained(), checked(5, 0.2)]
+    assert (await learn(tmp_path, script))[2] == [1, 1, 3, 3]
 
 
 def test_a_gateway_cannot_make_the_trainer_load_a_class_or_a_file():

@@ -102,7 +102,7 @@ class _Story:
     apps: Apps
     as_json: bool
     now_s: float = 0.0
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=lambda: {"retries": 0})
 
     def retrain(self, measure_s: float) -> None:
         count = len(self.apps.loops)
@@ -125,14 +125,18 @@ class _Story:
         noticed = self._trainer_says("network_changed")
         if all(noticed[error] <= checked[error] for error in ("delivery", "delay", "round_trip")):
             raise GotlError("the trainer refitted, but not for the change; the machine may be too busy")
+        # Before the training, whose load on this machine would count as the network's.
+        before = self._mse(changed_at)
+        self._say(f"MSE {before:.1f} since the change.")
         self._say(f"The trainer notices: its network is now {_off_by(noticed)}. It refits.")
         fitted = self._trainer_says("network_refitted", _TRAINING_PATIENCE_S)
-        self._say(f"The new fit is {_off_by(fitted)}. It tunes the default model to that.")
-        offered = self._trainer_says("model_offered", _TRAINING_PATIENCE_S)
-        before = self._mse(changed_at)
         self._say(
-            f"MSE {before:.1f} since the change. Version 1 is {offered['gain']:.2f} times better in paired "
-            f"simulation. An operator promotes it, and it goes to the canary, loop {_CANARY}."
+            f"The new fit is off by {fitted['delivery']:.0%} in delivery. It tunes the default model to that."
+        )
+        offered = self._trainer_says("model_offered", _TRAINING_PATIENCE_S)
+        self._say(
+            f"Version 1 is {offered['gain']:.2f} times better in paired simulation. "
+            f"An operator promotes it, and it goes to the canary, loop {_CANARY}."
         )
         self._promote(offered["version"])
         self._until(lambda: self._all_logged("model_kept", [_CANARY]), "the canary's probation")
@@ -143,6 +147,11 @@ class _Story:
             lambda: self.now_s >= end_s and self._all_logged("model_kept"),
             "the probations",
             measure_s + _PATIENCE_S,
+        )
+        # A few seconds of an unstable plant can be unlucky. A model that is no better stays so.
+        end_s = self.now_s + _PATIENCE_S
+        self._until(
+            lambda: self._mse(taken_at) * _LEAST_GAIN <= before or self.now_s >= end_s, "the MSE", math.inf
         )
         after = self._mse(taken_at)
         models = [self.rig.status(app.loop)["model"] for app in self.apps.loops]
@@ -205,9 +214,14 @@ class _Story:
         return result
 
     def _trainer_says(self, event: str, patience_s: float = _PATIENCE_S) -> dict[str, Any]:
-        endings = event, "learning_failed", "model_discarded"
-        what = f"the trainer's {event}"
-        first, *_ = self._until(lambda: self._logged("trainer", *endings), what, patience_s)
+        def endings() -> list[dict[str, Any]]:
+            lines = self._logged("trainer", event, "learning_failed", "model_discarded")
+            for line in [line for line in lines if line.get("tries_again")][self.facts["retries"] :]:
+                self.facts["retries"] += 1
+                self._say(f"{line['verdict']} The trainer tries again on longer traces.")
+            return [line for line in lines if not line.get("tries_again")]
+
+        first, *_ = self._until(endings, f"the trainer's {event}", patience_s)
         if first["event"] != event:
             raise GotlError(f"the trainer made no better model: {first.get('error') or first}")
         return first
