@@ -114,7 +114,8 @@ def load_model(model: bytes, source: str) -> LoadedPolicy:
     from gotl.policies.inference import open_model
 
     card, infer = open_model(model, source)
-    return LoadedPolicy(f"{card.name}@{model_id(model)}", lambda: QPolicy(card, infer), card, model)
+    policy = QPolicy(card, infer)  # it keeps no state
+    return LoadedPolicy(f"{card.name}@{model_id(model)}", lambda: policy, card, model)
 
 
 def _twin_rule(name: str, path: str | None, plant: "PlantSpec | None") -> Callable[[], Policy]:
