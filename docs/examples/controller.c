@@ -41,7 +41,7 @@ int main(int argc, char **argv) {
     int greeted = 0, stale = 0;
     for (char line[1024];; clearerr(lines)) {
         if (!fgets(line, sizeof line, lines)) {
-            int gone = feof(lines) || errno != EAGAIN;
+            int gone = feof(lines) || (errno != EAGAIN && errno != EINTR);
             puts("safe");
             if (gone) errx(1, "the daemon has gone");
         } else if (strstr(line, "\"x\"")) {
